@@ -1,0 +1,1 @@
+"""The ViT, and the checkpoints that fill it."""

@@ -1,0 +1,158 @@
+"""A ready backbone: the ViT at the size asked for, with what travels with its weights."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from everlearn.backbone.checkpoint import read_checkpoint
+from everlearn.backbone.config import (
+    HALVES,
+    IMAGENET,
+    SIZES,
+    Config,
+    Normalisation,
+    Unsupported,
+    read_config,
+    usual_config,
+)
+from everlearn.backbone.locate import DEFAULT_BACKBONE, locate
+from everlearn.backbone.vit import Architecture, ViT
+from everlearn.errors import EverlearnError, cause_of, require
+
+USUAL_SIZE = 224
+LARGEST_SIZE = 2048
+RANDOM_SHAPES = {
+    "vit-tiny": (SIZES["tiny"], 16),
+    "vit-small": (SIZES["small"], 16),
+    "vit-base": (SIZES["base"], 16),
+    DEFAULT_BACKBONE: (SIZES["small"], 14),
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str
+    sha256: str
+    vit: ViT
+    normalisation: Normalisation
+
+
+def load_backbone(
+    backbone: str, size: int | None = None, normalisation: Normalisation | None = None
+) -> Backbone:
+    """Load a hub name, folder or file. By default, at its own size but no larger than 224."""
+    try:
+        name, path = locate(backbone)
+        config = read_config(path.parent)
+        checkpoint = read_checkpoint(path)
+        tensors = checkpoint.tensors
+        layer_scale = "blocks.0.output.scale" in tensors
+        usual = IMAGENET if layer_scale or "extra_tokens" in tensors else HALVES
+        if config is None:
+            width = tensors["class_token"].shape[-1]
+            config = usual_config(width, timm=checkpoint.timm, layer_scale=layer_scale)
+        vit = _assemble(tensors, config, size, layer_scale)
+    except (Unsupported, KeyError, IndexError, RuntimeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else cause_of(error)
+        raise EverlearnError(
+            f"Cannot use {backbone} as a backbone: {reason}. "
+            "Give a whole ViT, DeiT, DINO or DINOv2 in timm's or transformers' layout."
+        ) from error
+    normalisation = normalisation or config.normalisation
+    if normalisation is None:
+        log.warning(
+            "%s does not say how to normalise pixels; assuming mean %s and deviation %s. "
+            "Put its JSON files beside the weights to be sure.",
+            *(backbone, usual.mean, usual.std),
+        )
+    return Backbone(name, checkpoint.sha256, vit, normalisation or usual)
+
+
+def random_vit(backbone: str, size: int | None = None) -> ViT:
+    """The shape of a well-known backbone with untrained weights, for measuring cost."""
+    require(backbone in RANDOM_SHAPES, f"Random weights need one of: {', '.join(RANDOM_SHAPES)}.")
+    of, patch = RANDOM_SHAPES[backbone]
+    size = _checked_size(USUAL_SIZE if size is None else size, patch)
+    return ViT.random(Architecture(size, patch, of.width, of.depth, of.heads, 4 * of.width))
+
+
+def _checked_size(size: int, patch: int) -> int:
+    require(
+        isinstance(size, int) and 0 < size <= LARGEST_SIZE,
+        f"Size must be a whole number from {patch} to {LARGEST_SIZE}, not {size!r}.",
+    )
+    below = size // patch * patch
+    require(
+        size == below,
+        f"Size {size} is not a multiple of this backbone's {patch}-pixel patch. "
+        f"Use {f'{below} or ' if below else ''}{below + patch}.",
+    )
+    return size
+
+
+def _assemble(tensors: dict[str, Tensor], config: Config, size: int | None, scaled: bool) -> ViT:
+    """Fill a ViT from translated tensors, which are used up."""
+    projection = tensors["embed.projection.weight"]
+    width, patch = projection.shape[0], projection.shape[-1]
+    if config.heads < 1 or width % config.heads:
+        raise Unsupported(f"{config.heads} heads do not divide its width of {width}")
+    special, grid = _special_and_grid(tensors)
+    if size is None:
+        size = min(len(grid), USUAL_SIZE // patch) * patch
+    side = _checked_size(size, patch) // patch
+    tensors["embed.projection.weight"] = projection.flatten(1)
+    tensors["embed.special"] = special
+    tensors["embed.positions"] = _resized(grid, side, config.antialias).flatten(0, 1)
+    if scaled:
+        _fold_layer_scale(tensors, config.depth)
+
+    hidden = len(tensors["blocks.0.expand.weight"])
+    shape = Architecture(
+        size, patch, width, config.depth, config.heads, hidden, len(special), config.eps
+    )
+    with torch.device("meta"):
+        vit = ViT.random(shape)
+    last = f"blocks.{config.depth - 1}."
+    state = {name.replace(last, "last_block."): tensor for name, tensor in tensors.items()}
+    expected = vit.state_dict()
+    for name in sorted(state.keys() | expected.keys()):
+        if name not in expected or state[name].shape != expected[name].shape:
+            raise Unsupported(f"its {name} does not fit its configuration")
+    vit.load_state_dict(state, assign=True)
+    return vit
+
+
+def _special_and_grid(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Special tokens with their positions added [S, D], and the patches' positions [n, n, D]."""
+    special = tensors.pop("class_token")[0]
+    if "extra_tokens" in tensors:
+        special = torch.cat([special, tensors.pop("extra_tokens")[0]])
+    positions = tensors.pop("positions")[0]
+    side = math.isqrt(len(positions))
+    placed = len(positions) - side**2  # registers have no position, nor has DeiT-III's class token
+    if placed > len(special):
+        raise Unsupported("its positions do not form a square")
+    special[:placed] += positions[:placed]
+    return special, positions[placed:].unflatten(0, (side, side))
+
+
+def _resized(grid: Tensor, side: int, antialias: bool) -> Tensor:
+    if len(grid) == side:
+        return grid
+    planes = grid.permute(2, 0, 1)[None]
+    planes = F.interpolate(planes, (side, side), mode="bicubic", antialias=antialias)
+    return planes[0].permute(1, 2, 0).contiguous()
+
+
+def _fold_layer_scale(tensors: dict[str, Tensor], depth: int) -> None:
+    for block in range(depth):
+        for layer in (f"blocks.{block}.output", f"blocks.{block}.contract"):
+            scale = tensors.pop(f"{layer}.scale")
+            tensors[f"{layer}.weight"] *= scale[:, None]
+            tensors[f"{layer}.bias"] *= scale

@@ -1,0 +1,200 @@
+"""The one Vision Transformer.
+
+Shapes, here and throughout the package:
+    B images     T tokens    N patches    S special tokens (class, distillation, registers)
+    D width      H heads     L prefix length (L/2 keys, then L/2 values)
+    C classes    M components of a prompt pool             K patches kept
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Prefixes = Callable[[int, Tensor], Tensor | None]
+"""A block's index and the tokens entering it [B, T, D] -> its prefix [B, L, D], if it has one."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    size: int
+    patch: int
+    width: int
+    depth: int
+    heads: int
+    hidden: int
+    special: int = 1
+    eps: float = 1e-6
+
+    @property
+    def patches(self) -> int:
+        return (self.size // self.patch) ** 2
+
+    @property
+    def tokens(self) -> int:
+        return self.special + self.patches
+
+
+class Embedding(nn.Module):
+    """Normalised pixels [B, 3, size, size] -> tokens [B, S + N, D], positions added."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.patch = shape.patch
+        # Patches do not overlap, so a product does the work without loading convolution kernels.
+        self.projection = nn.Linear(3 * shape.patch**2, shape.width)
+        self.special = nn.Parameter(torch.zeros(shape.special, shape.width))
+        self.positions = nn.Parameter(torch.zeros(shape.patches, shape.width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        grid = pixels.unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch))
+        patches = grid.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        special = self.special.expand(pixels.shape[0], -1, -1)
+        return torch.cat([special, self.projection(patches) + self.positions], dim=1)
+
+
+class Layers(nn.Module):
+    """The weights of a transformer block."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.attention_norm = nn.LayerNorm(shape.width, shape.eps)
+        # Apart rather than fused: attention saves its query for the backward pass, and a view of a
+        # fused output would keep the keys and values alive beside their prefixed copies.
+        self.query = nn.Linear(shape.width, shape.width)
+        self.key = nn.Linear(shape.width, shape.width)
+        self.value = nn.Linear(shape.width, shape.width)
+        self.output = nn.Linear(shape.width, shape.width)
+        self.mlp_norm = nn.LayerNorm(shape.width, shape.eps)
+        self.expand = nn.Linear(shape.width, shape.hidden)
+        self.contract = nn.Linear(shape.hidden, shape.width)
+
+    def by_head(self, tokens: Tensor) -> Tensor:
+        """[B, T, D] -> [B, H, T, D/H]"""
+        return tokens.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+    def mlp(self, tokens: Tensor) -> Tensor:
+        return self.contract(F.gelu(self.expand(self.mlp_norm(tokens))))
+
+
+class Block(Layers):
+    """Tokens [B, T, D] and an optional prefix [B, L, D] -> tokens [B, T, D]."""
+
+    def forward(self, tokens: Tensor, prefix: Tensor | None) -> Tensor:
+        tokens = tokens + self.output(self.attend(self.attention_norm(tokens), prefix))
+        return tokens + self.mlp(tokens)
+
+    def attend(self, normed: Tensor, prefix: Tensor | None) -> Tensor:
+        queries, keys, values = self.query(normed), self.key(normed), self.value(normed)
+        if prefix is not None:
+            prefix_keys, prefix_values = prefix.chunk(2, dim=1)
+            keys = torch.cat([prefix_keys, keys], dim=1)
+            values = torch.cat([prefix_values, values], dim=1)
+        mixed = F.scaled_dot_product_attention(
+            self.by_head(queries), self.by_head(keys), self.by_head(values)
+        )
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class LastBlock(Layers):
+    """A block that works out the class token's row alone, since nothing reads the others.
+
+    With one query, no token needs projecting: q·(Wx + b) = (Wᵀq)·x + q·b folds the keys'
+    projection into the query, and the values' is applied after the tokens are mixed.
+    Returns the class token [B, D] and its attention to each token [B, H, T].
+    """
+
+    def forward(self, tokens: Tensor, prefix: Tensor | None) -> tuple[Tensor, Tensor]:
+        normed = self.attention_norm(tokens)
+        split = (self.heads, -1)
+        query = self.query(normed[:, 0]).unflatten(-1, split)
+        query = query * query.shape[-1] ** -0.5
+        folded = torch.einsum("bhe,hed->bhd", query, self.key.weight.unflatten(0, split))
+        offset = (query * self.key.bias.unflatten(0, split)).sum(-1, keepdim=True)
+        logits = folded @ normed.transpose(1, 2) + offset
+        if prefix is None:
+            attention = logits.softmax(-1)
+            mixed = self.mix_values(attention, normed)
+        else:
+            keys, values = self.by_head(prefix).chunk(2, dim=2)
+            logits = torch.cat([torch.einsum("bhe,bhle->bhl", query, keys), logits], dim=-1)
+            to_prefix, attention = logits.softmax(-1).tensor_split([keys.shape[2]], dim=-1)
+            mixed = self.mix_values(attention, normed)
+            mixed = mixed + torch.einsum("bhl,bhle->bhe", to_prefix, values)
+        token = tokens[:, 0] + self.output(mixed.flatten(1))
+        return token + self.mlp(token), attention
+
+    def mix_values(self, attention: Tensor, normed: Tensor) -> Tensor:
+        """[B, H, T] and [B, T, D] -> [B, H, D/H]"""
+        split = (self.heads, -1)
+        weight, bias = self.value.weight.unflatten(0, split), self.value.bias.unflatten(0, split)
+        mixed = torch.einsum("bhd,hed->bhe", attention @ normed, weight)
+        return mixed + attention.sum(-1, keepdim=True) * bias
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The named outputs of a pass. Those about patches cost nothing until they are read."""
+
+    class_token: Tensor
+    """[B, D], after the final LayerNorm."""
+    patches: Tensor
+    """[B, N, D], as they enter the last block."""
+    attention: Tensor
+    """[B, H, N], the class token's attention to the patches in the last block."""
+    last_block: LastBlock
+
+    @property
+    def mean_patch(self) -> Tensor:
+        """[B, D]"""
+        return self.patches.mean(dim=1)
+
+    @property
+    def patch_scores(self) -> Tensor:
+        """[B, N]: the attention that a patch gets from all heads, times its value's length."""
+        values = self.last_block.value(self.last_block.attention_norm(self.patches))
+        return self.attention.sum(dim=1) * torch.linalg.vector_norm(values, dim=-1)
+
+
+class ViT(nn.Module):
+    """Embedding is a step of its own, so that passes can share it and drop patches after it."""
+
+    def __init__(
+        self,
+        shape: Architecture,
+        *,
+        embed: Embedding,
+        blocks: Sequence[nn.Module],
+        last_block: LastBlock,
+        norm: nn.LayerNorm,
+    ) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embed = embed
+        self.blocks = nn.ModuleList(blocks)
+        self.last_block = last_block
+        self.norm = norm
+
+    @classmethod
+    def random(cls, shape: Architecture) -> "ViT":
+        """A frozen ViT with untrained weights."""
+        vit = cls(
+            shape,
+            embed=Embedding(shape),
+            blocks=[Block(shape) for _ in range(shape.depth - 1)],
+            last_block=LastBlock(shape),
+            norm=nn.LayerNorm(shape.width, shape.eps),
+        )
+        return vit.requires_grad_(False)
+
+    def forward(self, tokens: Tensor, prefixes: Prefixes = lambda block, tokens: None) -> Encoding:
+        for index, block in enumerate(self.blocks):
+            tokens = block(tokens, prefixes(index, tokens))
+        token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens))
+        first_patch = self.shape.special
+        return Encoding(
+            self.norm(token), tokens[:, first_patch:], attention[..., first_patch:], self.last_block
+        )

@@ -1,0 +1,95 @@
+"""The time and memory of a method's training steps and inference, on made-up images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
+
+import torch
+
+from everlearn.backbone.config import NONE
+from everlearn.backbone.vit import ViT
+from everlearn.engine.engine import Engine
+from everlearn.engine.plans import Plan
+from everlearn.images.reader import Reader
+from everlearn.keyed import Key
+from everlearn.meters.memory import peak_bytes
+from everlearn.meters.speed import matmul_gflops, median_seconds
+from everlearn.meters.tensors import live_peak_bytes
+from everlearn.methods.classifier import Classifier
+from everlearn.methods.recipe import Recipe, Stage
+from everlearn.methods.training import Batch, Trainer
+
+CLASSES = 10
+
+
+@dataclass(frozen=True)
+class StepCost:
+    step: str
+    images: int
+    micro_batch: int
+    recompute: bool
+    seconds: float
+    """The median for all the step's images."""
+    working_memory_bytes: int
+    """Live tensors at their peak, with the decoded images that wait, weights aside."""
+    peak_memory_bytes: int
+    """The process's peak once this step, and those listed before it, have run."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: str
+    threads: int
+    size: int
+    steps: list[StepCost]
+    matmul_gflops: float
+
+
+@dataclass(frozen=True)
+class _Step:
+    name: str
+    images: int
+    plan: Plan
+    run: Callable[[int], None]
+    """Does the step on this many images."""
+
+
+def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
+    """Measure the very steps that `learn` and `predict` take, decoding aside."""
+    device, size, batch, key = engine.device, vit.shape.size, recipe.training.batch, Key(0, 1)
+    classifier = Classifier.untaught(recipe, vit, NONE, engine).grown(CLASSES, key)
+    trainer = Trainer(recipe, classifier, [image % CLASSES for image in range(batch)], key)
+    view = key.rng("pixels").integers(256, size=(size, size, 3), dtype="uint8")
+    waiting = Reader(recipe.images, size, engine.decoding_threads).waiting_bytes
+
+    def train(stage: Stage, plan: Plan, images: int) -> None:
+        trainer.step(stage, plan, Batch(stage.epochs[0], range(images)), repeat(view))
+
+    def predict(plan: Plan, images: int) -> None:
+        for start in range(0, images, plan.micro_batch):
+            classifier.scores([view] * min(plan.micro_batch, images - start))
+
+    steps = [
+        _Step(f"train {stage.name}", batch, plan, partial(train, stage, plan))
+        for stage, plan in trainer.plan(waiting).items()
+    ]
+    for images in dict.fromkeys((batch, 1)):
+        plan = classifier.plan(images, waiting)
+        steps.append(_Step("predict", images, plan, partial(predict, plan)))
+
+    costs = []
+    for step in steps:
+        seconds = median_seconds(partial(step.run, step.images), device, repeats)
+        plan, peak = step.plan, peak_bytes(device)
+        costs.append(
+            StepCost(step.name, step.images, plan.micro_batch, plan.recompute, seconds, 0, peak)
+        )
+    # Tensors are traced last, since tracing costs time and memory of its own. Every micro-batch
+    # after the second repeats the second.
+    for index, step in enumerate(steps):
+        images = min(step.images, 2 * step.plan.micro_batch)
+        live = live_peak_bytes(partial(step.run, images), device)
+        live += waiting + step.plan.micro_batch * view.nbytes if device.type == "cpu" else 0
+        costs[index] = replace(costs[index], working_memory_bytes=live)
+    return Profile(str(device), torch.get_num_threads(), size, costs, matmul_gflops(device))

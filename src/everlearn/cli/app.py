@@ -1,0 +1,44 @@
+"""The `everlearn` command: its subcommands, and how failures end."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from everlearn.cli import demo, info, learn, predict, profile
+from everlearn.cli.terminal import note, show_log
+from everlearn.errors import EverlearnError, SettingError
+
+# Plain help: Rich's takes longer to import than everything else here.
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(learn.learn)
+app.command()(predict.predict)
+app.command("eval")(predict.evaluate)
+app.command()(info.info)
+app.command()(profile.profile)
+app.command()(demo.demo)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("everlearn"))
+        raise typer.Exit
+
+
+@app.callback(no_args_is_help=True)
+def everlearn(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Teach an image classifier new classes on this device, without keeping old images."""
+
+
+def main() -> None:
+    try:
+        with show_log():
+            app(prog_name="everlearn")
+    except (EverlearnError, OSError) as error:
+        note(f"Error: {error}")
+        sys.exit(2 if isinstance(error, SettingError) else 1)

@@ -1,0 +1,89 @@
+"""`everlearn learn`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from everlearn.cli import options
+from everlearn.cli.terminal import say, say_json, show_progress
+from everlearn.errors import require
+from everlearn.meters.units import format_bytes
+from everlearn.store.atomic import check_writable
+
+
+def learn(
+    model: options.Model,
+    data: options.Data,
+    method: options.Method = None,
+    backbone: options.Backbone = None,
+    size: options.Size = None,
+    settings: options.Settings = None,
+    epochs: Annotated[
+        int | None, Option(help="Passes over the images. Default: 20.", metavar="COUNT")
+    ] = None,
+    seed: Annotated[int, Option(help="Fixes every random draw.", metavar="NUMBER")] = 0,
+    memory: options.Memory = None,
+    precision: options.Precision = "float32",
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Learn one task, creating MODEL if it is absent.
+
+    The model remembers its method, backbone, size and settings. A later call may repeat them,
+    and may give --backbone a new place for the same weights.
+    """
+    from everlearn.images.find import find_labelled
+
+    changes, task = options.parse_settings(settings), find_labelled(data)
+    check_writable(model)
+
+    from everlearn.backbone.locate import DEFAULT_BACKBONE
+    from everlearn.learner import Learner
+    from everlearn.methods.recipe import DEFAULT_METHOD
+
+    running = {"device": device, "precision": precision}
+    if model.exists():
+        _require_no_contradiction(model, method, size, changes)
+        learner = Learner.load(model, backbone=backbone, memory=memory, **running)
+    else:
+        learner = Learner(
+            DEFAULT_BACKBONE if backbone is None else backbone,
+            method=DEFAULT_METHOD if method is None else method,
+            size=size,
+            settings=changes,
+            memory=memory,
+            **running,
+        )
+    with show_progress() as progress:
+        report = learner.learn(task, epochs=epochs, seed=seed, progress=progress)
+    learner.save(model)
+    if json:
+        say_json(report)
+        return
+    skipped = f" ({len(report.skipped)} skipped)" if report.skipped else ""
+    say(
+        f"Task {report.task}: learned {report.images} images{skipped} in {report.seconds:.1f} s, "
+        f"peak memory {format_bytes(report.peak_memory_bytes)}."
+    )
+    say(f"New classes: {', '.join(report.new_classes) or 'none'}.")
+    say(f"{model} knows {len(learner.classes)} classes.")
+
+
+def _require_no_contradiction(
+    model: Path, method: str | None, size: int | None, changes: dict[str, str]
+) -> None:
+    from everlearn.methods.recipe import recipe_of
+    from everlearn.methods.settings import configured, settings_of
+    from everlearn.store.model_file import read_card
+
+    card = read_card(model)
+    recipe = configured(recipe_of(card.method), card.settings)
+    stored = {"--method": card.method, "--size": card.preprocessing.size, **settings_of(recipe)}
+    asked = {"--method": method, "--size": size, **settings_of(configured(recipe, changes))}
+    for name, given in asked.items():
+        require(
+            given in (None, stored.get(name)),
+            f"{model} was made with {name} {stored.get(name)}, which cannot change to {given}. "
+            "Leave that out, or learn into a new file.",
+        )

@@ -1,0 +1,55 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from everlearn.errors import require
+
+Model = Annotated[Path, Argument(help="The model file.", metavar="MODEL")]
+Data = Annotated[
+    str,
+    Argument(help="A folder of class folders, or a CSV list of path and label.", metavar="DATA"),
+]
+
+Method = Annotated[str | None, Option(help="cps (the default) or coda.", metavar="NAME")]
+Backbone = Annotated[
+    str | None,
+    Option(
+        help="A Hugging Face name, a folder or a file. Default: facebook/dinov2-small.",
+        metavar="NAME",
+    ),
+]
+MovedBackbone = Annotated[
+    str | None, Option(help="Where the model's backbone is, if it has moved.", metavar="PATH")
+]
+Size = Annotated[
+    int | None,
+    Option(help="Image side, a multiple of the backbone's patch. Default: 224.", metavar="PIXELS"),
+]
+Settings = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        help="Change a setting of the method, such as tokens=uniform. May be repeated.",
+        metavar="NAME=VALUE",
+    ),
+]
+
+Memory = Annotated[
+    str | None,
+    Option(help="Cap the whole process's memory, such as 900MB or 850MiB.", metavar="AMOUNT"),
+]
+Precision = Annotated[str, Option(help="The arithmetic to run in.", metavar="NAME")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def parse_settings(pairs: list[str] | None) -> dict[str, str]:
+    settings = {}
+    for pair in pairs or []:
+        name, equals, value = pair.partition("=")
+        require(bool(equals), f"--set takes NAME=VALUE, not {pair!r}.")
+        settings[name.strip()] = value.strip()
+    return settings

@@ -1,0 +1,82 @@
+"""`everlearn predict` and `everlearn eval`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from everlearn.cli import options
+from everlearn.cli.terminal import note, say, say_json, say_table, show_progress
+from everlearn.errors import EverlearnError
+
+
+def predict(
+    model: options.Model,
+    paths: Annotated[list[Path], Argument(help="Image files or folders.", metavar="PATH...")],
+    backbone: options.MovedBackbone = None,
+    memory: options.Memory = None,
+    precision: options.Precision = "float32",
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Name the best known class of each image, a line each."""
+    from everlearn.images.find import existing, find_images
+
+    images = find_images(map(existing, paths))
+
+    from everlearn.learner import Learner
+
+    learner = Learner.load(
+        model, backbone=backbone, device=device, memory=memory, precision=precision
+    )
+    with show_progress() as progress:
+        predictions = learner.predict(images, progress=progress)
+    if json:
+        for each in predictions:
+            say_json(each)
+    else:
+        say_table(
+            [
+                (f"{each.path}", "-", f"unreadable: {each.error}")
+                if each.error
+                else (f"{each.path}", f"{each.label}", f"{each.score:.3f}")
+                for each in predictions
+            ]
+        )
+    unreadable = sum(each.error is not None for each in predictions)
+    if unreadable == len(predictions):
+        raise EverlearnError("There are no images that can be read. Check the paths.")
+    if unreadable:
+        note(f"Warning: {unreadable} of {len(predictions)} files could not be read.")
+
+
+def evaluate(
+    model: options.Model,
+    data: options.Data,
+    backbone: options.MovedBackbone = None,
+    memory: options.Memory = None,
+    precision: options.Precision = "float32",
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Measure accuracy on labelled images, matching classes by name."""
+    from everlearn.images.find import find_labelled
+
+    labelled = find_labelled(data)
+
+    from everlearn.learner import Learner
+
+    learner = Learner.load(
+        model, backbone=backbone, device=device, memory=memory, precision=precision
+    )
+    with show_progress() as progress:
+        result = learner.evaluate(labelled, progress=progress)
+    for each in result.skipped:
+        note(f"Warning: Skipped {each.path}: {each.reason}.")
+    if result.untaught:
+        note(f"Warning: Left out classes that were never taught: {', '.join(result.untaught)}.")
+    if json:
+        say_json(result)
+        return
+    say_table([(name, f"{accuracy:6.1%}") for name, accuracy in result.per_class.items()])
+    say(f"Accuracy {result.accuracy:.1%} on {result.images} images.")

@@ -1,0 +1,60 @@
+"""`everlearn profile`"""
+
+from typing import Annotated
+
+from typer import Option
+
+from everlearn.cli import options
+from everlearn.cli.terminal import say, say_json, say_table
+from everlearn.meters.units import MIB, format_bytes
+
+
+def profile(
+    method: options.Method = None,
+    backbone: options.Backbone = None,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Use the backbone's shape, and download nothing.")
+    ] = False,
+    size: options.Size = None,
+    settings: options.Settings = None,
+    repeats: Annotated[int, Option(help="Timed runs of each step.", min=1, metavar="COUNT")] = 5,
+    memory: options.Memory = None,
+    precision: options.Precision = "float32",
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Measure the time and memory of training and inference here."""
+    from everlearn.backbone.load import load_backbone, random_vit
+    from everlearn.backbone.locate import DEFAULT_BACKBONE
+    from everlearn.bench import profile as bench
+    from everlearn.engine.engine import Engine
+    from everlearn.methods.recipe import DEFAULT_METHOD, recipe_of
+    from everlearn.methods.settings import configured
+
+    method = DEFAULT_METHOD if method is None else method
+    backbone = DEFAULT_BACKBONE if backbone is None else backbone
+    recipe = configured(recipe_of(method), options.parse_settings(settings))
+    engine = Engine(device, memory, precision)
+    vit = random_vit(backbone, size) if random_weights else load_backbone(backbone, size).vit
+    result = bench.profile(recipe, vit, engine, repeats)
+    if json:
+        say_json({"method": method, "backbone": backbone, **vars(result)})
+        return
+    weights = " (random weights)" if random_weights else ""
+    say(f"{method} on {backbone}{weights} at size {result.size}, {result.device}, {precision}")
+    say()
+    rows = [("step", "images", "at a time", "time", "working memory", "process peak")]
+    rows += [
+        (
+            step.step,
+            str(step.images),
+            f"{step.micro_batch}{', recomputed' if step.recompute else ''}",
+            f"{step.seconds * 1000:.0f} ms",
+            f"{step.working_memory_bytes / MIB:.1f}MiB",
+            format_bytes(step.peak_memory_bytes),
+        )
+        for step in result.steps
+    ]
+    say_table(rows)
+    say()
+    say(f"Matrix products run at {result.matmul_gflops:.0f} GFLOP/s ({result.threads} threads).")

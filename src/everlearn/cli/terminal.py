@@ -1,0 +1,102 @@
+"""Results to stdout; progress and warnings to stderr."""
+
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import timedelta
+
+from everlearn.results import OnProgress
+
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+SECONDS_BETWEEN_LINES = 5
+
+
+def say(text: str = "") -> None:
+    print(_inert(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(_inert(text), file=sys.stderr, flush=True)
+
+
+def say_json(result: object) -> None:
+    print(json.dumps(result, default=asdict))
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _inert(text: str) -> str:
+    """File and class names may hold escape codes, which must not take effect."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def show_log() -> Iterator[None]:
+    log, handler = logging.getLogger("everlearn"), _Notes()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def show_progress() -> Iterator[OnProgress]:
+    """A bar on a terminal, and otherwise a plain line every few seconds."""
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(compact=True),
+        progress.TextColumn("left"),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def update(activity: str, done: int, total: int) -> None:
+            bar.update(task, description=activity, completed=done, total=total)
+            if done == total:  # what follows has a pace of its own
+                bar.reset(task)
+
+        yield update
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.written = self.started
+        self.activity = ""
+
+    def __call__(self, activity: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if activity != self.activity or now - self.written >= SECONDS_BETWEEN_LINES:
+            left = timedelta(seconds=round((now - self.started) * (total - done) / done))
+            # The first count says little about the pace.
+            note(f"{activity}: {done}/{total} images" + (f", {left} left" if self.activity else ""))
+            self.written, self.activity = now, activity
+        if done == total:
+            self.started, self.activity = now, ""

@@ -1,0 +1,1 @@
+"""How a pass runs: device, micro-batches, recomputation and the memory budget."""

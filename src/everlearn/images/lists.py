@@ -1,0 +1,76 @@
+"""List files: a column of image paths and a column of labels, as spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import os
+from pathlib import Path
+
+from everlearn.errors import EverlearnError, cause_of
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic")
+DELIMITERS = ",\t;|"
+
+Row = tuple[int, list[str]]
+"""A line number and the cells there that are not empty."""
+
+
+def looks_like_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def read_list(path: Path) -> list[tuple[Path, str]]:
+    """Each image's path, taken from the list's own folder, and its label."""
+
+    def is_image(cell: str) -> bool:
+        return looks_like_image(cell) or os.path.isfile(_resolved(path, cell))  # noqa: PTH113
+
+    def is_entry(row: Row) -> bool:
+        return len(row[1]) == 2 and any(map(is_image, row[1]))
+
+    text = _text(path)
+    tables = [_rows(path, text, delimiter) for delimiter in DELIMITERS]
+    rows = max(tables, key=lambda rows: sum(map(is_entry, rows)))
+    if not any(map(is_entry, rows)):
+        raise EverlearnError(
+            f"{path} is not a list of images. Give a folder of class folders, "
+            "or a CSV file with two columns: path and label."
+        )
+    first = next(index for index, (_, cells) in enumerate(rows) if any(map(is_image, cells)))
+    rows = rows[first:]  # what stands above is a title or a header
+    column = max((0, 1), key=lambda at: sum(is_entry(row) and is_image(row[1][at]) for row in rows))
+    for line, cells in rows:
+        if len(cells) != 2 or not is_image(cells[column]):
+            raise EverlearnError(
+                f"Line {line} of {path} is not an image's path and its label: {cells}. Correct it."
+            )
+    return [(_resolved(path, cells[column]), cells[1 - column]) for _, cells in rows]
+
+
+def _resolved(path: Path, cell: str) -> Path:
+    return path.parent / cell.replace("\\", "/")
+
+
+def _text(path: Path) -> str:
+    try:
+        if looks_like_image(path.name):
+            return ""
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeError as error:
+        # Guessing a code page could misspell class names without a sign.
+        raise EverlearnError(f"{path} is not UTF-8 text. Save the list as CSV UTF-8.") from error
+    except OSError as error:
+        raise EverlearnError(f"Cannot read {path}: {cause_of(error)}.") from error
+
+
+def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row if cell.strip()]) for row in reader]
+    except csv.Error as error:
+        raise EverlearnError(
+            f"Line {reader.line_num} of {path} is not CSV ({error}). Correct it."
+        ) from error
+    return [row for row in rows if row[1]]

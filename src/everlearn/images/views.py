@@ -1,0 +1,70 @@
+"""Which part of an image the network sees."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta
+from PIL.Image import Resampling
+
+WIDEST = 4 / 3
+CENTRE_SHARE = 7 / 8
+
+
+@dataclass(frozen=True)
+class Crop:
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom in the upright image."""
+    resampling: Resampling
+    mirrored: bool = False
+
+
+View = Callable[[int, int], Crop]
+"""An upright image's width and height -> the crop to take."""
+
+
+@dataclass(frozen=True)
+class Views:
+    """A method's settings for images."""
+
+    normalisation: Literal["backbone", "none"] = "backbone"
+    least_area: Annotated[float, Meta(gt=0, le=1)] = 0.08
+    test: Literal["centre", "whole"] = "centre"
+
+    def for_training(self, rng: np.random.Generator, width: int, height: int) -> Crop:
+        """A crop of random area and shape, mirrored half the time."""
+        mirrored = bool(rng.random() < 0.5)
+        for _ in range(10):
+            area = width * height * rng.uniform(self.least_area, 1)
+            aspect = WIDEST ** rng.uniform(-1, 1)
+            across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < across <= width and 0 < down <= height:
+                left = int(rng.integers(width - across + 1))
+                top = int(rng.integers(height - down + 1))
+                break
+        else:  # a thin image: its middle, as wide as allowed
+            across, down = min(width, round(height * WIDEST)), min(height, round(width * WIDEST))
+            left, top = (width - across) // 2, (height - down) // 2
+        return Crop((left, top, left + across, top + down), Resampling.BILINEAR, mirrored)
+
+    def for_testing(self, size: int, width: int, height: int) -> Crop:
+        """The whole image, or its centre once the short side is resized to 8/7 of the size."""
+        if self.test == "whole":
+            return Crop((0, 0, width, height), Resampling.BICUBIC)
+        short = round(size / CENTRE_SHARE)
+
+        def span(side: int) -> tuple[float, float]:
+            resized = side * short // min(width, height)
+            start = round((resized - size) / 2)
+            return start * side / resized, (start + size) * side / resized
+
+        (left, right), (top, bottom) = span(width), span(height)
+        return Crop((left, top, right, bottom), Resampling.BICUBIC)
+
+    def least_side(self, width: int, height: int, *, training: bool) -> float:
+        """The shortest side that a crop can have, which bounds how large an image is decoded."""
+        centre = min(width, height) * CENTRE_SHARE
+        smallest = math.sqrt(width * height * self.least_area / WIDEST)
+        return min(centre, smallest) if training else centre

@@ -1,0 +1,19 @@
+"""Random draws that depend on what they are for, never on what was drawn before.
+
+So micro-batches, threads and a process started afresh all give the same run.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Key:
+    seed: int
+    task: int
+
+    def rng(self, purpose: str, epoch: int = 0, image: int = 0) -> np.random.Generator:
+        place = (zlib.crc32(purpose.encode()), self.task, epoch, image)
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=place))

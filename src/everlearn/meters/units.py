@@ -1,0 +1,23 @@
+"""Amounts of memory as people write them."""
+
+import re
+
+from everlearn.errors import SettingError
+
+MIB = 2**20
+AMOUNT = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(I?)B?")
+
+
+def parse_bytes(amount: int | str) -> int:
+    """A number of bytes, or text such as 900MB (powers of 1000) or 850MiB (of 1024)."""
+    if isinstance(amount, int) and amount > 0:
+        return amount
+    if match := AMOUNT.fullmatch(str(amount).strip().upper()):
+        base: int = 1024 if match[3] else 1000
+        return int(float(match[1]) * base ** ("KMGT".index(match[2]) + 1))
+    raise SettingError(f"Cannot read {amount!r} as memory. Write it like 900MB, 850MiB or 2GB.")
+
+
+def format_bytes(count: float) -> str:
+    """Text that `parse_bytes` reads back."""
+    return f"{count / MIB:.0f}MiB"

@@ -1,0 +1,1 @@
+"""Methods as recipes of parts, and the one loop that trains them."""

@@ -1,0 +1,65 @@
+"""A method is a recipe: a choice of parts, and how to train them."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from everlearn.errors import require
+from everlearn.heads.linear import MaskedLinear
+from everlearn.images.views import Views
+from everlearn.prompts.coda import Coda
+from everlearn.tokens.sampling import AllPatches, Critical, Sampler, floor_share
+
+
+@dataclass(frozen=True)
+class Training:
+    epochs: Annotated[int, Meta(ge=1)] = 20
+    batch: Annotated[int, Meta(ge=1, le=4096)] = 16
+    rate: Annotated[float, Meta(gt=0)] = 1e-3
+    clip: Annotated[float, Meta(gt=0)] = 1.0
+    prompt_share: Annotated[float, Meta(ge=0, le=1)] = 1.0
+
+    def rate_in(self, epoch: int) -> float:
+        return self.rate * math.cos(0.495 * math.pi * epoch / max(1, self.epochs - 1))
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    epochs: range
+    tokens: Sampler
+    trained: tuple[str, ...]
+    """The parts that learn."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    prompts: Coda
+    tokens: Sampler
+    head: MaskedLinear
+    training: Training
+    images: Views
+
+    def stages(self) -> list[Stage]:
+        """Prompts and head on the chosen tokens, then the head alone on all of them."""
+        epochs = self.training.epochs
+        switch = floor_share(self.training.prompt_share, epochs)
+        stages = [
+            Stage("prompts", range(switch), self.tokens, ("prompts", "head")),
+            Stage("head", range(switch, epochs), AllPatches(), ("head",)),
+        ]
+        return [stage for stage in stages if stage.epochs]
+
+
+DEFAULT_METHOD = "cps"
+METHODS = {
+    "cps": Recipe(Coda(), Critical(), MaskedLinear(), Training(prompt_share=0.4), Views()),
+    "coda": Recipe(Coda(), AllPatches(), MaskedLinear(), Training(), Views()),
+}
+
+
+def recipe_of(method: str) -> Recipe:
+    require(method in METHODS, f"There is no method {method!r}. Choose from: {', '.join(METHODS)}.")
+    return METHODS[method]

@@ -1,0 +1,75 @@
+"""A recipe as flat settings: `tokens` names a kind of part, and `tokens.drop` one of its fields."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
+from typing import Any, get_args, get_type_hints
+
+import msgspec
+
+from everlearn.errors import SettingError, require
+from everlearn.heads.linear import MaskedLinear
+from everlearn.methods.recipe import Recipe
+from everlearn.prompts.coda import Coda
+from everlearn.tokens.sampling import AllPatches, Critical, TopK, Uniform
+
+Value = bool | int | float | str
+
+KINDS: dict[str, tuple[Any, ...]] = {
+    "prompts": (Coda,),
+    "tokens": (AllPatches, Critical, Uniform, TopK),
+    "head": (MaskedLinear,),
+}
+
+
+def settings_of(recipe: Recipe) -> dict[str, Value]:
+    settings = {}
+    for slot in fields(recipe):
+        part = getattr(recipe, slot.name)
+        if slot.name in KINDS:
+            settings[slot.name] = part.name
+        settings |= {f"{slot.name}.{field}": value for field, value in asdict(part).items()}
+    return settings
+
+
+def configured(recipe: Recipe, settings: Mapping[str, Value]) -> Recipe:
+    """The recipe with these settings changed. Values may be text, as on the command line."""
+    # Kinds go first, since they decide which fields there are.
+    for name in sorted(settings, key=lambda name: name not in KINDS):
+        known = settings_of(recipe)
+        require(name in known, f"There is no setting {name!r} here. There are: {', '.join(known)}.")
+        slot, _, field = name.partition(".")
+        part = getattr(recipe, slot)
+        if field:
+            annotation = get_type_hints(type(part), include_extras=True)[field]
+            part = replace(part, **{field: _checked(name, settings[name], annotation)})
+        elif settings[name] != part.name:
+            part = _kind(slot, settings[name])()
+        recipe = replace(recipe, **{slot: part})
+    return recipe
+
+
+def _kind(slot: str, name: Value) -> Any:
+    kinds = {kind.name: kind for kind in KINDS[slot]}
+    require(name in kinds, f"{slot} cannot be {name!r}. Choose from: {', '.join(kinds)}.")
+    return kinds[name]
+
+
+def _checked(name: str, value: Value, annotation: Any) -> Any:
+    try:
+        given = _number(value) if isinstance(value, str) else value
+        checked = msgspec.convert(given, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        choices = [choice for choice in get_args(annotation) if isinstance(choice, str)]
+        advice = f"Choose from: {', '.join(choices)}" if choices else str(error).replace("`", "")
+        raise SettingError(f"{name} cannot be {value!r}. {advice}.") from error
+    require(not isinstance(checked, float) or math.isfinite(checked), f"{name} must be finite.")
+    return checked
+
+
+def _number(text: str) -> Value:
+    """msgspec reads only JSON's numbers, and people also write .5 and 010."""
+    try:
+        return float(text)
+    except ValueError:
+        return text

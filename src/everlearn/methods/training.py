@@ -1,0 +1,132 @@
+"""The one training loop."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from everlearn.backbone.vit import ViT
+from everlearn.engine.adam import Adam
+from everlearn.engine.engine import Workload
+from everlearn.engine.plans import Plan
+from everlearn.engine.recompute import recomputing
+from everlearn.errors import EverlearnError
+from everlearn.images.decode import Pixels, Source
+from everlearn.images.reader import Reader
+from everlearn.keyed import Key
+from everlearn.meters.tensors import saved_bytes
+from everlearn.methods.classifier import Classifier
+from everlearn.methods.recipe import Recipe, Stage
+from everlearn.results import OnProgress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Batch:
+    epoch: int
+    images: Sequence[int]
+    """Places in the task's list of images."""
+
+
+def batches_of(images: int, size: int, epoch: int, key: Key) -> list[Batch]:
+    """An epoch's shuffled batches. A partial one is dropped unless it is the only one."""
+    order = key.rng("order", epoch).permutation(images).tolist()
+    size = min(size, images)
+    return [Batch(epoch, order[at : at + size]) for at in range(0, images - size + 1, size)]
+
+
+class Trainer:
+    """Trains a classifier, grown for its task, on images with these class numbers."""
+
+    def __init__(
+        self, recipe: Recipe, classifier: Classifier, labels: Sequence[int], key: Key
+    ) -> None:
+        self.recipe, self.classifier, self.labels, self.key = recipe, classifier, labels, key
+        self.network, self.vit, self.engine = classifier.network, classifier.vit, classifier.engine
+        self.classes = torch.tensor(sorted(set(labels)), device=self.engine.device)
+        weights = [weight for part in self.network.trained().values() for weight in part]
+        self.optimiser = Adam(weights, recipe.training.clip)
+
+    def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
+        """How each stage will run. Raises if one cannot."""
+        stages, blank = self.recipe.stages(), [self.classifier.blank_view()]
+
+        def loss(vit: ViT, stage: Stage) -> Tensor:
+            self.network.train_only(stage.trained)
+            return self._loss(vit, stage, Batch(0, [0]), blank)
+
+        def workload(stage: Stage) -> Workload:
+            weights = [*self.vit.parameters(), *self.network.parameters()]
+            batch = min(self.recipe.training.batch, len(self.labels))
+            return Workload(batch, saved_bytes(lambda: loss(self.vit, stage), weights))
+
+        plans = self.engine.plan(
+            self.vit,
+            [workload(stage) for stage in stages],
+            rehearse=lambda vit: loss(vit, stages[0]).backward(),
+            # Gradients and the update's temporaries, then the copies made to save the model.
+            tensor_bytes=3 * sum(weight.nbytes for weight in self.network.parameters()),
+            host_bytes=reading_bytes,
+        )
+        self.network.zero_grad()
+        return dict(zip(stages, plans, strict=True))
+
+    def run(
+        self,
+        plans: dict[Stage, Plan],
+        sources: Sequence[Source],
+        reader: Reader,
+        progress: OnProgress,
+    ) -> None:
+        training, done = self.recipe.training, 0
+        if training.prompt_share and not any("prompts" in stage.trained for stage in plans):
+            log.warning("With %d epoch(s), none is left to train the prompts.", training.epochs)
+        for stage, plan in plans.items():
+            for epoch in stage.epochs:
+                batches = batches_of(len(sources), training.batch, epoch, self.key)
+                order = [image for batch in batches for image in batch.images]
+                draws = ((sources[image], self.key.rng("crop", epoch, image)) for image in order)
+                activity = f"epoch {epoch + 1}/{training.epochs}, {stage.name}"
+                with closing(reader.training_views(draws)) as views:
+                    for batch in batches:
+                        self.step(stage, plan, batch, views)
+                        done += len(batch.images)
+                        progress(activity, done, len(order) * training.epochs)
+                self._require_finite(epoch)
+        self.network.train_only(())
+
+    def step(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
+        self.accumulate(stage, plan, batch, views)
+        self.optimiser.step(self.recipe.training.rate_in(batch.epoch))
+
+    def accumulate(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
+        """Work out the whole batch's gradient, a micro-batch at a time."""
+        self.network.train_only(stage.trained)
+        vit = recomputing(self.vit) if plan.recompute else self.vit
+        for start in range(0, len(batch.images), plan.micro_batch):
+            images = batch.images[start : start + plan.micro_batch]
+            decoded = list(islice(views, len(images)))
+            loss = self._loss(vit, stage, Batch(batch.epoch, images), decoded)
+            (loss * (len(images) / len(batch.images))).backward()
+
+    def _loss(self, vit: ViT, stage: Stage, batch: Batch, views: Sequence[Pixels]) -> Tensor:
+        device, network = self.engine.device, self.network
+        rngs = (self.key.rng("patches", batch.epoch, image) for image in batch.images)
+        noise = np.array([rng.gumbel(size=vit.shape.patches) for rng in rngs], np.float32)
+        labels = torch.tensor([self.labels[image] for image in batch.images], device=device)
+        pixels = self.classifier.pixels(views)
+        features = network.features(vit, pixels, stage.tokens, torch.from_numpy(noise).to(device))
+        return network.head.loss(features, labels, self.classes) + network.prompts.penalty()
+
+    def _require_finite(self, epoch: int) -> None:
+        if not all(weight.isfinite().all() for weight in self.optimiser.moments):
+            raise EverlearnError(
+                f"Training broke down in epoch {epoch + 1}: the weights are no longer finite. "
+                "Nothing was changed. Check the backbone's weights and the learning rate."
+            )

@@ -1,0 +1,1 @@
+"""Parts that steer a frozen backbone."""

@@ -1,0 +1,1 @@
+"""Parts that choose which tokens a training pass sees."""
