@@ -64,7 +64,7 @@ TIMM_NAME = re.compile(
 )
 TIMM_ARGUMENTS = re.compile(
     r"img_size|patch_size|embed_dim|depth|num_heads|mlp_ratio|num_classes|init_values|reg_tokens"
-    r"|no_embed_class|dynamic_img_size|\w*drop\w*_rate"
+    r"|in_chans|no_embed_class|dynamic_img_size|\w*drop\w*_rate"
 )
 
 

@@ -13,7 +13,7 @@ from datetime import timedelta
 from everlearn.results import OnProgress
 
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-SECONDS_BETWEEN_LINES = 5
+SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str = "") -> None:
@@ -57,7 +57,7 @@ def show_log() -> Iterator[None]:
 
 @contextmanager
 def show_progress() -> Iterator[OnProgress]:
-    """A bar on a terminal, and otherwise a plain line every few seconds."""
+    """A bar on a terminal, and otherwise a plain line each epoch and every few seconds."""
     if not sys.stderr.isatty():
         yield _Lines()
         return
@@ -87,16 +87,15 @@ def show_progress() -> Iterator[OnProgress]:
 
 class _Lines:
     def __init__(self) -> None:
-        self.started = time.monotonic()
-        self.written = self.started
-        self.activity = ""
+        self.started = self.written = time.monotonic()
+        self.activity: str | None = None
 
     def __call__(self, activity: str, done: int, total: int) -> None:
         now = time.monotonic()
-        if activity != self.activity or now - self.written >= SECONDS_BETWEEN_LINES:
+        if self.activity not in (None, activity) or now - self.written >= SECONDS_BETWEEN_LINES:
             left = timedelta(seconds=round((now - self.started) * (total - done) / done))
-            # The first count says little about the pace.
-            note(f"{activity}: {done}/{total} images" + (f", {left} left" if self.activity else ""))
-            self.written, self.activity = now, activity
+            note(f"{activity}: {done}/{total} images, {left} left")
+            self.written = now
+        self.activity = activity
         if done == total:
-            self.started, self.activity = now, ""
+            self.started = now

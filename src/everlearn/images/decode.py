@@ -56,6 +56,8 @@ def path_of(source: Source) -> str | None:
 def decode(source: Source, view: View, size: int) -> Pixels:
     """The view of an upright image, as `size` by `size` pixels."""
     with _opened(source) as image:
+        if image.format == "TIFF":
+            image.load()  # which turns it upright, and removes the tag that says how
         stored = image.size
         turned = image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
         crop = view(*(stored[::-1] if turned else stored))

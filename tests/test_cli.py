@@ -1,0 +1,149 @@
+import json
+import sys
+
+import pytest
+from conftest import write_colours
+
+from everlearn.cli import demo, terminal
+from everlearn.cli.app import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["everlearn", *map(str, words)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_contract_as_json(run, backbone, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0)
+    model = tmp_path / "new folder" / "model.safetensors"
+    fixed = ["--method", "cps", "--backbone", backbone, "--size", 24, "--set", "tokens=top-k"]
+    for task, (data, flags) in enumerate([("first", fixed), ("second", fixed), ("first", [])], 1):
+        code, out, err = run("learn", model, photos / data, "--epochs", 3, "--json", *flags)
+        report = json.loads(out)
+        assert (code, report["task"], report["images"], report["skipped"]) == (0, task, 16, [])
+        assert len(report["new_classes"]) == (2 if task < 3 else 0)
+        assert report["seconds"] > 0
+        assert report["peak_memory_bytes"] > 0
+        assert "epoch 3/3, head: 48/48 images" in err
+        assert "\x1b" not in err
+
+    info = json.loads(run("info", model, "--json")[1])
+    assert info["classes"] == ["green", "red", "blue", "yellow"]
+    assert (info["tasks"], info["method"], info["format"]) == (3, "cps", 1)
+    assert (info["backbone"], info["settings"]["tokens"]) == (str(backbone), "top-k")
+
+    lines = map(json.loads, run("predict", model, photos / "test", "--json")[1].splitlines())
+    lines = list(lines)
+    assert all(line["unknown"] is False and 0.25 <= line["score"] <= 1 for line in lines)
+    right = sum(f"/{line['label']}/" in line["path"] for line in lines)
+    result = json.loads(run("eval", model, photos / "test", "--json")[1])
+    assert (result["accuracy"], result["images"]) == (right / 16, len(lines))
+    assert sum(result["per_class"].values()) == right / 4
+
+
+def test_output_for_people(run, model, photos, tmp_path):
+    (tmp_path / "notes.txt").write_text("hello")
+    image = photos / "test" / "red" / "0.png"
+    code, out, err = run("predict", model, tmp_path / "notes.txt", image)
+    bad, good = out.splitlines()
+    assert (code, "unreadable" in bad, good.split()[:2]) == (0, True, [str(image), "red"])
+    assert "1 of 2 files" in err
+
+    _, out, err = run("eval", model, photos / "test")
+    assert "Accuracy 100.0% on 8 images." in out
+    assert "never taught: blue, yellow" in err
+
+    data = write_colours(tmp_path / "data", ["blue", "yellow"])
+    (data / "blue").rename(data / "[red]\x1b[2J")
+    assert "New classes: [red]\\x1b[2J, yellow." in run("learn", model, data)[1]
+    assert "4: green, red, [red]\\x1b[2J, yellow" in run("info", model)[1]
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatch):
+    monkeypatch.setattr(type(sys.stderr), "isatty", lambda self: True, raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    code, out, err = run("learn", model, photos / "second", "--json")
+    assert (code, json.loads(out)["task"]) == (0, 2)
+    assert "━" in err
+    assert "left" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        ("learn MODEL nowhere", 1, "no folder or file"),
+        ("learn MODEL empty", 1, "no images"),
+        ("learn MODEL junk", 1, "no images"),
+        ("learn MODEL DATA --method coda", 2, "--method cps"),
+        ("learn MODEL DATA --size 16", 2, "--size 32"),
+        ("learn MODEL DATA --set tokens.drop=0.5", 2, "tokens.drop 0.4"),
+        ("learn MODEL DATA --set tokens=uniform", 2, "tokens critical"),
+        ("learn MODEL DATA --set tokens", 2, "NAME=VALUE"),
+        ("learn MODEL DATA --epochs 0", 2, "epochs"),
+        ("learn MODEL DATA --seed -1", 2, "seed"),
+        ("learn MODEL DATA --memory 900", 2, "900MB"),
+        ("learn MODEL DATA --memory 1MB --device cpu", 1, "smallest that would do"),
+        ("learn MODEL DATA --device tpu", 2, "cuda"),
+        ("learn MODEL DATA --device cuda:99", 1, "no GPU"),
+        ("learn MODEL DATA --precision int3", 2, "float32"),
+        ("learn MODEL DATA --backbone ./gone", 1, "no backbone"),
+        ("learn new DATA --backbone VIT --size 30", 2, "24 or 32"),
+        ("learn new DATA --backbone VIT --method best", 2, "cps, coda"),
+        ("learn junk/a/1.jpg DATA", 1, "not a model file"),
+        ("learn junk/a/1.jpg/model DATA", 1, "Cannot write"),
+        ("learn empty DATA", 1, "no model file"),
+        ("predict new DATA", 1, "no model file"),
+        ("predict MODEL nowhere.jpg", 1, "no folder or file"),
+        ("predict MODEL empty", 1, "no images"),
+        ("eval MODEL DATA", 1, "none of these classes"),
+        ("info junk/a/1.jpg", 1, "not a model file"),
+        ("profile --random-weights --backbone other", 2, "vit-tiny"),
+        ("demo junk", 1, "in use"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_nothing(
+    run, words, status, cause, model, backbone, photos, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    for name in "ab":
+        (tmp_path / "junk" / name).mkdir(parents=True)
+        (tmp_path / "junk" / name / "1.jpg").write_text("hello")
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before, places = files(), {"MODEL": model, "DATA": photos / "second", "VIT": backbone}
+    code, out, err = run(*(places.get(word, word) for word in words.split()))
+    [line] = err.splitlines()
+    assert (code, out, line.startswith("Error: ")) == (status, "", True)
+    assert cause in line
+    assert files() == before
+
+
+def test_profile(run, backbone):
+    result = json.loads(run("profile", "--backbone", backbone, "--repeats", 1, "--json")[1])
+    steps = [(step["step"], step["images"]) for step in result["steps"]]
+    assert steps == [("train prompts", 16), ("train head", 16), ("predict", 16), ("predict", 1)]
+    prompts, head = result["steps"][:2]
+    assert prompts["working_memory_bytes"] > head["working_memory_bytes"] > 0
+    out = run("profile", "--method", "coda", "--random-weights", "--size", 14, "--repeats", 1)[1]
+    assert ("train prompts" in out, "train head" in out, "GFLOP/s" in out) == (True, False, True)
+
+
+def test_the_demo_leaves_what_its_suggestions_need(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "SIZE", 14)
+    monkeypatch.setattr(demo, "EPOCHS", 1)
+    (tmp_path / "everlearn-demo").mkdir()
+    code, out, _ = run("demo")
+    lessons, suggestions = out.split("Now try:\n")
+    assert (code, lessons.count("Accuracy")) == (0, 5)
+    assert (tmp_path / "everlearn-demo-2" / "digits.safetensors").is_file()
+    assert [run(*line.split()[1:])[0] for line in suggestions.splitlines()] == [0, 0, 0, 0]

@@ -1,0 +1,113 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+from torchvision import transforms
+
+from everlearn import SettingError
+from everlearn.images import reader
+from everlearn.images.decode import UnreadableImage, as_source, decode, decoding_bytes
+from everlearn.images.views import Views
+
+
+def picture(width, height):
+    noise = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def seen(source, size=56, **settings):
+    return decode(source, partial(Views(**settings).for_testing, size), size).astype(int)
+
+
+@pytest.mark.parametrize("shape", [(300, 200), (97, 211), (32, 32), (1, 1), (500, 3)])
+def test_test_views_match_torchvision(shape):
+    image, bicubic = picture(*shape), transforms.InterpolationMode.BICUBIC
+    centre = transforms.CenterCrop(56)(transforms.Resize(64, bicubic)(image))
+    assert np.abs(seen(image) - np.asarray(centre)).max() <= 1
+    whole = transforms.Resize((56, 56), bicubic)(image)
+    assert np.abs(seen(image, test="whole") - np.asarray(whole)).max() <= 1
+
+
+@pytest.mark.parametrize("shape", [(300, 200), (40, 900)])
+def test_training_crops_are_distributed_as_torchvisions(shape):
+    rng, image = np.random.default_rng(0), picture(*shape)
+    crops = [Views().for_training(rng, *shape) for _ in range(3000)]
+    ours = np.array([(t, x, b - t, r - x) for x, t, r, b in (crop.box for crop in crops)])
+    torch.manual_seed(0)
+    draw = partial(transforms.RandomResizedCrop.get_params, image, (0.08, 1), (3 / 4, 4 / 3))
+    theirs = np.array([draw() for _ in range(3000)])
+    assert ours.mean(0) == pytest.approx(theirs.mean(0), rel=0.06, abs=0.5)
+    assert ours.std(0) == pytest.approx(theirs.std(0), rel=0.1, abs=0.5)
+    assert np.mean([crop.mirrored for crop in crops]) == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_training_view_is_its_crop_resized_and_mirrored():
+    image = picture(120, 90)
+    for seed in range(4):
+        crop = Views().for_training(np.random.default_rng(seed), *image.size)
+        expected = image.crop(crop.box).resize((32, 32), Image.Resampling.BILINEAR)
+        expected = np.asarray(ImageOps.mirror(expected) if crop.mirrored else expected)
+        view = decode(image, partial(Views().for_training, np.random.default_rng(seed)), 32)
+        assert np.abs(view.astype(int) - expected)[2:-2, 2:-2].max() <= 1
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_large_turned_photo_is_reduced_and_upright(orientation, tmp_path):
+    exif, path = Image.Exif(), tmp_path / "photo.jpg"
+    exif[0x0112] = orientation
+    picture(1200, 800).save(path, exif=exif, quality=95, subsampling=0)
+    with Image.open(path) as opened:
+        upright = np.asarray(ImageOps.exif_transpose(opened))
+        assert np.array_equal(seen(opened), seen(upright))
+        assert opened.size == (1203, 801)
+    assert np.abs(seen(path) - seen(upright)).mean() < 1.5
+    assert decoding_bytes(path, Views(), 56, training=False) < upright.nbytes / 10
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tiff", ".webp"])
+def test_other_formats_are_turned_upright_too(suffix, tmp_path):
+    exif, path, upright = Image.Exif(), tmp_path / f"photo{suffix}", picture(120, 80)
+    exif[0x0112] = 6
+    upright.rotate(90, expand=True).save(path, exif=exif, lossless=True)
+    assert np.array_equal(seen(path), seen(upright))
+
+
+def test_transparency_lies_over_white_and_grey_becomes_rgb():
+    assert (seen(Image.new("RGBA", (9, 9), (0, 0, 0, 0))) == 255).all()
+    assert (seen(Image.new("L", (9, 9), 77)) == np.full((56, 56, 3), 77)).all()
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+def test_a_cut_file_is_unreadable_and_not_padded(suffix, tmp_path):
+    path = tmp_path / f"photo{suffix}"
+    picture(200, 200).save(path)
+    path.write_bytes(path.read_bytes()[:-900])
+    with pytest.raises(UnreadableImage, match="truncated"):
+        seen(path)
+
+
+def test_sixteen_bit_grey_is_refused_and_not_turned_white():
+    with pytest.raises(UnreadableImage, match="more than 8 bits"):
+        seen(Image.fromarray(np.full((9, 9), 4000, np.uint16)))
+
+
+@pytest.mark.parametrize("image", [np.zeros((9, 9, 3)), np.zeros((3, 9, 9), np.uint8), None, 5])
+def test_doubtful_images_are_refused_with_the_form_expected(image):
+    with pytest.raises(SettingError, match="RGB"):
+        as_source(image)
+
+
+def test_the_reader_keeps_order_and_stays_only_a_little_ahead():
+    taken = []
+
+    def sources():
+        for level in range(100):
+            taken.append(level)
+            yield Image.new("L", (8, 8), level)
+
+    for level, view in enumerate(reader.Reader(Views(), 8, threads=3).test_views(sources())):
+        assert (view == level).all()
+        assert len(taken) <= level + 1 + reader.AHEAD
+    assert len(taken) == 100

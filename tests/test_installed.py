@@ -1,0 +1,71 @@
+"""The installed command in processes of its own, with the real default backbone."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from everlearn.bench.digits import write_digits
+from everlearn.meters.units import MIB, parse_bytes
+
+COMMAND = shutil.which("everlearn", path=sysconfig.get_path("scripts"))
+
+
+def everlearn(*words, check=True, **environment):
+    done = subprocess.run(
+        [COMMAND, *map(str, words)], capture_output=True, text=True, env=os.environ | environment
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def imports_of(*words):
+    lines = everlearn(*words, PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines}
+
+
+def test_two_tasks_of_real_images_from_folders_to_predictions(tmp_path):
+    first, second, *_ = write_digits(tmp_path)
+    model, test = tmp_path / "digits.safetensors", tmp_path / "test"
+    everlearn("learn", model, first, "--method", "cps", "--size", 56, "--epochs", 5)
+    assert json.loads(everlearn("eval", model, test, "--json").stdout)["accuracy"] > 0.9
+    everlearn("learn", model, second, "--epochs", 5)
+    lines = everlearn("predict", model, test / "zero", test / "three", "--json").stdout.splitlines()
+    right = [f"/{line['label']}/" in line["path"] for line in map(json.loads, lines)]
+    assert len(right) == 40
+    assert np.mean(right) > 0.5  # chance is a quarter
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the heap's growth is measured for glibc")
+def test_the_smallest_cap_is_named_and_then_met(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(4):
+        (tmp_path / "data" / f"{number % 2}").mkdir(parents=True, exist_ok=True)
+        noise = Image.fromarray(rng.integers(256, size=(30, 40, 3), dtype=np.uint8))
+        noise.resize((2000, 1500)).save(tmp_path / "data" / f"{number % 2}" / f"{number}.jpg")
+    learn = ["learn", tmp_path / "model", tmp_path / "data", "--method", "cps", "--epochs", 3]
+    learn += ["--device", "cpu", "--json", "--memory"]
+
+    refusal = everlearn(*learn, "100MB", check=False)
+    assert refusal.returncode == 1
+    assert not (tmp_path / "model").exists()
+    cap = refusal.stderr.split()[-1].rstrip(".")
+    peak = json.loads(everlearn(*learn, cap).stdout)["peak_memory_bytes"]
+    assert parse_bytes(cap) - 80 * MIB < peak <= parse_bytes(cap)
+
+
+def test_help_and_info_do_without_torch(model):
+    assert not {"torch", "numpy", "PIL"} & imports_of("--help")
+    assert {"torch", "safetensors"} & imports_of("info", model) == {"safetensors"}
+
+
+def test_learning_imports_nothing_heavy(model, photos):
+    imports = imports_of("learn", model, photos / "second", "--memory", "8GB")
+    assert "torch" in imports
+    assert not {"torch._dynamo", "sympy", "torchvision", "timm", "transformers"} & imports

@@ -1,0 +1,136 @@
+"""Plans, budgets and meters. `test_installed.py` holds a real process to its cap."""
+
+import pytest
+import torch
+
+from everlearn import EverlearnError, SettingError
+from everlearn.backbone.load import random_vit
+from everlearn.bench.profile import profile
+from everlearn.engine import engine as engine_module
+from everlearn.engine.engine import Engine, Workload
+from everlearn.engine.plans import Processor
+from everlearn.meters.memory import container_room
+from everlearn.meters.tensors import live_peak_bytes, saved_bytes
+from everlearn.meters.units import MIB, parse_bytes
+from everlearn.methods.recipe import METHODS
+
+USED = 400 * MIB
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return random_vit("vit-tiny")
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    """An engine in a process of known size, with a given amount free."""
+
+    def engine(cap=None, free="64GB"):
+        monkeypatch.setattr(engine_module, "used_bytes", lambda device: USED)
+        monkeypatch.setattr(engine_module, "free_bytes", lambda device: parse_bytes(free))
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda: 2)
+            return Engine("cpu", cap)
+
+    return engine
+
+
+def plan_of(engine, vit, **reserved):
+    return engine.plan(vit, [Workload(16, 10 * MIB)], rehearse=lambda vit: None, **reserved)[0]
+
+
+def suggested_cap(work):
+    with pytest.raises(EverlearnError, match="cannot be met") as refusal:
+        work()
+    return str(refusal.value).rstrip(".").split()[-1]
+
+
+def test_more_memory_never_gives_a_slower_plan(two_cores, tiny):
+    least = parse_bytes(suggested_cap(lambda: plan_of(two_cores("1MB"), tiny)))
+    caps = range(least, least + 400 * MIB, 4 * MIB)
+    plans = [plan_of(two_cores(cap), tiny) for cap in caps]
+    assert all(USED + plan.tensor_bytes < cap for cap, plan in zip(caps, plans, strict=True))
+    assert [plan.time for plan in plans] == sorted((plan.time for plan in plans), reverse=True)
+    assert plans[0].time > plans[-1].time
+    assert suggested_cap(lambda: plan_of(two_cores(least - 10 * MIB), tiny))
+
+
+def test_without_a_cap_a_few_percent_of_speed_are_traded_for_memory(two_cores, tiny):
+    frugal, fastest = two_cores(), two_cores("60GB")
+    frugal.processor = fastest.processor = Processor(overhead=25, saturation=10**6)
+    assert (plan_of(frugal, tiny).micro_batch, plan_of(fastest, tiny).micro_batch) == (4, 16)
+
+
+@pytest.mark.parametrize("cap", [None, "60GB"])
+def test_a_plan_never_takes_more_than_is_free(two_cores, tiny, cap):
+    assert plan_of(two_cores(cap), tiny).tensor_bytes > 50 * MIB
+    assert plan_of(two_cores(cap, free="50MiB"), tiny).tensor_bytes < 25 * MIB
+    with pytest.raises(EverlearnError, match="5MiB is free"):
+        plan_of(two_cores(cap, free="5MiB"), tiny)
+
+
+def test_decoding_counts_against_the_cap(two_cores, tiny):
+    alone, decoding = (
+        parse_bytes(suggested_cap(lambda n=n: plan_of(two_cores("1MB"), tiny, host_bytes=n)))
+        for n in (0, 100 * MIB)
+    )
+    assert decoding - alone == 100 * MIB
+
+
+def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, tiny):
+    def working_memory(cap):
+        return (
+            profile(METHODS["cps"], tiny, two_cores(cap), repeats=1).steps[0].working_memory_bytes
+        )
+
+    assert 30 * MIB < working_memory(None) <= 50 * MIB
+    assert working_memory(suggested_cap(lambda: working_memory("1MB"))) <= 16 * MIB
+
+
+def test_tensor_meters_on_a_known_computation():
+    weight, rows = torch.ones(256, 256), torch.ones(1024, 256, requires_grad=True)
+    assert saved_bytes(lambda: (rows @ weight).exp().sin().sum(), [weight]) == MIB
+    assert live_peak_bytes(lambda: rows.detach().exp().sin().cos(), torch.device("cpu")) == 2 * MIB
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def test_container_limits_of_version_2_at_every_level(tmp_path):
+    files = {"proc/self/cgroup": "0::/pod/app\n"}
+    for group, limit in [("pod/app", "max"), ("pod", "1000"), ("", "5000")]:
+        files[f"sys/fs/cgroup/{group}/memory.max"] = limit
+        files[f"sys/fs/cgroup/{group}/memory.current"] = "700\n"
+        files[f"sys/fs/cgroup/{group}/memory.stat"] = "anon 500\ninactive_file 150\n"
+    write_files(tmp_path, files)
+    assert list(container_room(tmp_path)) == [450, 4450]
+
+
+def test_a_container_limit_of_version_1_seen_from_inside(tmp_path):
+    assert list(container_room(tmp_path)) == []
+    files = {
+        "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
+        "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 50\n",
+    }
+    write_files(tmp_path, files)
+    assert list(container_room(tmp_path)) == [350]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("900MB", 900_000_000), ("850MiB", 850 * 2**20), ("1.5 gb", 1_500_000_000), (4096, 4096)],
+)
+def test_amounts_of_memory(text, count):
+    assert parse_bytes(text) == count
+
+
+@pytest.mark.parametrize("text", ["900", "-1MB", "lots", "", "1,5GB", 0])
+def test_doubtful_amounts_of_memory_are_refused(text):
+    with pytest.raises(SettingError, match="like 900MB"):
+        parse_bytes(text)

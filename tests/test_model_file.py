@@ -1,0 +1,111 @@
+import errno
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+from conftest import write_backbone
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from everlearn import EverlearnError, Learner
+from everlearn.store.model_file import read_card
+
+
+def rewrite(path, card=None, tensors=None, version="1"):
+    with safe_open(path, "np") as file:
+        old = json.loads(file.metadata()["everlearn.card"])
+    metadata = {"everlearn.format": version, "everlearn.card": json.dumps(old | (card or {}))}
+    save_file(load_file(path) | (tensors or {}), path, metadata)
+
+
+def test_the_file_holds_a_card_and_the_learned_tensors_alone(model, backbone):
+    with safe_open(model, "np") as file:
+        metadata, names = file.metadata(), file.keys()
+    card = json.loads(metadata["everlearn.card"])
+    assert metadata["everlearn.format"] == "1"
+    assert {name.split(".")[0] for name in names} == {"prompts", "head"}
+    assert (card["method"], card["classes"]) == ("cps", ["green", "red"])
+    assert card["settings"]["tokens.drop"] == 0.4
+    assert card["preprocessing"] == {"size": 32, "mean": [0.5] * 3, "std": [0.5] * 3}
+    assert (card["backbone"]["name"], len(card["backbone"]["sha256"])) == (str(backbone), 64)
+    assert card["history"][0]["classes"] == {"green": 8, "red": 8}
+
+
+def test_normalisation_can_be_left_out_as_in_the_papers(backbone, tmp_path):
+    Learner(backbone, settings={"images.normalisation": "none"}).save(tmp_path / "model")
+    stored = read_card(tmp_path / "model").preprocessing
+    assert (stored.mean, stored.std) == ((0, 0, 0), (1, 1, 1))
+
+
+def test_moved_weights_can_be_pointed_to_and_are_then_remembered(model, backbone, photos, tmp_path):
+    expected = Learner.load(model).predict(photos / "test")
+    copy = shutil.copytree(backbone, tmp_path / "copy")
+    Learner.load(model, backbone=copy).save(model)
+    moved = copy.rename(tmp_path / "moved")
+    with pytest.raises(EverlearnError, match="--backbone"):
+        Learner.load(model)
+    assert Learner.load(model, backbone=moved).predict(photos / "test") == expected
+
+
+@pytest.mark.parametrize("change", ["weights", "heads"])
+def test_another_backbone_under_the_same_name_is_an_error(weights, change, tmp_path):
+    folder, path = write_backbone(tmp_path / "vit", weights), tmp_path / "model"
+    Learner(folder).save(path)
+    if change == "weights":
+        write_backbone(folder, weights | {"norm.bias": weights["norm.bias"] + 1})
+    else:
+        write_backbone(folder, weights, model_args={"num_heads": 4})
+    with pytest.raises(EverlearnError, match="not the backbone that this model was taught on"):
+        Learner.load(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"version": "2"}, "Upgrade"),
+        ({"card": {"method": "future"}}, "newer"),
+        ({"card": {"classes": 3}}, "damaged"),
+        ({"card": {"classes": ["only"]}}, "damaged"),
+        ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
+        ({"tensors": {"head.bias": np.full(2, np.nan, np.float32)}}, "head.bias"),
+        ({"tensors": {"head.weight": np.zeros((), np.float32)}}, "head.weight"),
+        ({"tensors": {"prompts.current.prompts": np.zeros((5, 9, 256), np.float32)}}, "prompts"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused(model, damage, cause):
+    rewrite(model, **damage)
+    with pytest.raises(EverlearnError, match=cause):
+        Learner.load(model)
+
+
+def test_a_cut_or_foreign_file_is_refused(model, backbone):
+    with pytest.raises(EverlearnError, match="not an everlearn model"):
+        Learner.load(backbone / "model.safetensors")
+    whole = model.read_bytes()
+    for length in (0, 5, 300, len(whole) - 1):
+        model.write_bytes(whole[:length])
+        with pytest.raises(EverlearnError, match="damaged"):
+            Learner.load(model)
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(model, backbone, call, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before, learner = model.read_bytes(), Learner(backbone)
+    monkeypatch.setattr(os if call == "fsync" else type(model), call, full)
+    with pytest.raises(EverlearnError, match="No space left"):
+        learner.save(model)
+    assert model.read_bytes() == before
+    assert list(model.parent.iterdir()) == [model]
+
+
+def test_saving_keeps_a_link_and_the_permissions(model, backbone, tmp_path):
+    model.chmod(0o640)
+    (tmp_path / "link").symlink_to(model)
+    Learner(backbone).save(tmp_path / "link")
+    assert read_card(model).classes == []
+    assert model.stat().st_mode & 0o777 == 0o640

@@ -1,0 +1,108 @@
+"""The training loop, and that the way a batch is run never changes its result."""
+
+import copy
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from everlearn.backbone.config import HALVES
+from everlearn.engine.adam import Adam
+from everlearn.engine.engine import Engine
+from everlearn.engine.plans import Plan
+from everlearn.keyed import Key
+from everlearn.methods.classifier import Classifier
+from everlearn.methods.recipe import METHODS, Training
+from everlearn.methods.settings import configured
+from everlearn.methods.training import Batch, Trainer, batches_of
+
+VIEWS = np.random.default_rng(0).integers(256, size=(7, 32, 32, 3), dtype=np.uint8)
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def gradients(recipe, vit, stage, micro_batch, recompute=False, device="cpu"):
+    vit = copy.deepcopy(vit)
+    classifier = Classifier.untaught(recipe, vit, HALVES, Engine(device))
+    classifier = classifier.grown(2, Key(0, 1)).grown(2, Key(0, 2))
+    trainer = Trainer(recipe, classifier, [2, 3, 2, 3, 2, 3, 3], Key(0, 2))
+    trainer.accumulate(stage, Plan(micro_batch, recompute, 1, 0), Batch(0, range(7)), iter(VIEWS))
+    assert all(weight.grad is None for weight in vit.parameters())
+    weights = classifier.network.named_parameters()
+    return {name: weight.grad.cpu() for name, weight in weights if weight.grad is not None}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("micro_batch", "recompute"), [(1, False), (3, False), (2, True)])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"tokens": "all"}, {"tokens": "uniform"}, {"prompts.blocks": 12}],
+    ids=str,
+)
+def test_every_plan_gives_the_whole_batchs_gradient(vit, settings, micro_batch, recompute, device):
+    recipe = configured(METHODS["cps"], settings)
+    for stage in recipe.stages():
+        whole = gradients(recipe, vit, stage, 7)
+        split = gradients(recipe, vit, stage, micro_batch, recompute, device)
+        assert split.keys() == whole.keys()
+        for name, gradient in whole.items():
+            assert (split[name] - gradient).norm() < 1e-4 * gradient.norm()
+
+
+def test_each_stage_trains_only_its_own_weights(vit):
+    recipe = METHODS["cps"]
+    first, second = (gradients(recipe, vit, stage, 7) for stage in recipe.stages())
+    current = {f"prompts.current.{name}" for name in ("keys", "attention", "prompts")}
+    assert second.keys() == {"head.weight", "head.bias"}
+    assert first.keys() == second.keys() | current
+    assert not first["head.weight"][:2].any()
+
+
+def test_stages():
+    def stages(method):
+        return [(stage.epochs, stage.tokens.name) for stage in METHODS[method].stages()]
+
+    assert stages("cps") == [(range(8), "critical"), (range(8, 20), "all")]
+    assert stages("coda") == [(range(20), "all")]
+
+
+def test_the_schedule():
+    training = Training(epochs=11)
+    rates = [training.rate_in(epoch) for epoch in (0, 5, 10)]
+    assert rates == pytest.approx([1e-3, 1e-3 * math.cos(99 * math.pi / 400), 1.5707e-5], rel=1e-4)
+    assert replace(training, epochs=1).rate_in(0) == 1e-3
+
+
+def test_a_partial_batch_is_dropped_only_when_there_is_a_full_one():
+    def sizes(images):
+        return [len(batch.images) for batch in batches_of(images, 16, 0, Key(0, 1))]
+
+    assert [sizes(5), sizes(16), sizes(47), sizes(48)] == [[5], [16], [16, 16], [16, 16, 16]]
+
+
+def test_draws_differ_by_seed_task_purpose_epoch_and_image():
+    def draw(seed=0, task=1, purpose="crop", epoch=0, image=0):
+        return Key(seed, task).rng(purpose, epoch, image).random()
+
+    others = [draw(seed=1), draw(task=2), draw(purpose="order"), draw(epoch=1), draw(image=1)]
+    assert draw() == draw()
+    assert len({draw(), *others}) == 6
+
+
+def test_adam_matches_torchs_with_clipping_and_a_weight_that_rests():
+    generator = torch.Generator().manual_seed(0)
+    ours = [torch.randn(4, 3, generator=generator) for _ in range(2)]
+    theirs = [weight.clone() for weight in ours]
+    adam, reference = Adam(ours, clip=1.0), torch.optim.Adam(theirs)
+    for step in range(12):
+        for index in range(2 if step % 3 else 1):
+            ours[index].grad = torch.randn(4, 3, generator=generator) * (0.05 if step % 2 else 5)
+            theirs[index].grad = ours[index].grad.clone()
+        reference.param_groups[0]["lr"] = rate = 0.1 / (1 + step)
+        torch.nn.utils.clip_grad_norm_(theirs, 1.0)
+        reference.step()
+        reference.zero_grad()
+        adam.step(rate)
+    assert_close(ours, theirs)
