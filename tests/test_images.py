@@ -47,10 +47,10 @@ def test_a_training_view_is_its_crop_resized_and_mirrored():
     image = picture(120, 90)
     for seed in range(4):
         crop = Views().for_training(np.random.default_rng(seed), *image.size)
-        expected = image.crop(crop.box).resize((32, 32), Image.Resampling.BILINEAR)
+        expected = image.crop(crop.box).resize((32, 32), Image.Resampling.BICUBIC)
         expected = np.asarray(ImageOps.mirror(expected) if crop.mirrored else expected)
         view = decode(image, partial(Views().for_training, np.random.default_rng(seed)), 32)
-        assert np.abs(view.astype(int) - expected)[2:-2, 2:-2].max() <= 1
+        assert np.abs(view.astype(int) - expected)[3:-3, 3:-3].max() <= 1
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -61,7 +61,7 @@ def test_a_large_turned_photo_is_reduced_and_upright(orientation, tmp_path):
     with Image.open(path) as opened:
         upright = np.asarray(ImageOps.exif_transpose(opened))
         assert np.array_equal(seen(opened), seen(upright))
-        assert opened.size == (1203, 801)
+        assert opened.size == (1200, 800)
     assert np.abs(seen(path) - seen(upright)).mean() < 1.5
     assert decoding_bytes(path, Views(), 56, training=False) < upright.nbytes / 10
 
@@ -107,7 +107,7 @@ def test_the_reader_keeps_order_and_stays_only_a_little_ahead():
             taken.append(level)
             yield Image.new("L", (8, 8), level)
 
-    for level, view in enumerate(reader.Reader(Views(), 8, threads=3).test_views(sources())):
+    for level, view in enumerate(reader.Reader(Views(), 8, threads=3).test_views(sources(), {})):
         assert (view == level).all()
         assert len(taken) <= level + 1 + reader.AHEAD
     assert len(taken) == 100

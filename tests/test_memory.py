@@ -58,7 +58,7 @@ def test_more_memory_never_gives_a_slower_plan(two_cores, tiny):
 
 def test_without_a_cap_a_few_percent_of_speed_are_traded_for_memory(two_cores, tiny):
     frugal, fastest = two_cores(), two_cores("60GB")
-    frugal.processor = fastest.processor = Processor(overhead=25, saturation=10**6)
+    frugal.processors = fastest.processors = [Processor(1, overhead=25, saturation=10**6)]
     assert (plan_of(frugal, tiny).micro_batch, plan_of(fastest, tiny).micro_batch) == (4, 16)
 
 

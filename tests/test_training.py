@@ -2,6 +2,7 @@
 
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from everlearn.backbone.config import HALVES
 from everlearn.engine.adam import Adam
 from everlearn.engine.engine import Engine
+from everlearn.engine.lanes import in_lanes
 from everlearn.engine.plans import Plan
 from everlearn.keyed import Key
 from everlearn.methods.classifier import Classifier
@@ -23,29 +25,31 @@ VIEWS = np.random.default_rng(0).integers(256, size=(7, 32, 32, 3), dtype=np.uin
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
-def gradients(recipe, vit, stage, micro_batch, recompute=False, device="cpu"):
+def gradients(recipe, vit, stage, plan, device="cpu"):
     vit = copy.deepcopy(vit)
     classifier = Classifier.untaught(recipe, vit, HALVES, Engine(device))
     classifier = classifier.grown(2, Key(0, 1)).grown(2, Key(0, 2))
     trainer = Trainer(recipe, classifier, [2, 3, 2, 3, 2, 3, 3], Key(0, 2))
-    trainer.accumulate(stage, Plan(micro_batch, recompute, 1, 0), Batch(0, range(7)), iter(VIEWS))
+    trainer.accumulate(stage, plan, Batch(0, range(7)), iter(VIEWS))
     assert all(weight.grad is None for weight in vit.parameters())
     weights = classifier.network.named_parameters()
     return {name: weight.grad.cpu() for name, weight in weights if weight.grad is not None}
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("micro_batch", "recompute"), [(1, False), (3, False), (2, True)])
+@pytest.mark.parametrize(
+    "plan", [Plan(1), Plan(3, lanes=2), Plan(2, recompute=True), Plan(1, lanes=3, recompute=True)]
+)
 @pytest.mark.parametrize(
     "settings",
     [{}, {"tokens": "all"}, {"tokens": "uniform"}, {"prompts.blocks": 12}],
     ids=str,
 )
-def test_every_plan_gives_the_whole_batchs_gradient(vit, settings, micro_batch, recompute, device):
+def test_every_plan_gives_the_whole_batchs_gradient(vit, settings, plan, device):
     recipe = configured(METHODS["cps"], settings)
     for stage in recipe.stages():
-        whole = gradients(recipe, vit, stage, 7)
-        split = gradients(recipe, vit, stage, micro_batch, recompute, device)
+        whole = gradients(recipe, vit, stage, Plan(7))
+        split = gradients(recipe, vit, stage, plan, device)
         assert split.keys() == whole.keys()
         for name, gradient in whole.items():
             assert (split[name] - gradient).norm() < 1e-4 * gradient.norm()
@@ -53,11 +57,21 @@ def test_every_plan_gives_the_whole_batchs_gradient(vit, settings, micro_batch, 
 
 def test_each_stage_trains_only_its_own_weights(vit):
     recipe = METHODS["cps"]
-    first, second = (gradients(recipe, vit, stage, 7) for stage in recipe.stages())
+    first, second = (gradients(recipe, vit, stage, Plan(7)) for stage in recipe.stages())
     current = {f"prompts.current.{name}" for name in ("keys", "attention", "prompts")}
     assert second.keys() == {"head.weight", "head.bias"}
     assert first.keys() == second.keys() | current
     assert not first["head.weight"][:2].any()
+
+
+def test_lanes_keep_order_and_leave_torchs_thread_count_alone():
+    def threads(job=None):
+        return job, torch.get_num_threads()
+
+    _, before = threads()
+    assert list(in_lanes(2, threads, range(9))) == [(job, max(1, before // 2)) for job in range(9)]
+    with ThreadPoolExecutor(1) as new_thread:
+        assert threads() == new_thread.submit(threads).result() == (None, before)
 
 
 def test_stages():
@@ -75,11 +89,14 @@ def test_the_schedule():
     assert replace(training, epochs=1).rate_in(0) == 1e-3
 
 
-def test_a_partial_batch_is_dropped_only_when_there_is_a_full_one():
-    def sizes(images):
-        return [len(batch.images) for batch in batches_of(images, 16, 0, Key(0, 1))]
+def test_a_partial_batch_is_dropped_only_if_asked_and_there_is_a_full_one():
+    def batches(images, **settings):
+        return [batch.images for batch in batches_of(images, Training(**settings), 0, Key(0, 1))]
 
-    assert [sizes(5), sizes(16), sizes(47), sizes(48)] == [[5], [16], [16, 16], [16, 16, 16]]
+    first, second = batches(20)
+    assert (len(first), sorted(first + second)) == (16, list(range(20)))
+    assert batches(20, partial_batch="drop") == [first]
+    assert [len(batch) for batch in batches(5, partial_batch="drop")] == [5]
 
 
 def test_draws_differ_by_seed_task_purpose_epoch_and_image():

@@ -3,12 +3,10 @@
 import logging
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
-from itertools import islice
 from pathlib import Path
 
 from everlearn.backbone.config import NONE, Normalisation
@@ -16,7 +14,7 @@ from everlearn.backbone.load import Backbone, load_backbone
 from everlearn.backbone.locate import DEFAULT_BACKBONE
 from everlearn.engine.engine import Engine
 from everlearn.errors import EverlearnError, SettingError, require
-from everlearn.images.decode import ImageLike, Source, UnreadableImage, path_of
+from everlearn.images.decode import ImageLike, Source, path_of
 from everlearn.images.find import Data, Labelled, Labels, find_images, find_labelled
 from everlearn.images.reader import Reader
 from everlearn.keyed import Key
@@ -198,40 +196,34 @@ class Learner:
 
     def _readable(self, given: Labelled, progress: OnProgress) -> tuple[Labelled, list[Skipped]]:
         """Decode everything once: only that shows which files are whole."""
-        task, skipped = Labelled([], []), []
-        with closing(self._reader.test_views(given.images)) as views:
-            for done, (image, label, view) in enumerate(zip(*given, views, strict=True), 1):
-                if isinstance(view, UnreadableImage):
-                    skipped.append(Skipped(view.path, view.reason))
-                else:
-                    task.images.append(image)
-                    task.labels.append(label)
-                progress("checking images", done, len(given.images))
-        if not task.images:
-            raise _nothing_readable(skipped)
-        for each in skipped:
+        skipped: dict[int, Skipped] = {}
+        for done, _ in enumerate(self._reader.test_views(given.images, skipped), 1):
+            progress("checking images", done + len(skipped), len(given.images))
+        if len(skipped) == len(given.images):
+            raise _nothing_readable(list(skipped.values()))
+        for each in skipped.values():
             log.warning("Skipped %s: %s.", each.path or "an image", each.reason)
-        return task, skipped
+        kept = [place for place in range(len(given.images)) if place not in skipped]
+        task = Labelled([given.images[at] for at in kept], [given.labels[at] for at in kept])
+        return task, list(skipped.values())
 
     def _predict(self, images: Sequence[Source], progress: OnProgress) -> list[Prediction]:
         if not images:
             return []
         plan = self._classifier.plan(len(images), self._reader.memory(images, training=False))
-        predictions: list[Prediction] = []
-        with closing(self._reader.test_views(images)) as views:
-            while batch := list(islice(views, plan.micro_batch)):
-                decoded = [view for view in batch if not isinstance(view, UnreadableImage)]
-                rows = iter(self._classifier.scores(decoded).cpu().numpy() if decoded else [])
-                for view in batch:
-                    path = path_of(images[len(predictions)])
-                    if isinstance(view, UnreadableImage):
-                        predictions.append(Prediction(path, None, None, error=view.reason))
-                    else:
-                        scores = next(rows)
-                        label = self._card.classes[scores.argmax()]
-                        predictions.append(Prediction(path, label, float(scores.max())))
-                progress("predicting", len(predictions), len(images))
-        return predictions
+        skipped: dict[int, Skipped] = {}
+        answers: deque[tuple[int, float]] = deque()
+        for answer in self._classifier.best(plan, self._reader.test_views(images, skipped)):
+            answers.append(answer)
+            progress("predicting", len(answers) + len(skipped), len(images))
+
+        def prediction(place: int, path: str | None) -> Prediction:
+            if place in skipped:
+                return Prediction(path, None, None, error=skipped[place].reason)
+            number, score = answers.popleft()
+            return Prediction(path, self._card.classes[number], score)
+
+        return [prediction(place, path_of(image)) for place, image in enumerate(images)]
 
     def _require_taught(self) -> None:
         if not self._card.classes:

@@ -64,7 +64,7 @@ TIMM_NAME = re.compile(
 )
 TIMM_ARGUMENTS = re.compile(
     r"img_size|patch_size|embed_dim|depth|num_heads|mlp_ratio|num_classes|init_values|reg_tokens"
-    r"|in_chans|no_embed_class|dynamic_img_size|\w*drop\w*_rate"
+    r"|in_chans|global_pool|no_embed_class|dynamic_img_size|\w*drop\w*_rate"
 )
 
 
@@ -95,9 +95,9 @@ def _timm(config: dict[str, Any]) -> dict[str, Any]:
     name = TIMM_NAME.fullmatch(config["architecture"])
     if not name:
         raise Unsupported(f"it is a {config['architecture']}")
-    if config.get("global_pool", "token") != "token":
-        raise Unsupported(f"it pools by {config['global_pool']!r}, not by its class token")
     arguments = config.get("model_args", {})
+    if (pool := (config | arguments).get("global_pool", "token")) not in ("token", ""):
+        raise Unsupported(f"it pools by {pool!r}, not by its class token")
     for argument in arguments:
         if not TIMM_ARGUMENTS.fullmatch(argument):
             raise Unsupported(f"it sets {argument}")

@@ -13,7 +13,7 @@ from everlearn.engine.engine import Engine
 from everlearn.engine.plans import Plan
 from everlearn.images.reader import Reader
 from everlearn.keyed import Key
-from everlearn.meters.memory import peak_bytes
+from everlearn.meters.memory import peak_bytes, release_freed_memory
 from everlearn.meters.speed import matmul_gflops, median_seconds
 from everlearn.meters.tensors import live_peak_bytes
 from everlearn.methods.classifier import Classifier
@@ -27,6 +27,7 @@ CLASSES = 10
 class StepCost:
     step: str
     images: int
+    lanes: int
     micro_batch: int
     recompute: bool
     seconds: float
@@ -51,8 +52,8 @@ class _Step:
     name: str
     images: int
     plan: Plan
-    run: Callable[[int], None]
-    """Does the step on this many images."""
+    run: Callable[[Plan, int], None]
+    """Does the step by a plan, on a number of images."""
 
 
 def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
@@ -67,29 +68,35 @@ def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
         trainer.step(stage, plan, Batch(stage.epochs[0], range(images)), repeat(view))
 
     def predict(plan: Plan, images: int) -> None:
-        for start in range(0, images, plan.micro_batch):
-            classifier.scores([view] * min(plan.micro_batch, images - start))
+        list(classifier.best(plan, repeat(view, images)))
 
     steps = [
-        _Step(f"train {stage.name}", batch, plan, partial(train, stage, plan))
+        _Step(f"train {stage.name}", batch, plan, partial(train, stage))
         for stage, plan in trainer.plan(waiting).items()
     ]
     for images in dict.fromkeys((batch, 1)):
-        plan = classifier.plan(images, waiting)
-        steps.append(_Step("predict", images, plan, partial(predict, plan)))
+        steps.append(_Step("predict", images, classifier.plan(images, waiting), predict))
 
-    costs = []
-    for step in steps:
-        seconds = median_seconds(partial(step.run, step.images), device, repeats)
-        plan, peak = step.plan, peak_bytes(device)
-        costs.append(
-            StepCost(step.name, step.images, plan.micro_batch, plan.recompute, seconds, 0, peak)
+    def timed(step: _Step) -> tuple[float, int]:
+        release_freed_memory()
+        seconds = median_seconds(partial(step.run, step.plan, step.images), device, repeats)
+        return seconds, peak_bytes(device)
+
+    def traced(step: _Step) -> int:
+        """The tracer sees one thread, so one lane is traced, and all are taken to peak at once."""
+        size, lanes = step.plan.micro_batch, step.plan.lanes
+        images = min(step.images, 2 * size)  # every later micro-batch repeats the second
+        live = live_peak_bytes(partial(step.run, replace(step.plan, lanes=1), images), device)
+        decoded = waiting + (lanes + 1) * size * view.nbytes if device.type == "cpu" else 0
+        return lanes * live + decoded
+
+    timings = [timed(step) for step in steps]  # first, as tracing takes memory of its own
+    release_freed_memory()
+    costs = [
+        StepCost(
+            *(step.name, step.images, step.plan.lanes, step.plan.micro_batch, step.plan.recompute),
+            *(seconds, traced(step), peak),
         )
-    # Tensors are traced last, since tracing costs time and memory of its own. Every micro-batch
-    # after the second repeats the second.
-    for index, step in enumerate(steps):
-        images = min(step.images, 2 * step.plan.micro_batch)
-        live = live_peak_bytes(partial(step.run, images), device)
-        live += waiting + step.plan.micro_batch * view.nbytes if device.type == "cpu" else 0
-        costs[index] = replace(costs[index], working_memory_bytes=live)
+        for step, (seconds, peak) in zip(steps, timings, strict=True)
+    ]
     return Profile(str(device), torch.get_num_threads(), size, costs, matmul_gflops(device))

@@ -48,7 +48,7 @@ def profile(
         (
             step.step,
             str(step.images),
-            f"{step.micro_batch}{', recomputed' if step.recompute else ''}",
+            f"{step.lanes} x {step.micro_batch}{', recomputed' if step.recompute else ''}",
             f"{step.seconds * 1000:.0f} ms",
             f"{step.working_memory_bytes / MIB:.1f}MiB",
             format_bytes(step.peak_memory_bytes),

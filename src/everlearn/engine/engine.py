@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from everlearn.backbone.vit import ViT
-from everlearn.engine.plans import Plan, Processor, candidates, choose
+from everlearn.engine.plans import GPU, Plan, candidates, choose, cpu_shares
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.meters.memory import free_bytes, release_freed_memory, used_bytes
@@ -18,6 +18,7 @@ PRECISIONS = ("float32",)
 # the code that the maths library and the decoders first touch mid-run.
 HEAP_GROWTH = 1.6
 SPARE = 24 * MIB
+LANE_BUFFERS = 12 * MIB
 # Two starts of one command differ a little, and the cap that we suggest must hold for the next.
 START_JITTER = 6 * MIB
 
@@ -41,11 +42,11 @@ class Engine:
         self.cap = None if memory is None else parse_bytes(memory)
         threads = torch.get_num_threads()
         if self.device.type == "cuda":
-            # Launching kernels is what a small batch spends its time on, and the cores are idle.
-            self.processor = Processor(overhead=4096, saturation=65536)
-            self.decoding_threads = min(threads, 8)
+            self.processors, self.decoding_threads = [GPU], min(threads, 8)
         else:
-            self.processor = Processor(overhead=40 * threads, saturation=384 * threads)
+            # Only under OpenMP does each lane have a thread count of its own.
+            shares = cpu_shares(threads)
+            self.processors = shares if torch.backends.openmp.is_available() else shares[:1]
             self.decoding_threads = min(math.ceil(threads / 4), 8)
 
     def plan(
@@ -70,12 +71,16 @@ class Engine:
         fixed = used + SPARE + tensor_bytes + (host_bytes if self.device.type == "cpu" else 0)
 
         def peak(plan: Plan) -> float:
-            return fixed + HEAP_GROWTH * plan.tensor_bytes
+            return fixed + HEAP_GROWTH * plan.tensor_bytes + (plan.lanes - 1) * LANE_BUFFERS
 
-        options = [
-            candidates(vit.shape, self.processor, work.batch, work.saved_bytes)
-            for work in workloads
-        ]
+        def plans_for(work: Workload) -> list[Plan]:
+            return [
+                plan
+                for processor in self.processors
+                for plan in candidates(vit.shape, processor, work.batch, work.saved_bytes)
+            ]
+
+        options = [plans_for(work) for work in workloads]
         least = max(min(map(peak, plans)) for plans in options)
         limit = self._limit(used, least)
         return [

@@ -5,9 +5,11 @@ rounding of a run. `everlearn profile` checks them against the clock.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from everlearn.backbone.vit import Architecture
+from everlearn.streams import chunks
 
 FLOAT = 4
 RECOMPUTE_SLOWDOWN = 1.3
@@ -17,37 +19,59 @@ NEAR_ENOUGH = 1.03
 @dataclass(frozen=True)
 class Plan:
     micro_batch: int
-    recompute: bool
-    time: float
+    lanes: int = 1
+    """Micro-batches that run side by side."""
+    recompute: bool = False
+    time: float = 1
     """Relative to other plans for the same batch."""
-    tensor_bytes: int
+    tensor_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Processor:
-    overhead: int
+    """How fast one of `lanes` equal shares of a device works."""
+
+    lanes: int
+    overhead: float
     """The fixed cost of a micro-batch, as the number of tokens that take as long."""
-    saturation: int
+    saturation: float
     """Tokens in a micro-batch past which it gets no faster, as it outgrows the caches."""
+    waiting: float = 1
+    """The slowdown from cores that share each operation."""
+
+    def time(self, batch: int, micro_batch: int, tokens: int) -> float:
+        """How long the busiest lane takes, where a device that lost nothing would take 1."""
+        sizes = [len(images) for images in chunks(range(batch), micro_batch)][:: self.lanes]
+        at_once = min(tokens * sum(sizes) / len(sizes), self.saturation)
+        return sum(sizes) * self.lanes / batch * (1 + self.overhead / at_once) * self.waiting
 
 
-def candidates(shape: Architecture, processor: Processor, batch: int, saved: int) -> list[Plan]:
+# Launching kernels is what a small batch spends its time on.
+GPU = Processor(lanes=1, overhead=4096, saturation=65536)
+
+
+def cpu_shares(threads: int) -> list[Processor]:
+    """The ways to share out a CPU's threads. Past four lanes, they queue for the interpreter."""
+    shares = {lanes: threads // lanes for lanes in (1, 2, 3, 4) if threads % lanes == 0}
+    return [
+        Processor(lanes, 40 * cores, 384 * cores, waiting=1 + 0.07 * math.log2(cores))
+        for lanes, cores in shares.items()
+    ]
+
+
+def candidates(shape: Architecture, processor: Processor, batch: int, saved: int) -> Iterator[Plan]:
     """Every plan for a batch whose images each keep `saved` bytes for the backward pass."""
     tokens = shape.tokens * shape.width * FLOAT
     # At the widest point, forward or backward: the MLP's two hidden tensors, and a few residuals.
     passing = 2 * shape.tokens * shape.hidden * FLOAT + 6 * tokens + 3 * shape.size**2 * (FLOAT + 2)
-    kept = {False: saved}
     recomputed = shape.depth * tokens + saved // max(1, shape.depth - 1)
-    if recomputed < saved:
-        kept[True] = recomputed
-    plans = []
-    for size in sorted({math.ceil(batch / parts) for parts in range(1, batch + 1)}):
-        at_once = batch * shape.tokens / math.ceil(batch / size)
-        time = 1 + processor.overhead / min(at_once, processor.saturation)
-        for recompute, held in kept.items():
-            slowdown = RECOMPUTE_SLOWDOWN if recompute else 1
-            plans.append(Plan(size, recompute, time * slowdown, size * (held + passing)))
-    return plans
+    lanes = processor.lanes
+    for size in sorted({math.ceil(batch / parts) for parts in range(lanes, batch + 1)}):
+        time = processor.time(batch, size, shape.tokens)
+        yield Plan(size, lanes, False, time, lanes * size * (saved + passing))
+        if recomputed < saved:
+            slower = time * RECOMPUTE_SLOWDOWN
+            yield Plan(size, lanes, True, slower, lanes * size * (recomputed + passing))
 
 
 def choose(plans: list[Plan], *, frugal: bool) -> Plan:

@@ -70,7 +70,7 @@ def decode(source: Source, view: View, size: int) -> Pixels:
             image = image.copy()  # the caller's own must not change
         ImageOps.exif_transpose(image, in_place=True)
         box = (left * x, top * y, min(right * x, image.width), min(bottom * y, image.height))
-        square = _rgb(image).resize((size, size), crop.resampling, box)
+        square = _rgb(image).resize((size, size), Image.Resampling.BICUBIC, box)
         return np.asarray(ImageOps.mirror(square) if crop.mirrored else square)
 
 

@@ -1,22 +1,19 @@
 """Decoding many images, a few ahead of whoever uses them."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from everlearn.images.decode import Pixels, Source, UnreadableImage, decode, decoding_bytes
 from everlearn.images.views import Views
+from everlearn.results import Skipped
+from everlearn.streams import Job, Result, map_ahead
 
 AHEAD = 8
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -39,15 +36,21 @@ class Reader:
         return (AHEAD + 1) * 3 * self.size**2
 
     def test_views(
-        self, sources: Iterable[Source]
-    ) -> Generator[Pixels | UnreadableImage, None, None]:
-        def read(source: Source) -> Pixels | UnreadableImage:
+        self, sources: Iterable[Source], skipped: dict[int, Skipped]
+    ) -> Iterator[Pixels]:
+        """The images that can be read. The others are entered in `skipped`, by their place."""
+
+        def read(source: Source) -> Pixels | Skipped:
             try:
                 return decode(source, partial(self.views.for_testing, self.size), self.size)
             except UnreadableImage as error:
-                return UnreadableImage(source, error.reason)  # a traceback would hold the pixels
+                return Skipped(error.path, error.reason)
 
-        return self._ahead(read, sources)
+        for place, view in enumerate(self._ahead(read, sources)):
+            if isinstance(view, Skipped):
+                skipped[place] = view
+            else:
+                yield view
 
     def training_views(
         self, draws: Iterable[tuple[Source, np.random.Generator]]
@@ -61,12 +64,5 @@ class Reader:
     def _ahead(
         self, read: Callable[[Job], Result], jobs: Iterable[Job]
     ) -> Generator[Result, None, None]:
-        # Not `pool.map`, which would run through all the jobs and keep every result.
         with ThreadPoolExecutor(self.threads, "everlearn-decode") as pool:
-            waiting: deque[Future[Result]] = deque()
-            for job in jobs:
-                waiting.append(pool.submit(read, job))
-                if len(waiting) > AHEAD:
-                    yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
+            yield from map_ahead(pool, read, jobs, AHEAD)

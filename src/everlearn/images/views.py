@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
-from PIL.Image import Resampling
 
 WIDEST = 4 / 3
 CENTRE_SHARE = 7 / 8
@@ -17,7 +16,6 @@ CENTRE_SHARE = 7 / 8
 class Crop:
     box: tuple[float, float, float, float]
     """Left, top, right and bottom in the upright image."""
-    resampling: Resampling
     mirrored: bool = False
 
 
@@ -47,12 +45,12 @@ class Views:
         else:  # a thin image: its middle, as wide as allowed
             across, down = min(width, round(height * WIDEST)), min(height, round(width * WIDEST))
             left, top = (width - across) // 2, (height - down) // 2
-        return Crop((left, top, left + across, top + down), Resampling.BILINEAR, mirrored)
+        return Crop((left, top, left + across, top + down), mirrored)
 
     def for_testing(self, size: int, width: int, height: int) -> Crop:
         """The whole image, or its centre once the short side is resized to 8/7 of the size."""
         if self.test == "whole":
-            return Crop((0, 0, width, height), Resampling.BICUBIC)
+            return Crop((0, 0, width, height))
         short = round(size / CENTRE_SHARE)
 
         def span(side: int) -> tuple[float, float]:
@@ -61,7 +59,7 @@ class Views:
             return start * side / resized, (start + size) * side / resized
 
         (left, right), (top, bottom) = span(width), span(height)
-        return Crop((left, top, right, bottom), Resampling.BICUBIC)
+        return Crop((left, top, right, bottom))
 
     def least_side(self, width: int, height: int, *, training: bool) -> float:
         """The shortest side that a crop can have, which bounds how large an image is decoded."""

@@ -1,7 +1,7 @@
 """A network on its backbone and engine: everything between decoded images and class scores."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,11 +11,13 @@ from torch import Tensor
 from everlearn.backbone.config import Normalisation
 from everlearn.backbone.vit import ViT
 from everlearn.engine.engine import Engine, Workload
+from everlearn.engine.lanes import in_lanes
 from everlearn.engine.plans import Plan
 from everlearn.images.decode import Pixels
 from everlearn.keyed import Key
 from everlearn.methods.network import Network
 from everlearn.methods.recipe import Recipe
+from everlearn.streams import chunks
 
 LARGEST_BATCH = 64
 
@@ -59,13 +61,17 @@ class Classifier:
         )
         return plan
 
+    def best(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[tuple[int, float]]:
+        """For each decoded image, its best class's number and that class's softmax share."""
+        for answers in in_lanes(plan.lanes, self._best, chunks(views, plan.micro_batch)):
+            yield from answers
+
     @torch.no_grad()
-    def scores(self, views: Sequence[Pixels]) -> Tensor:
-        """Decoded images -> the softmax over every known class [B, C]."""
-        logits = self.network(self.vit, self.pixels(views))
-        return logits.softmax(dim=-1)
+    def _best(self, views: Sequence[Pixels]) -> list[tuple[int, float]]:
+        scores, classes = self.network(self.vit, self.pixels(views)).softmax(dim=-1).max(dim=-1)
+        return list(zip(classes.tolist(), scores.tolist(), strict=True))
 
     def _rehearse(self, vit: ViT) -> None:
         if not self._rehearsed:  # once is enough, and a camera asks for one image at a time
-            self.scores([self.blank_view()])
+            self._best([self.blank_view()])
             self._rehearsed = True

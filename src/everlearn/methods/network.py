@@ -31,11 +31,10 @@ class Network(nn.Module):
         """The weights that the current task may change, by part."""
         return {"prompts": self.prompts.trained(), "head": self.head.trained()}
 
-    def train_only(self, parts: tuple[str, ...]) -> None:
-        """With the prompts frozen, autograd records nothing inside the backbone."""
-        for part, weights in self.trained().items():
-            for weight in weights:
-                weight.requires_grad_(part in parts)
+    def train_only(self, parts: tuple[str, ...]) -> list[Tensor]:
+        """Freeze all other parts. With the prompts frozen, no backward enters the backbone."""
+        self.requires_grad_(False)
+        return [weight.requires_grad_() for part in parts for weight in self.trained()[part]]
 
     def features(
         self, vit: ViT, pixels: Tensor, sampler: Sampler = ALL_PATCHES, noise: Tensor | None = None

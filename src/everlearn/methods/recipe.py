@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -17,6 +17,7 @@ from everlearn.tokens.sampling import AllPatches, Critical, Sampler, floor_share
 class Training:
     epochs: Annotated[int, Meta(ge=1)] = 20
     batch: Annotated[int, Meta(ge=1, le=4096)] = 16
+    partial_batch: Literal["keep", "drop"] = "keep"
     rate: Annotated[float, Meta(gt=0)] = 1e-3
     clip: Annotated[float, Meta(gt=0)] = 1.0
     prompt_share: Annotated[float, Meta(ge=0, le=1)] = 1.0

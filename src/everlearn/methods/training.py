@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 import torch
@@ -13,16 +12,19 @@ from torch import Tensor
 from everlearn.backbone.vit import ViT
 from everlearn.engine.adam import Adam
 from everlearn.engine.engine import Workload
+from everlearn.engine.lanes import in_lanes
 from everlearn.engine.plans import Plan
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import Pixels, Source
 from everlearn.images.reader import Reader
 from everlearn.keyed import Key
+from everlearn.meters.memory import release_freed_memory
 from everlearn.meters.tensors import saved_bytes
 from everlearn.methods.classifier import Classifier
-from everlearn.methods.recipe import Recipe, Stage
+from everlearn.methods.recipe import Recipe, Stage, Training
 from everlearn.results import OnProgress
+from everlearn.streams import chunks
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +36,12 @@ class Batch:
     """Places in the task's list of images."""
 
 
-def batches_of(images: int, size: int, epoch: int, key: Key) -> list[Batch]:
-    """An epoch's shuffled batches. A partial one is dropped unless it is the only one."""
-    order = key.rng("order", epoch).permutation(images).tolist()
-    size = min(size, images)
-    return [Batch(epoch, order[at : at + size]) for at in range(0, images - size + 1, size)]
+def batches_of(images: int, training: Training, epoch: int, key: Key) -> list[Batch]:
+    """An epoch's shuffled batches. A partial one is never dropped if it is the only one."""
+    order, size = key.rng("order", epoch).permutation(images).tolist(), training.batch
+    if training.partial_batch == "drop" and images > size:
+        images -= images % size
+    return [Batch(epoch, order[at : at + size]) for at in range(0, images, size)]
 
 
 class Trainer:
@@ -88,8 +91,9 @@ class Trainer:
         if training.prompt_share and not any("prompts" in stage.trained for stage in plans):
             log.warning("With %d epoch(s), none is left to train the prompts.", training.epochs)
         for stage, plan in plans.items():
+            release_freed_memory()  # another plan may not reuse what the last one freed
             for epoch in stage.epochs:
-                batches = batches_of(len(sources), training.batch, epoch, self.key)
+                batches = batches_of(len(sources), training, epoch, self.key)
                 order = [image for batch in batches for image in batch.images]
                 draws = ((sources[image], self.key.rng("crop", epoch, image)) for image in order)
                 activity = f"epoch {epoch + 1}/{training.epochs}, {stage.name}"
@@ -107,13 +111,18 @@ class Trainer:
 
     def accumulate(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
         """Work out the whole batch's gradient, a micro-batch at a time."""
-        self.network.train_only(stage.trained)
+        weights = self.network.train_only(stage.trained)
         vit = recomputing(self.vit) if plan.recompute else self.vit
-        for start in range(0, len(batch.images), plan.micro_batch):
-            images = batch.images[start : start + plan.micro_batch]
-            decoded = list(islice(views, len(images)))
+
+        def gradients(micro_batch: list[tuple[int, Pixels]]) -> Sequence[Tensor]:
+            images, decoded = zip(*micro_batch, strict=True)
             loss = self._loss(vit, stage, Batch(batch.epoch, images), decoded)
-            (loss * (len(images) / len(batch.images))).backward()
+            return torch.autograd.grad(loss * (len(images) / len(batch.images)), weights)
+
+        micro_batches = chunks(zip(batch.images, views, strict=False), plan.micro_batch)
+        for parts in in_lanes(plan.lanes, gradients, micro_batches):
+            for weight, part in zip(weights, parts, strict=True):
+                weight.grad = part if weight.grad is None else weight.grad.add_(part)
 
     def _loss(self, vit: ViT, stage: Stage, batch: Batch, views: Sequence[Pixels]) -> Tensor:
         device, network = self.engine.device, self.network

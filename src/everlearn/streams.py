@@ -1,0 +1,33 @@
+"""Working through a long stream while holding little of it."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, wait
+from itertools import islice
+from typing import TypeVar
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def chunks(jobs: Iterable[Job], size: int) -> Iterator[list[Job]]:
+    """`itertools.batched`, which Python has only from 3.12."""
+    rest = iter(jobs)
+    while chunk := list(islice(rest, size)):
+        yield chunk
+
+
+def map_ahead(
+    pool: Executor, work: Callable[[Job], Result], jobs: Iterable[Job], ahead: int
+) -> Generator[Result, None, None]:
+    """Results in order. Unlike `pool.map`, it takes only `ahead` jobs past the one awaited."""
+    waiting: deque[Future[Result]] = deque()
+    try:
+        for job in jobs:
+            waiting.append(pool.submit(work, job))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        wait([future for future in waiting if not future.cancel()])
