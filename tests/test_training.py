@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from everlearn.backbone.config import HALVES
+from everlearn.engine import onednn
 from everlearn.engine.adam import Adam
 from everlearn.engine.engine import Engine
 from everlearn.engine.lanes import in_lanes
@@ -26,7 +27,7 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def gradients(recipe, vit, stage, plan, device="cpu"):
-    vit = copy.deepcopy(vit)
+    vit = copy.deepcopy(vit)  # the engine moves it
     classifier = Classifier.untaught(recipe, vit, HALVES, Engine(device))
     classifier = classifier.grown(2, Key(0, 1)).grown(2, Key(0, 2))
     trainer = Trainer(recipe, classifier, [2, 3, 2, 3, 2, 3, 3], Key(0, 2))
@@ -62,6 +63,19 @@ def test_each_stage_trains_only_its_own_weights(vit):
     assert second.keys() == {"head.weight", "head.bias"}
     assert first.keys() == second.keys() | current
     assert not first["head.weight"][:2].any()
+
+
+@pytest.mark.skipif(not onednn.usable(), reason="the fused blocks need AVX-512")
+def test_fused_blocks_match_the_plain_ones(vit, known):
+    tokens, prefix = vit.embed(known["images"]), known["coda.prompts"][0, :4]
+    ours, plain = (each(tokens, lambda *_: prefix) for each in (onednn.fused(vit), vit))
+    assert_close(ours.class_token, plain.class_token)
+    assert_close(ours.patch_scores, plain.patch_scores)
+
+
+def test_a_torch_without_the_private_operator_gets_the_plain_blocks(monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    assert not onednn.usable.__wrapped__()
 
 
 def test_lanes_keep_order_and_leave_torchs_thread_count_alone():

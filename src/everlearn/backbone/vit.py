@@ -8,6 +8,7 @@ Shapes, here and throughout the package:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -84,11 +85,14 @@ class Block(Layers):
     """Tokens [B, T, D] and an optional prefix [B, L, D] -> tokens [B, T, D]."""
 
     def forward(self, tokens: Tensor, prefix: Tensor | None) -> Tensor:
-        tokens = tokens + self.output(self.attend(self.attention_norm(tokens), prefix))
+        normed = self.attention_norm(tokens)
+        projected = (layer(normed) for layer in (self.query, self.key, self.value))
+        tokens = tokens + self.output(self.attend(*projected, prefix=prefix))
         return tokens + self.mlp(tokens)
 
-    def attend(self, normed: Tensor, prefix: Tensor | None) -> Tensor:
-        queries, keys, values = self.query(normed), self.key(normed), self.value(normed)
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, *, prefix: Tensor | None
+    ) -> Tensor:
         if prefix is not None:
             prefix_keys, prefix_values = prefix.chunk(2, dim=1)
             keys = torch.cat([prefix_keys, keys], dim=1)
@@ -189,6 +193,13 @@ class ViT(nn.Module):
             norm=nn.LayerNorm(shape.width, shape.eps),
         )
         return vit.requires_grad_(False)
+
+    def with_blocks(self, wrap: Callable[[Any], nn.Module]) -> "ViT":
+        """A ViT on the same weights, with each full block run by `wrap(block)`."""
+        blocks = [wrap(block) for block in self.blocks]
+        return ViT(
+            self.shape, embed=self.embed, blocks=blocks, last_block=self.last_block, norm=self.norm
+        )
 
     def forward(self, tokens: Tensor, prefixes: Prefixes = lambda block, tokens: None) -> Encoding:
         for index, block in enumerate(self.blocks):

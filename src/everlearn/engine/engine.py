@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from everlearn.backbone.vit import ViT
+from everlearn.engine import onednn
 from everlearn.engine.plans import GPU, Plan, candidates, choose, cpu_shares
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError, SettingError, require
@@ -48,6 +49,11 @@ class Engine:
             shares = cpu_shares(threads)
             self.processors = shares if torch.backends.openmp.is_available() else shares[:1]
             self.decoding_threads = min(math.ceil(threads / 4), 8)
+
+    def prepare(self, vit: ViT) -> ViT:
+        """Take over a plain ViT, and return it on the device in the form that runs fastest."""
+        vit = vit.to(self.device)
+        return onednn.fused(vit) if self.device.type == "cpu" and onednn.usable() else vit
 
     def plan(
         self,

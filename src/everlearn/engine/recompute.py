@@ -14,8 +14,7 @@ from everlearn.backbone.vit import ViT
 
 def recomputing(vit: ViT) -> ViT:
     """The same ViT on the same weights, with every full block recomputed."""
-    blocks = [_RecomputedBlock(block) for block in vit.blocks]
-    return ViT(vit.shape, embed=vit.embed, blocks=blocks, last_block=vit.last_block, norm=vit.norm)
+    return vit.with_blocks(_RecomputedBlock)
 
 
 class _RecomputedBlock(nn.Module):

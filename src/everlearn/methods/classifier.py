@@ -35,7 +35,7 @@ class Classifier:
         cls, recipe: Recipe, vit: ViT, normalisation: Normalisation, engine: Engine
     ) -> "Classifier":
         network = Network(recipe, vit.shape)
-        return cls(network.to(engine.device), vit.to(engine.device), normalisation, engine)
+        return cls(network.to(engine.device), engine.prepare(vit), normalisation, engine)
 
     def grown(self, new_classes: int, key: Key) -> "Classifier":
         """A copy, ready to train on the next task, so that a failure leaves this one whole."""
