@@ -156,6 +156,7 @@ def test_the_hash_follows_the_weights_and_not_the_file(weights, backbone, tmp_pa
         ({}, {"model_args": {"num_heads": 2, "depth": 11}}, "blocks.11"),
         ({}, {"model_args": {"num_heads": 5}}, "5 heads"),
         ({}, {"model_args": {"num_heads": "two"}}, "unreadable"),
+        ({}, {"pretrained_cfg": {"mean": [0] * 3, "std": [0] * 3}}, "std"),
     ],
 )
 def test_an_unsupported_checkpoint_is_refused_by_name(weights, tensors, config, cause, tmp_path):
@@ -190,7 +191,7 @@ def test_a_cut_file_and_an_odd_bare_file_are_refused(weights, tmp_path):
         load_backbone(str(file))
 
 
-@pytest.mark.parametrize(("size", "advice"), [(30, "Use 24 or 32"), (4, "Use 8"), (0, "from 8")])
+@pytest.mark.parametrize(("size", "advice"), [(30, "Use 24 or 32"), (4, "Use 8"), (0, "from 1")])
 def test_a_size_that_the_patch_does_not_divide_is_refused(backbone, size, advice):
     with pytest.raises(SettingError, match=advice):
         load_backbone(str(backbone), size)

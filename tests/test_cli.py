@@ -4,17 +4,14 @@ import sys
 import pytest
 from conftest import write_colours
 
-from everlearn.cli import demo, terminal
-from everlearn.cli.app import main
+from everlearn.cli import app, demo, terminal
 
 
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["everlearn", *map(str, words)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
+        return app.run(), *capsys.readouterr()
 
     return run
 
@@ -97,7 +94,9 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatc
         ("learn new DATA --backbone VIT --method best", 2, "cps, coda"),
         ("learn junk/a/1.jpg DATA", 1, "not a model file"),
         ("learn junk/a/1.jpg/model DATA", 1, "Cannot write"),
-        ("learn empty DATA", 1, "no model file"),
+        ("learn DATA MODEL", 1, "is a folder"),
+        ("learn / DATA", 1, "is a folder"),
+        ("learn loop DATA", 1, "Cannot write"),
         ("predict new DATA", 1, "no model file"),
         ("predict MODEL nowhere.jpg", 1, "no folder or file"),
         ("predict MODEL empty", 1, "no images"),
@@ -112,6 +111,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
+    (tmp_path / "loop").symlink_to("loop")
     for name in "ab":
         (tmp_path / "junk" / name).mkdir(parents=True)
         (tmp_path / "junk" / name / "1.jpg").write_text("hello")

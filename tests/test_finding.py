@@ -66,6 +66,7 @@ def test_lists_as_spreadsheets_save_them(text, encoding, tmp_path):
         (b"1.jpg,\n2.jpg,cat\n", "Line 1"),
         (b"1.jpg,cat\n2.jpg,cat,dog\n", "Line 2"),
         (b"1.jpg,cat\n2.jpg,cat\ndog,3.jpg\n", "Line 3"),
+        (b"path,label\nscan.raw,cat\n2.jpg,cat\n", "Line 2"),
         (b"1.jpg,caf\xe9\n", "UTF-8"),
     ],
 )

@@ -99,6 +99,14 @@ def test_doubtful_images_are_refused_with_the_form_expected(image):
         as_source(image)
 
 
+def test_opened_images_are_counted_without_being_decoded(tmp_path):
+    picture(400, 300).save(tmp_path / "photo.png")
+    memory = partial(reader.Reader(Views(), 8, threads=1).memory, training=True)
+    with Image.open(tmp_path / "photo.png") as opened:
+        assert memory([opened]) == memory([tmp_path / "photo.png"]) + 4 * 400 * 300
+        assert opened.fp is not None
+
+
 def test_the_reader_keeps_order_and_stays_only_a_little_ahead():
     taken = []
 

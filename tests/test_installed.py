@@ -15,6 +15,11 @@ from everlearn.bench.digits import write_digits
 from everlearn.meters.units import MIB, parse_bytes
 
 COMMAND = shutil.which("everlearn", path=sysconfig.get_path("scripts"))
+WATCH_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def everlearn(*words, check=True, **environment):
@@ -56,8 +61,12 @@ def test_the_smallest_cap_is_named_and_then_met(tmp_path):
     assert refusal.returncode == 1
     assert not (tmp_path / "model").exists()
     cap = refusal.stderr.split()[-1].rstrip(".")
-    peak = json.loads(everlearn(*learn, cap).stdout)["peak_memory_bytes"]
+    # Watched from outside to its very end, by a parent too small to pass its own peak on.
+    watcher = [sys.executable, "-c", WATCH_PEAK, COMMAND, *map(str, learn), cap]
+    report, kilobytes = subprocess.check_output(watcher, text=True).splitlines()
+    peak = int(kilobytes) * 1024
     assert parse_bytes(cap) - 80 * MIB < peak <= parse_bytes(cap)
+    assert json.loads(report)["peak_memory_bytes"] == pytest.approx(peak, abs=8 * MIB)
 
 
 def test_help_and_info_do_without_torch(model):

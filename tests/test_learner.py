@@ -83,6 +83,25 @@ def test_a_score_depends_on_neither_batch_nor_form(new_learner, photos):
                 )
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_gradient_mode_does_not_matter(mode, model, photos, tensors_of):
+    def run():
+        learner = Learner.load(model, memory="60GB")
+        learner.learn(photos / "second", epochs=3)
+        return tensors_of(learner)
+
+    assert same(mode()(run)(), run())
+
+
+def test_numpys_whole_numbers_serve_and_booleans_do_not(backbone, photos, tmp_path):
+    learner = Learner(backbone, size=np.int64(16))
+    with pytest.raises(EverlearnError, match="whole number"):
+        learner.learn(photos / "first", seed=True)
+    learner.learn(photos / "first", seed=np.int64(1), epochs=np.int64(1))
+    learner.save(tmp_path / "model")
+    assert Learner.load(tmp_path / "model").classes == ["green", "red"]
+
+
 def test_a_class_may_come_again(model, tmp_path, tensors_of):
     learner = Learner.load(model)
     before = tensors_of(learner)["head.weight"]

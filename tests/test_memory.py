@@ -7,7 +7,7 @@ from everlearn import EverlearnError, SettingError
 from everlearn.backbone.load import random_vit
 from everlearn.bench.profile import profile
 from everlearn.engine import engine as engine_module
-from everlearn.engine.engine import Engine, Workload
+from everlearn.engine.engine import Engine, Workload, computing
 from everlearn.engine.plans import Processor
 from everlearn.meters.memory import container_room
 from everlearn.meters.tensors import live_peak_bytes, saved_bytes
@@ -29,6 +29,7 @@ def two_cores(monkeypatch):
     def engine(cap=None, free="64GB"):
         monkeypatch.setattr(engine_module, "used_bytes", lambda device: USED)
         monkeypatch.setattr(engine_module, "free_bytes", lambda device: parse_bytes(free))
+        monkeypatch.setattr(engine_module, "peak_bytes", lambda device: USED)
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_num_threads", lambda: 2)
             return Engine("cpu", cap)
@@ -68,6 +69,27 @@ def test_a_plan_never_takes_more_than_is_free(two_cores, tiny, cap):
     assert plan_of(two_cores(cap, free="50MiB"), tiny).tensor_bytes < 25 * MIB
     with pytest.raises(EverlearnError, match="5MiB is free"):
         plan_of(two_cores(cap, free="5MiB"), tiny)
+
+
+def test_a_cap_that_was_met_is_not_refused_once_the_libraries_are_warm(
+    two_cores, tiny, monkeypatch
+):
+    engine = two_cores(suggested_cap(lambda: plan_of(two_cores("1MB"), tiny)))
+    first = plan_of(engine, tiny)
+    monkeypatch.setattr(engine_module, "used_bytes", lambda device: USED + 15 * MIB)
+    assert plan_of(engine, tiny) == first
+
+
+def test_the_peak_of_loading_counts_against_the_cap(two_cores, tiny, monkeypatch):
+    engine = two_cores("800MiB")
+    monkeypatch.setattr(engine_module, "peak_bytes", lambda device: 900 * MIB)
+    engine.prepare(tiny)
+    assert 900 * MIB < parse_bytes(suggested_cap(lambda: plan_of(engine, tiny))) < 910 * MIB
+
+
+def test_running_out_of_memory_is_explained():
+    with pytest.raises(EverlearnError, match="smaller size"), computing():
+        raise torch.OutOfMemoryError
 
 
 def test_decoding_counts_against_the_cap(two_cores, tiny):

@@ -49,14 +49,21 @@ def test_moved_weights_can_be_pointed_to_and_are_then_remembered(model, backbone
     assert Learner.load(model, backbone=moved).predict(photos / "test") == expected
 
 
-@pytest.mark.parametrize("change", ["weights", "heads"])
-def test_another_backbone_under_the_same_name_is_an_error(weights, change, tmp_path):
+def test_the_model_says_how_its_weights_are_run_wherever_they_lie(weights, photos, tmp_path):
+    folder, path = write_backbone(tmp_path / "vit", weights), tmp_path / "model"
+    learner = Learner(folder, size=16)
+    learner.learn(photos / "first", epochs=1)
+    learner.save(path)
+    # By this, the same tensors would have other heads, epsilon and resized positions.
+    other = {"model_type": "vit", "num_attention_heads": 4, "num_hidden_layers": 12}
+    (folder / "config.json").write_text(json.dumps(other))
+    assert Learner.load(path).predict(photos / "test") == learner.predict(photos / "test")
+
+
+def test_other_weights_under_the_same_name_are_an_error(weights, tmp_path):
     folder, path = write_backbone(tmp_path / "vit", weights), tmp_path / "model"
     Learner(folder).save(path)
-    if change == "weights":
-        write_backbone(folder, weights | {"norm.bias": weights["norm.bias"] + 1})
-    else:
-        write_backbone(folder, weights, model_args={"num_heads": 4})
+    write_backbone(folder, weights | {"norm.bias": weights["norm.bias"] + 1})
     with pytest.raises(EverlearnError, match="not the backbone that this model was taught on"):
         Learner.load(path)
 

@@ -28,7 +28,7 @@ def test_settings_describe_a_recipe_whole(method):
         ({"tokens": "best"}, "top-k"),
         ({"tokens.drop": "1"}, "< 1"),
         ({"tokens.drop": "nan"}, "nan"),
-        ({"training.rate": "inf"}, "finite"),
+        ({"training.clip": "inf"}, "finite"),
         ({"training.batch": "1.5"}, "int"),
         ({"prompts.length": 7}, "multiple of 2"),
         ({"images.test": "left"}, "centre, whole"),

@@ -56,6 +56,24 @@ def test_every_plan_gives_the_whole_batchs_gradient(vit, settings, plan, device)
             assert (split[name] - gradient).norm() < 1e-4 * gradient.norm()
 
 
+def test_the_penalty_counts_once_a_batch_and_only_while_prompts_train(vit):
+    # More rows than dimensions, so that the penalty is not zero from the start.
+    plain = configured(METHODS["cps"], {"prompts.components": 20})
+    penalised = configured(plain, {"prompts.orthogonality": 100})
+    first, second = plain.stages()
+    network = Classifier.untaught(penalised, vit, HALVES, Engine("cpu")).grown(2, Key(0, 1))
+    network = network.grown(2, Key(0, 2)).network
+    [expected, *_] = torch.autograd.grad(
+        inputs=network.train_only(("prompts",)), outputs=network.prompts.penalty()
+    )
+    without, with_it = (
+        gradients(each, vit, first, Plan(2, lanes=2)) for each in (plain, penalised)
+    )
+    assert expected.norm() > 0.1
+    assert_close(with_it["prompts.current.keys"] - without["prompts.current.keys"], expected)
+    assert gradients(penalised, vit, second, Plan(7)).keys() == {"head.weight", "head.bias"}
+
+
 def test_each_stage_trains_only_its_own_weights(vit):
     recipe = METHODS["cps"]
     first, second = (gradients(recipe, vit, stage, Plan(7)) for stage in recipe.stages())

@@ -1,5 +1,7 @@
 """Failures that the user can put right. Each message is one line and says what to do."""
 
+from numbers import Integral
+
 
 class EverlearnError(Exception):
     """Data, weights, a model file or the machine does not allow what was asked."""
@@ -13,6 +15,13 @@ def require(condition: bool, message: str) -> None:
     """Raise a `SettingError` unless the condition holds."""
     if not condition:
         raise SettingError(message)
+
+
+def whole_number(name: str, value: object, least: int, most: int) -> int:
+    """Python's own int for any whole number in range, such as NumPy's."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    raise SettingError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
 
 
 def cause_of(error: BaseException) -> str:

@@ -9,11 +9,11 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from everlearn.backbone.config import NONE, Normalisation
-from everlearn.backbone.load import Backbone, load_backbone
+from everlearn.backbone.config import NONE, Config, Normalisation
+from everlearn.backbone.load import Backbone, load_backbone, reload_backbone
 from everlearn.backbone.locate import DEFAULT_BACKBONE
-from everlearn.engine.engine import Engine
-from everlearn.errors import EverlearnError, SettingError, require
+from everlearn.engine.engine import Engine, computing
+from everlearn.errors import EverlearnError, SettingError, whole_number
 from everlearn.images.decode import ImageLike, Source, path_of
 from everlearn.images.find import Data, Labelled, Labels, find_images, find_labelled
 from everlearn.images.reader import Reader
@@ -50,6 +50,7 @@ class Learner:
     _reader: Reader
     _classifier: Classifier
 
+    @computing()
     def __init__(
         self,
         backbone: str | os.PathLike[str] = DEFAULT_BACKBONE,
@@ -63,13 +64,15 @@ class Learner:
     ) -> None:
         recipe = configured(recipe_of(method), settings or {})
         engine = Engine(device, memory, precision)
-        normalisation = NONE if recipe.images.normalisation == "none" else None
-        loaded = load_backbone(os.fspath(backbone), size, normalisation)
+        loaded = load_backbone(os.fspath(backbone), size)
+        if recipe.images.normalisation == "none":
+            loaded = replace(loaded, normalisation=NONE)
         preprocessing = Preprocessing(loaded.vit.shape.size, **vars(loaded.normalisation))
         card = Card(method, settings_of(recipe), _record(loaded), preprocessing, [], [])
         self._assemble(card, recipe, loaded, engine)
 
     @classmethod
+    @computing()
     def load(
         cls,
         path: str | os.PathLike[str],
@@ -87,7 +90,7 @@ class Learner:
         except SettingError as error:
             raise EverlearnError(f"{path} needs a newer everlearn. {error}") from error
         name = card.backbone.name if backbone is None else os.fspath(backbone)
-        loaded = _same_backbone(name, card)
+        loaded = _recorded_backbone(name, card)
         learner = cls.__new__(cls)
         learner._assemble(replace(card, backbone=_record(loaded)), recipe, loaded, engine)
         try:
@@ -101,6 +104,7 @@ class Learner:
         """The known classes, in the order that they were first taught."""
         return list(self._card.classes)
 
+    @computing()
     def learn(
         self,
         data: Data | Iterable[ImageLike],
@@ -114,10 +118,7 @@ class Learner:
 
         If it fails or is interrupted, the learner stays as it was.
         """
-        require(
-            isinstance(seed, int) and 0 <= seed < 2**63,
-            f"The seed must be a whole number from 0 up, not {seed!r}.",
-        )
+        seed = whole_number("The seed", seed, 0, 2**32 - 1)
         recipe = configured(self._recipe, {} if epochs is None else {"training.epochs": epochs})
         given = find_labelled(data, labels)
         key = Key(seed, task=len(self._card.history) + 1)
@@ -125,9 +126,11 @@ class Learner:
         start = time.perf_counter()
         # Planned before any image is decoded, as decoding too must stay under the cap.
         reading_bytes = self._reader.memory(given.images, training=True)
-        plans = self._trainer(recipe, given.labels, key).plan(reading_bytes)
+        trainer = self._trainer(recipe, given.labels, key)
+        plans = trainer.plan(reading_bytes)
         task, skipped = self._readable(given, progress)
-        trainer = self._trainer(recipe, task.labels, key)
+        if skipped:  # a whole class may have gone with them
+            trainer = self._trainer(recipe, task.labels, key)
         trainer.run(plans, task.images, self._reader, progress)
         seconds = time.perf_counter() - start
 
@@ -207,6 +210,7 @@ class Learner:
         task = Labelled([given.images[at] for at in kept], [given.labels[at] for at in kept])
         return task, list(skipped.values())
 
+    @computing()
     def _predict(self, images: Sequence[Source], progress: OnProgress) -> list[Prediction]:
         if not images:
             return []
@@ -232,22 +236,17 @@ class Learner:
 
 def _record(backbone: Backbone) -> BackboneRecord:
     shape = backbone.vit.shape
-    return BackboneRecord(backbone.name, backbone.sha256, shape.heads, shape.eps)
+    return BackboneRecord(
+        backbone.name, backbone.sha256, shape.heads, shape.depth, shape.eps, backbone.antialias
+    )
 
 
-def _same_backbone(name: str, card: Card) -> Backbone:
-    """Load the backbone at `name`, which must be the very one that the model was taught on."""
-    stored, taught = card.preprocessing, card.backbone
-    try:
-        loaded = load_backbone(name, stored.size, Normalisation(stored.mean, stored.std))
-    except SettingError:  # its patch does not divide the model's size
-        loaded = None
-    if loaded is None or _record(loaded) != replace(taught, name=loaded.name):
-        raise EverlearnError(
-            f"{name} is not the backbone that this model was taught on ({taught.name}, hash "
-            f"{taught.sha256[:12]}). Give --backbone the place where those weights are."
-        )
-    return loaded
+def _recorded_backbone(name: str, card: Card) -> Backbone:
+    was, images = card.backbone, card.preprocessing
+    config = Config(
+        was.heads, was.depth, was.eps, was.antialias, Normalisation(images.mean, images.std)
+    )
+    return reload_backbone(name, was.sha256, config, images.size)
 
 
 def _nothing_readable(skipped: Sequence[Skipped]) -> EverlearnError:

@@ -50,6 +50,10 @@ class Checkpoint:
     sha256: str
     """Of the tensors, so the same whatever file or layout they came in."""
 
+    @property
+    def layer_scale(self) -> bool:
+        return "blocks.0.output.scale" in self.tensors
+
 
 def read_checkpoint(path: Path) -> Checkpoint:
     tensors, timm = {}, False

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,7 +13,7 @@ from everlearn.errors import cause_of
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
 
-Channels = tuple[float, float, float]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Unsupported(Exception):
@@ -22,8 +22,8 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Normalisation:
-    mean: Channels
-    std: Channels
+    mean: tuple[float, float, float]
+    std: tuple[Positive, Positive, Positive]
 
 
 NONE = Normalisation((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
@@ -77,9 +77,9 @@ def read_config(folder: Path) -> Config | None:
         facts = _timm(config) if "architecture" in config else _transformers(config, folder)
         return msgspec.convert(facts, Config)
     except KeyError as error:
-        raise Unsupported(f"its configuration lacks {error}") from error
+        raise Unsupported(f"the {CONFIG} beside it lacks {error}") from error
     except (OSError, ValueError, TypeError, AttributeError, msgspec.ValidationError) as error:
-        raise Unsupported(f"its configuration is unreadable ({cause_of(error)})") from error
+        raise Unsupported(f"the JSON beside it is unreadable ({cause_of(error)})") from error
 
 
 def usual_config(width: int, *, timm: bool, layer_scale: bool) -> Config:

@@ -2,13 +2,15 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from everlearn.backbone.checkpoint import read_checkpoint
+from everlearn.backbone.checkpoint import Checkpoint, read_checkpoint
 from everlearn.backbone.config import (
     HALVES,
     IMAGENET,
@@ -21,7 +23,7 @@ from everlearn.backbone.config import (
 )
 from everlearn.backbone.locate import DEFAULT_BACKBONE, locate
 from everlearn.backbone.vit import Architecture, ViT
-from everlearn.errors import EverlearnError, cause_of, require
+from everlearn.errors import EverlearnError, cause_of, require, whole_number
 
 USUAL_SIZE = 224
 LARGEST_SIZE = 2048
@@ -40,38 +42,44 @@ class Backbone:
     name: str
     sha256: str
     vit: ViT
+    antialias: bool
     normalisation: Normalisation
 
 
-def load_backbone(
-    backbone: str, size: int | None = None, normalisation: Normalisation | None = None
-) -> Backbone:
+def load_backbone(backbone: str, size: int | None = None) -> Backbone:
     """Load a hub name, folder or file. By default, at its own size but no larger than 224."""
-    try:
+    with _refusing(backbone):
         name, path = locate(backbone)
         config = read_config(path.parent)
         checkpoint = read_checkpoint(path)
-        tensors = checkpoint.tensors
-        layer_scale = "blocks.0.output.scale" in tensors
-        usual = IMAGENET if layer_scale or "extra_tokens" in tensors else HALVES
+        scaled = checkpoint.layer_scale
+        usual = IMAGENET if scaled or "extra_tokens" in checkpoint.tensors else HALVES
         if config is None:
-            width = tensors["class_token"].shape[-1]
-            config = usual_config(width, timm=checkpoint.timm, layer_scale=layer_scale)
-        vit = _assemble(tensors, config, size, layer_scale)
-    except (Unsupported, KeyError, IndexError, RuntimeError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else cause_of(error)
-        raise EverlearnError(
-            f"Cannot use {backbone} as a backbone: {reason}. "
-            "Give a whole ViT, DeiT, DINO or DINOv2 in timm's or transformers' layout."
-        ) from error
-    normalisation = normalisation or config.normalisation
-    if normalisation is None:
+            width = checkpoint.tensors["class_token"].shape[-1]
+            config = usual_config(width, timm=checkpoint.timm, layer_scale=scaled)
+        vit = _assemble(checkpoint, config, size)
+    if config.normalisation is None:
         log.warning(
-            "%s does not say how to normalise pixels; assuming mean %s and deviation %s. "
-            "Put its JSON files beside the weights to be sure.",
-            *(backbone, usual.mean, usual.std),
+            f"{backbone} does not say how to normalise pixels; assuming mean {usual.mean} and "
+            f"deviation {usual.std}. Put its JSON files beside the weights to be sure."
         )
-    return Backbone(name, checkpoint.sha256, vit, normalisation or usual)
+    return Backbone(name, checkpoint.sha256, vit, config.antialias, config.normalisation or usual)
+
+
+def reload_backbone(backbone: str, sha256: str, config: Config, size: int) -> Backbone:
+    """Load weights that were used before, exactly as they were then, whatever lies beside them."""
+    assert config.normalisation is not None
+    with _refusing(backbone):
+        name, path = locate(backbone)
+        checkpoint = read_checkpoint(path)
+        if checkpoint.sha256 != sha256:
+            raise EverlearnError(
+                f"{backbone} is not the backbone that this model was taught on: its hash is "
+                f"{checkpoint.sha256[:12]}, not {sha256[:12]}. "
+                "Give --backbone the place where the original weights are."
+            )
+        vit = _assemble(checkpoint, config, size)
+    return Backbone(name, sha256, vit, config.antialias, config.normalisation)
 
 
 def random_vit(backbone: str, size: int | None = None) -> ViT:
@@ -82,11 +90,20 @@ def random_vit(backbone: str, size: int | None = None) -> ViT:
     return ViT.random(Architecture(size, patch, of.width, of.depth, of.heads, 4 * of.width))
 
 
+@contextmanager
+def _refusing(backbone: str) -> Iterator[None]:
+    try:
+        yield
+    except (Unsupported, KeyError, IndexError, RuntimeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else cause_of(error)
+        raise EverlearnError(
+            f"Cannot use {backbone} as a backbone: {reason}. "
+            "Give a whole ViT, DeiT, DINO or DINOv2 in timm's or transformers' layout."
+        ) from error
+
+
 def _checked_size(size: int, patch: int) -> int:
-    require(
-        isinstance(size, int) and 0 < size <= LARGEST_SIZE,
-        f"Size must be a whole number from {patch} to {LARGEST_SIZE}, not {size!r}.",
-    )
+    size = whole_number("Size", size, 1, LARGEST_SIZE)
     below = size // patch * patch
     require(
         size == below,
@@ -96,8 +113,9 @@ def _checked_size(size: int, patch: int) -> int:
     return size
 
 
-def _assemble(tensors: dict[str, Tensor], config: Config, size: int | None, scaled: bool) -> ViT:
-    """Fill a ViT from translated tensors, which are used up."""
+def _assemble(checkpoint: Checkpoint, config: Config, size: int | None) -> ViT:
+    """Fill a ViT from a checkpoint, whose tensors are used up."""
+    tensors = checkpoint.tensors
     projection = tensors["embed.projection.weight"]
     width, patch = projection.shape[0], projection.shape[-1]
     if config.heads < 1 or width % config.heads:
@@ -105,11 +123,11 @@ def _assemble(tensors: dict[str, Tensor], config: Config, size: int | None, scal
     special, grid = _special_and_grid(tensors)
     if size is None:
         size = min(len(grid), USUAL_SIZE // patch) * patch
-    side = _checked_size(size, patch) // patch
+    size = _checked_size(size, patch)
     tensors["embed.projection.weight"] = projection.flatten(1)
     tensors["embed.special"] = special
-    tensors["embed.positions"] = _resized(grid, side, config.antialias).flatten(0, 1)
-    if scaled:
+    tensors["embed.positions"] = _resized(grid, size // patch, config.antialias).flatten(0, 1)
+    if checkpoint.layer_scale:
         _fold_layer_scale(tensors, config.depth)
 
     hidden = len(tensors["blocks.0.expand.weight"])

@@ -1,5 +1,6 @@
 """The `everlearn` command: its subcommands, and how failures end."""
 
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -35,10 +36,22 @@ def everlearn(
     """Teach an image classifier new classes on this device, without keeping old images."""
 
 
-def main() -> None:
+def run() -> int:
+    """Run the command line, and return its exit status."""
     try:
         with show_log():
             app(prog_name="everlearn")
+    except SystemExit as end:
+        return int(end.code or 0)
     except (EverlearnError, OSError) as error:
         note(f"Error: {error}")
-        sys.exit(2 if isinstance(error, SettingError) else 1)
+        return 2 if isinstance(error, SettingError) else 1
+    return 0
+
+
+def main() -> None:
+    status = run()
+    # A normal exit unloads torch, whose CUDA build then touches enough memory to break a cap.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

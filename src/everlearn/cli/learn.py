@@ -35,8 +35,8 @@ def learn(
     """
     from everlearn.images.find import find_labelled
 
-    changes, task = options.parse_settings(settings), find_labelled(data)
     check_writable(model)
+    changes, task = options.parse_settings(settings), find_labelled(data)
 
     from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.learner import Learner

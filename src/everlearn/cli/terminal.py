@@ -25,7 +25,7 @@ def note(text: str) -> None:
 
 
 def say_json(result: object) -> None:
-    print(json.dumps(result, default=asdict))
+    print(json.dumps(result, default=asdict), flush=True)
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:

@@ -1,7 +1,8 @@
 """Fitting work to a device and its memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from everlearn.engine import onednn
 from everlearn.engine.plans import GPU, Plan, candidates, choose, cpu_shares
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError, SettingError, require
-from everlearn.meters.memory import free_bytes, release_freed_memory, used_bytes
+from everlearn.meters.memory import free_bytes, peak_bytes, release_freed_memory, used_bytes
 from everlearn.meters.units import MIB, format_bytes, parse_bytes
 
 PRECISIONS = ("float32",)
@@ -22,6 +23,7 @@ SPARE = 24 * MIB
 LANE_BUFFERS = 12 * MIB
 # Two starts of one command differ a little, and the cap that we suggest must hold for the next.
 START_JITTER = 6 * MIB
+LESS_MEMORY = "Close other programs, or use a smaller size or backbone."
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,18 @@ class Workload:
     batch: int
     saved_bytes: int = 0
     """What one image's forward pass keeps for the backward pass."""
+    lane_bytes: int = 0
+    """What a micro-batch of any size takes, such as its gradients."""
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """Shield work from the caller's gradient mode, and explain a lack of memory."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise EverlearnError(f"The device ran out of memory. {LESS_MEMORY}") from error
 
 
 class Engine:
@@ -41,6 +55,8 @@ class Engine:
         )
         self.device = _device(device)
         self.cap = None if memory is None else parse_bytes(memory)
+        self._peak_before_loading, self._loading_peak = peak_bytes(self.device), 0
+        self._first_used: int | None = None
         threads = torch.get_num_threads()
         if self.device.type == "cuda":
             self.processors, self.decoding_threads = [GPU], min(threads, 8)
@@ -53,6 +69,8 @@ class Engine:
     def prepare(self, vit: ViT) -> ViT:
         """Take over a plain ViT, and return it on the device in the form that runs fastest."""
         vit = vit.to(self.device)
+        if (peak := peak_bytes(self.device)) > self._peak_before_loading:
+            self._loading_peak = peak
         return onednn.fused(vit) if self.device.type == "cpu" and onednn.usable() else vit
 
     def plan(
@@ -74,39 +92,49 @@ class Engine:
             rehearse(recomputing(vit))
             release_freed_memory()
         used = used_bytes(self.device)
-        fixed = used + SPARE + tensor_bytes + (host_bytes if self.device.type == "cpu" else 0)
+        if self._first_used is None:
+            self._first_used = used
+        # Growth since the first plan is the spare being spent, so it is not asked for again.
+        fixed = max(self._first_used + SPARE, used + SPARE // 4) + tensor_bytes
+        if self.device.type == "cpu":
+            fixed += host_bytes
+        else:
+            _require_free(host_bytes, free_bytes(torch.device("cpu")))
 
-        def peak(plan: Plan) -> float:
-            return fixed + HEAP_GROWTH * plan.tensor_bytes + (plan.lanes - 1) * LANE_BUFFERS
-
-        def plans_for(work: Workload) -> list[Plan]:
-            return [
-                plan
+        def peaks_of_plans(work: Workload) -> dict[Plan, float]:
+            return {
+                plan: fixed
+                + HEAP_GROWTH * (plan.tensor_bytes + plan.lanes * work.lane_bytes)
+                + (plan.lanes - 1) * LANE_BUFFERS
                 for processor in self.processors
                 for plan in candidates(vit.shape, processor, work.batch, work.saved_bytes)
-            ]
+            }
 
-        options = [plans_for(work) for work in workloads]
-        least = max(min(map(peak, plans)) for plans in options)
-        limit = self._limit(used, least)
+        options = [peaks_of_plans(work) for work in workloads]
+        limit = self._limit(used, least=max(min(peaks.values()) for peaks in options))
         return [
-            choose([plan for plan in plans if peak(plan) <= limit], frugal=self.cap is None)
-            for plans in options
+            choose([plan for plan in peaks if peaks[plan] <= limit], frugal=self.cap is None)
+            for peaks in options
         ]
 
     def _limit(self, used: int, least: float) -> int:
-        if self.cap is not None and least > self.cap:
+        smallest_cap = max(least, self._loading_peak)
+        if self.cap is not None and smallest_cap > self.cap:
             raise EverlearnError(
-                f"A memory cap of {format_bytes(self.cap)} cannot be met. The smallest that would "
-                f"do is --memory {format_bytes(least + START_JITTER)}."
+                "This memory cap cannot be met. The smallest that would do is "
+                f"--memory {format_bytes(smallest_cap + START_JITTER)}."
             )
         free = free_bytes(self.device)
-        if least > used + free:
-            raise EverlearnError(
-                f"This needs {format_bytes(least - used)} more memory, and {format_bytes(free)} is "
-                "free. Close other programs, or use a smaller size or backbone."
-            )
+        _require_free(least - used, free)
         return used + free if self.cap is None else min(self.cap, used + free)
+
+
+def _require_free(needed: float, free: int) -> None:
+    if needed > free:
+        raise EverlearnError(
+            f"This needs {format_bytes(needed)} more memory, and {format_bytes(free)} is free. "
+            f"{LESS_MEMORY}"
+        )
 
 
 def _device(name: str) -> torch.device:

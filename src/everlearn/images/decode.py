@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 # which keeps the result close to that of a full decode.
 HEADROOM = 1.5
 QUARTER_TURNS = (5, 6, 7, 8)
+_CALLERS_IMAGE = threading.Lock()
 
 
 class UnreadableImage(EverlearnError):
@@ -56,6 +58,9 @@ def path_of(source: Source) -> str | None:
 def decode(source: Source, view: View, size: int) -> Pixels:
     """The view of an upright image, as `size` by `size` pixels."""
     with _opened(source) as image:
+        if isinstance(source, Image.Image):
+            with _CALLERS_IMAGE:  # which two threads may be asked to load, and must not change
+                image = image.copy()
         if image.format == "TIFF":
             image.load()  # which turns it upright, and removes the tag that says how
         stored = image.size
@@ -66,8 +71,6 @@ def decode(source: Source, view: View, size: int) -> Pixels:
             _reduce(image, size, min(right - left, bottom - top))
         scale = [now / before for now, before in zip(image.size, stored, strict=True)]
         x, y = scale[::-1] if turned else scale
-        if isinstance(source, Image.Image):
-            image = image.copy()  # the caller's own must not change
         ImageOps.exif_transpose(image, in_place=True)
         box = (left * x, top * y, min(right * x, image.width), min(bottom * y, image.height))
         square = _rgb(image).resize((size, size), Image.Resampling.BICUBIC, box)
@@ -84,6 +87,13 @@ def decoding_bytes(source: Source, views: Views, size: int, *, training: bool) -
             _reduce(image, size, views.least_side(*image.size, training=training))
         copies = 5 if image.format == "WEBP" else 3
         return coefficients + copies * 4 * image.width * image.height
+
+
+def lasting_bytes(source: Source) -> int:
+    """What stays taken after `decode`: a PIL image that was only opened keeps its pixels."""
+    if isinstance(source, Image.Image) and getattr(source, "fp", None):
+        return 4 * source.width * source.height
+    return 0
 
 
 def _reduce(image: Image.Image, size: int, crop_side: float) -> None:
@@ -109,7 +119,6 @@ def _opened(source: Source) -> Iterator[Image.Image]:
             with Image.open(source, formats=FORMATS) as image:
                 yield image
         elif isinstance(source, Image.Image):
-            source.load()
             yield source
         else:
             yield Image.fromarray(source)

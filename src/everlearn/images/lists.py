@@ -4,11 +4,16 @@ import codecs
 import csv
 import io
 import os
+import re
+from itertools import dropwhile
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".heic")
+IMAGE_NAME = re.compile(
+    r"\.(jpe?g|jfif|png|webp|bmp|tiff?|gif|p[bgp]m|avif|hei[cf])$", re.IGNORECASE
+)
+FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,3}$|\w[/\\]\w")
 DELIMITERS = ",\t;|"
 
 Row = tuple[int, list[str]]
@@ -16,7 +21,7 @@ Row = tuple[int, list[str]]
 
 
 def looks_like_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    return bool(IMAGE_NAME.search(name))
 
 
 def read_list(path: Path) -> list[tuple[Path, str]]:
@@ -36,9 +41,14 @@ def read_list(path: Path) -> list[tuple[Path, str]]:
             f"{path} is not a list of images. Give a folder of class folders, "
             "or a CSV file with two columns: path and label."
         )
-    first = next(index for index, (_, cells) in enumerate(rows) if any(map(is_image, cells)))
-    rows = rows[first:]  # what stands above is a title or a header
     column = max((0, 1), key=lambda at: sum(is_entry(row) and is_image(row[1][at]) for row in rows))
+
+    def is_heading(row: Row) -> bool:
+        cells = row[1]
+        names_a_file = len(cells) == 2 and FILE_NAME.search(cells[column])
+        return not names_a_file and not any(map(is_image, cells))
+
+    rows = list(dropwhile(is_heading, rows))
     for line, cells in rows:
         if len(cells) != 2 or not is_image(cells[column]):
             raise EverlearnError(

@@ -8,7 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from everlearn.images.decode import Pixels, Source, UnreadableImage, decode, decoding_bytes
+from everlearn.images.decode import (
+    Pixels,
+    Source,
+    UnreadableImage,
+    decode,
+    decoding_bytes,
+    lasting_bytes,
+)
 from everlearn.images.views import Views
 from everlearn.results import Skipped
 from everlearn.streams import Job, Result, map_ahead
@@ -29,7 +36,8 @@ class Reader:
             with suppress(UnreadableImage):  # reported when its turn comes
                 needed = decoding_bytes(source, self.views, self.size, training=training)
                 largest = max(largest, needed)
-        return min(self.threads, len(sources)) * largest + self.waiting_bytes
+        lasting = sum(map(lasting_bytes, sources))
+        return min(self.threads, len(sources)) * largest + lasting + self.waiting_bytes
 
     @property
     def waiting_bytes(self) -> int:

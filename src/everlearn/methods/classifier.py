@@ -55,7 +55,7 @@ class Classifier:
 
     def plan(self, images: int, reading_bytes: int) -> Plan:
         """How to score this many images. Raises if there is no way."""
-        workload = Workload(batch=min(images, LARGEST_BATCH))
+        workload = Workload(min(images, LARGEST_BATCH), lane_bytes=self.network.nbytes)
         [plan] = self.engine.plan(
             self.vit, [workload], rehearse=self._rehearse, host_bytes=reading_bytes
         )

@@ -31,6 +31,10 @@ class Network(nn.Module):
         """The weights that the current task may change, by part."""
         return {"prompts": self.prompts.trained(), "head": self.head.trained()}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.parameters())
+
     def train_only(self, parts: tuple[str, ...]) -> list[Tensor]:
         """Freeze all other parts. With the prompts frozen, no backward enters the backbone."""
         self.requires_grad_(False)

@@ -18,7 +18,7 @@ class Training:
     epochs: Annotated[int, Meta(ge=1)] = 20
     batch: Annotated[int, Meta(ge=1, le=4096)] = 16
     partial_batch: Literal["keep", "drop"] = "keep"
-    rate: Annotated[float, Meta(gt=0)] = 1e-3
+    rate: Annotated[float, Meta(gt=0, le=10)] = 1e-3
     clip: Annotated[float, Meta(gt=0)] = 1.0
     prompt_share: Annotated[float, Meta(ge=0, le=1)] = 1.0
 

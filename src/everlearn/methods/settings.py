@@ -6,6 +6,7 @@ from dataclasses import asdict, fields, replace
 from typing import Any, get_args, get_type_hints
 
 import msgspec
+import numpy as np
 
 from everlearn.errors import SettingError, require
 from everlearn.heads.linear import MaskedLinear
@@ -57,6 +58,7 @@ def _kind(slot: str, name: Value) -> Any:
 
 def _checked(name: str, value: Value, annotation: Any) -> Any:
     try:
+        value = value.item() if isinstance(value, np.generic) else value
         given = _number(value) if isinstance(value, str) else value
         checked = msgspec.convert(given, annotation, strict=False)
     except msgspec.ValidationError as error:

@@ -59,22 +59,29 @@ class Trainer:
     def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
         """How each stage will run. Raises if one cannot."""
         stages, blank = self.recipe.stages(), [self.classifier.blank_view()]
+        weights = [*self.vit.parameters(), *self.network.parameters()]
 
         def loss(vit: ViT, stage: Stage) -> Tensor:
             self.network.train_only(stage.trained)
             return self._loss(vit, stage, Batch(0, [0]), blank)
 
         def workload(stage: Stage) -> Workload:
-            weights = [*self.vit.parameters(), *self.network.parameters()]
-            batch = min(self.recipe.training.batch, len(self.labels))
-            return Workload(batch, saved_bytes(lambda: loss(self.vit, stage), weights))
+            trained = sum(weight.nbytes for weight in self.network.train_only(stage.trained))
+            return Workload(
+                batch=min(self.recipe.training.batch, len(self.labels)),
+                saved_bytes=saved_bytes(lambda: loss(self.vit, stage), weights),
+                # Temporaries of the parts, and gradients: growing, and waiting to be summed.
+                lane_bytes=self.network.nbytes + 2 * trained,
+            )
 
+        self.network.train_only(stages[0].trained)
+        penalty_bytes = saved_bytes(self.network.prompts.penalty, weights)
         plans = self.engine.plan(
             self.vit,
             [workload(stage) for stage in stages],
             rehearse=lambda vit: loss(vit, stages[0]).backward(),
-            # Gradients and the update's temporaries, then the copies made to save the model.
-            tensor_bytes=3 * sum(weight.nbytes for weight in self.network.parameters()),
+            # The penalty's backward pass and the update, then the copies made to save the model.
+            tensor_bytes=4 * penalty_bytes + 2 * self.network.nbytes,
             host_bytes=reading_bytes,
         )
         self.network.zero_grad()
@@ -122,7 +129,9 @@ class Trainer:
         micro_batches = chunks(zip(batch.images, views, strict=False), plan.micro_batch)
         for parts in in_lanes(plan.lanes, gradients, micro_batches):
             for weight, part in zip(weights, parts, strict=True):
-                weight.grad = part if weight.grad is None else weight.grad.add_(part)
+                weight.grad = part.contiguous() if weight.grad is None else weight.grad.add_(part)
+        if "prompts" in stage.trained and (penalty := self.network.prompts.penalty()) is not None:
+            penalty.backward()
 
     def _loss(self, vit: ViT, stage: Stage, batch: Batch, views: Sequence[Pixels]) -> Tensor:
         device, network = self.engine.device, self.network
@@ -131,7 +140,7 @@ class Trainer:
         labels = torch.tensor([self.labels[image] for image in batch.images], device=device)
         pixels = self.classifier.pixels(views)
         features = network.features(vit, pixels, stage.tokens, torch.from_numpy(noise).to(device))
-        return network.head.loss(features, labels, self.classes) + network.prompts.penalty()
+        return network.head.loss(features, labels, self.classes)
 
     def _require_finite(self, epoch: int) -> None:
         if not all(weight.isfinite().all() for weight in self.optimiser.moments):

@@ -65,10 +65,10 @@ class CodaPool(nn.Module):
         prefixes = dict(enumerate(mixed.unflatten(-1, (self.settings.length, -1))))
         return lambda block, tokens: prefixes.get(block)
 
-    def penalty(self) -> Tensor | float:
+    def penalty(self) -> Tensor | None:
         """μ·mean((XXᵀ − I)²) for each of the three matrices, averaged over blocks."""
         if not self.settings.orthogonality:
-            return 0.0
+            return None
         grams = torch.stack([rows @ rows.mT for rows in self._joined()])
         errors = grams - torch.eye(grams.shape[-1], device=grams.device)
         return self.settings.orthogonality * errors.square().mean(dim=(1, 2, 3)).sum()

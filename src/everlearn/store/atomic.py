@@ -5,7 +5,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of
@@ -14,13 +14,16 @@ from everlearn.errors import EverlearnError, cause_of
 def check_writable(path: Path) -> None:
     """Fail now rather than after a long task."""
     with _explained(path):
-        nearest = next(folder for folder in path.resolve().parents if folder.exists())
+        target = _real(path)
+        if target.is_dir():
+            raise EverlearnError(f"{path} is a folder. Name the model file first, then the data.")
+        nearest = next(folder for folder in target.parents if folder.exists())
         tempfile.TemporaryFile(dir=nearest).close()
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     with _explained(path):
-        target = path.resolve()  # a link keeps pointing at the model
+        target = _real(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".everlearn-{secrets.token_hex(6)}.tmp")
         try:
@@ -39,6 +42,13 @@ def write_atomically(path: Path, data: bytes) -> None:
                 os.fsync(folder)
             finally:
                 os.close(folder)
+
+
+def _real(path: Path) -> Path:
+    """Where links lead, so that they keep pointing at the model."""
+    with suppress(FileNotFoundError):
+        path.stat()  # a loop of links is an OSError here, in every Python
+    return path.resolve()
 
 
 @contextmanager

@@ -26,9 +26,11 @@ Positive = Annotated[float, Meta(gt=0)]
 class BackboneRecord:
     name: str
     sha256: str
+    # How the weights are run, which a copy of them in another place or layout may not say.
     heads: int
+    depth: int
     eps: float
-    """Heads and epsilon change the features and leave no trace in the tensors."""
+    antialias: bool
 
 
 @dataclass(frozen=True)
