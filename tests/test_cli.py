@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 
@@ -60,6 +61,12 @@ def test_output_for_people(run, model, photos, tmp_path):
     (data / "blue").rename(data / "[red]\x1b[2J")
     assert "New classes: [red]\\x1b[2J, yellow." in run("learn", model, data)[1]
     assert "4: green, red, [red]\\x1b[2J, yellow" in run("info", model)[1]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_spelled_out(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    terminal.say("crème")
+    assert sys.stdout.buffer.getvalue().strip() == b"cr\\xe8me"
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatch):

@@ -61,7 +61,8 @@ def test_lists_as_spreadsheets_save_them(text, encoding, tmp_path):
     ("data", "cause"),
     [
         (b"", "not a list"),
-        (b"1.jpg\n2.jpg\n", "not a list"),
+        (b"1.jpg\n2.jpg\n", "Line 1"),
+        (b"path;label;note\n1.jpg;cat;x\n", "Line 2.*just"),
         (b"1.jpg,cat\n2.jpg,\n", "Line 2"),
         (b"1.jpg,\n2.jpg,cat\n", "Line 1"),
         (b"1.jpg,cat\n2.jpg,cat,dog\n", "Line 2"),

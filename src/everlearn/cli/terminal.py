@@ -17,7 +17,8 @@ SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str = "") -> None:
-    print(_inert(text), flush=True)
+    encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack the letters of a name
+    print(_inert(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def note(text: str) -> None:

@@ -30,13 +30,16 @@ def read_list(path: Path) -> list[tuple[Path, str]]:
     def is_image(cell: str) -> bool:
         return looks_like_image(cell) or os.path.isfile(_resolved(path, cell))  # noqa: PTH113
 
+    def has_image(row: Row) -> bool:
+        return any(map(is_image, row[1]))
+
     def is_entry(row: Row) -> bool:
-        return len(row[1]) == 2 and any(map(is_image, row[1]))
+        return len(row[1]) == 2 and has_image(row)
 
     text = _text(path)
     tables = [_rows(path, text, delimiter) for delimiter in DELIMITERS]
-    rows = max(tables, key=lambda rows: sum(map(is_entry, rows)))
-    if not any(map(is_entry, rows)):
+    rows = max(tables, key=lambda rows: (sum(map(is_entry, rows)), sum(map(has_image, rows))))
+    if not any(map(has_image, rows)):
         raise EverlearnError(
             f"{path} is not a list of images. Give a folder of class folders, "
             "or a CSV file with two columns: path and label."
@@ -46,13 +49,13 @@ def read_list(path: Path) -> list[tuple[Path, str]]:
     def is_heading(row: Row) -> bool:
         cells = row[1]
         names_a_file = len(cells) == 2 and FILE_NAME.search(cells[column])
-        return not names_a_file and not any(map(is_image, cells))
+        return not names_a_file and not has_image(row)
 
     rows = list(dropwhile(is_heading, rows))
     for line, cells in rows:
         if len(cells) != 2 or not is_image(cells[column]):
             raise EverlearnError(
-                f"Line {line} of {path} is not an image's path and its label: {cells}. Correct it."
+                f"Line {line} of {path} must hold just an image's path and its label, not {cells}."
             )
     return [(_resolved(path, cells[column]), cells[1 - column]) for _, cells in rows]
 
