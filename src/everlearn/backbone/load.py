@@ -87,7 +87,13 @@ def random_vit(backbone: str, size: int | None = None) -> ViT:
     require(backbone in RANDOM_SHAPES, f"Random weights need one of: {', '.join(RANDOM_SHAPES)}.")
     of, patch = RANDOM_SHAPES[backbone]
     size = _checked_size(USUAL_SIZE if size is None else size, patch)
-    return ViT.random(Architecture(size, patch, of.width, of.depth, of.heads, 4 * of.width))
+    vit = ViT.unfilled(Architecture(size, patch, of.width, of.depth, of.heads, 4 * of.width))
+    generator = torch.Generator().manual_seed(0)
+    for layer in vit.modules():
+        if not isinstance(layer, torch.nn.LayerNorm):
+            for weight in layer.parameters(recurse=False):
+                weight.normal_(std=0.02, generator=generator)
+    return vit
 
 
 @contextmanager
@@ -135,7 +141,7 @@ def _assemble(checkpoint: Checkpoint, config: Config, size: int | None) -> ViT:
         size, patch, width, config.depth, config.heads, hidden, len(special), config.eps
     )
     with torch.device("meta"):
-        vit = ViT.random(shape)
+        vit = ViT.unfilled(shape)
     last = f"blocks.{config.depth - 1}."
     state = {name.replace(last, "last_block."): tensor for name, tensor in tensors.items()}
     expected = vit.state_dict()

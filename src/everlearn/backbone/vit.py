@@ -38,6 +38,11 @@ class Architecture:
         return self.special + self.patches
 
 
+class _Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Left unset for a checkpoint to fill. On torch 2.5, drawing them would import sympy."""
+
+
 class Embedding(nn.Module):
     """Normalised pixels [B, 3, size, size] -> tokens [B, S + N, D], positions added."""
 
@@ -45,9 +50,9 @@ class Embedding(nn.Module):
         super().__init__()
         self.patch = shape.patch
         # Patches do not overlap, so a product does the work without loading convolution kernels.
-        self.projection = nn.Linear(3 * shape.patch**2, shape.width)
-        self.special = nn.Parameter(torch.zeros(shape.special, shape.width))
-        self.positions = nn.Parameter(torch.zeros(shape.patches, shape.width))
+        self.projection = _Linear(3 * shape.patch**2, shape.width)
+        self.special = nn.Parameter(torch.empty(shape.special, shape.width))
+        self.positions = nn.Parameter(torch.empty(shape.patches, shape.width))
 
     def forward(self, pixels: Tensor) -> Tensor:
         grid = pixels.unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch))
@@ -65,13 +70,13 @@ class Layers(nn.Module):
         self.attention_norm = nn.LayerNorm(shape.width, shape.eps)
         # Apart rather than fused: attention saves its query for the backward pass, and a view of a
         # fused output would keep the keys and values alive beside their prefixed copies.
-        self.query = nn.Linear(shape.width, shape.width)
-        self.key = nn.Linear(shape.width, shape.width)
-        self.value = nn.Linear(shape.width, shape.width)
-        self.output = nn.Linear(shape.width, shape.width)
+        self.query = _Linear(shape.width, shape.width)
+        self.key = _Linear(shape.width, shape.width)
+        self.value = _Linear(shape.width, shape.width)
+        self.output = _Linear(shape.width, shape.width)
         self.mlp_norm = nn.LayerNorm(shape.width, shape.eps)
-        self.expand = nn.Linear(shape.width, shape.hidden)
-        self.contract = nn.Linear(shape.hidden, shape.width)
+        self.expand = _Linear(shape.width, shape.hidden)
+        self.contract = _Linear(shape.hidden, shape.width)
 
     def by_head(self, tokens: Tensor) -> Tensor:
         """[B, T, D] -> [B, H, T, D/H]"""
@@ -183,8 +188,8 @@ class ViT(nn.Module):
         self.norm = norm
 
     @classmethod
-    def random(cls, shape: Architecture) -> "ViT":
-        """A frozen ViT with untrained weights."""
+    def unfilled(cls, shape: Architecture) -> "ViT":
+        """A frozen ViT whose weights are yet to be set."""
         vit = cls(
             shape,
             embed=Embedding(shape),
