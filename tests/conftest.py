@@ -3,8 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 
 from everlearn import Learner
 from everlearn.backbone.load import load_backbone
@@ -27,6 +28,22 @@ def write_colours(folder, names, count=8, seed=0):
             pixels = np.clip(rng.normal(COLOURS[name], 20, (40, 48, 3)), 0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{number}.png")
     return folder
+
+
+def tinted(classes, count, seed=0, spread=10):
+    """Images and labels. Each class is a colour of its own, and each image strays from it."""
+    rng, images, labels = np.random.default_rng(seed), [], []
+    for name in classes:
+        colour = np.random.default_rng(name).uniform(40, 215, 3)
+        for _ in range(count):
+            pixels = rng.normal(rng.normal(colour, spread), 10, (32, 32, 3))
+            images.append(np.clip(pixels, 0, 255).astype(np.uint8))
+            labels.append(str(name))
+    return images, labels
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
 
 
 def write_backbone(folder, tensors, **config):
@@ -86,3 +103,15 @@ def model(taught_once, tmp_path):
     path = tmp_path / "model.safetensors"
     path.write_bytes(taught_once)
     return path
+
+
+@pytest.fixture
+def tensors_of(tmp_path):
+    """What a learner would save, its undo copy aside."""
+
+    def tensors(learner):
+        learner.save(tmp_path / "probe.safetensors")
+        saved = load((tmp_path / "probe.safetensors").read_bytes())
+        return {name: tensor for name, tensor in saved.items() if not name.startswith("undo.")}
+
+    return tensors

@@ -53,7 +53,8 @@ def assert_matches_transformers(backbone, model, size):
     with torch.no_grad():
         theirs = model.base_model(images(size), output_hidden_states=True, **resize)
     ours = encode(backbone, size)
-    patches = theirs.hidden_states[-2][:, -((size // model.config.patch_size) ** 2) :]
+    middle = theirs.hidden_states[2 * model.config.num_hidden_layers // 3]
+    patches = middle[:, -((size // model.config.patch_size) ** 2) :]
     assert_close(ours.class_token, theirs.last_hidden_state[:, 0], atol=1e-4, rtol=0)
     assert_close(ours.mean_patch, patches.mean(1), atol=1e-4, rtol=1e-4)
 

@@ -63,6 +63,32 @@ def test_output_for_people(run, model, photos, tmp_path):
     assert "4: green, red, [red]\\x1b[2J, yellow" in run("info", model)[1]
 
 
+def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
+    model, field = tmp_path / "model", write_colours(tmp_path / "field", ["red", "blue"], 20, 5)
+    out = run("learn", model, photos / "first", "--backbone", backbone)[1]
+    assert "No prompts were trained" in out
+    assert "Held-out accuracy 100.0% on 16 images." in out
+
+    _, out, _ = run("calibrate", model, field, "--rate", 0.1)
+    assert "Of 20 images of known classes" in out
+    assert "other classes' images, 100.0% are" in out
+    assert run("predict", model, field / "blue" / "0.png")[1].split()[1] == "unknown"
+    assert "takes back calibrating" in run("info", model)[1]
+
+    twin = write_colours(tmp_path / "twin", ["red"], count=24, seed=7)
+    (twin / "red").rename(twin / "scarlet")
+    assert "'scarlet' is hard to tell from 'red'" in run("learn", model, twin)[2]
+    assert "taken for" in run("eval", model, field)[1]
+
+    assert run("undo", model)[1].startswith("Took back learning task 2.")
+    assert json.loads(run("rename", model, "red", "r", "--json")[1])["classes"] == ["green", "r"]
+    assert f"{model} knows 1 class." in run("forget", model, "green")[1]
+    assert run("forget", model, "--purge")[0] == 0
+    info = json.loads(run("info", model, "--json")[1])
+    assert (info["method"], info["classes"], info["undo"]) == ("auto", ["r"], None)
+    assert run("undo", model)[0] == 1
+
+
 def test_a_name_that_the_terminal_cannot_show_is_spelled_out(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     terminal.say("crème")
@@ -108,6 +134,15 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatc
         ("predict MODEL nowhere.jpg", 1, "no folder or file"),
         ("predict MODEL empty", 1, "no images"),
         ("eval MODEL DATA", 1, "none of these classes"),
+        ("forget MODEL gren", 1, "Did you mean 'green'"),
+        ("forget MODEL red blue", 1, "no class 'blue'"),
+        ("forget MODEL", 2, "at least one"),
+        ("rename MODEL red green", 1, "already"),
+        ("rename MODEL blue azure", 1, "no class"),
+        ("undo new", 1, "no model file"),
+        ("calibrate MODEL DATA", 1, "head=statistics"),
+        ("calibrate MODEL DATA --rate 5", 2, "such as 0.05"),
+        ("calibrate MODEL DATA --rate nan", 2, "such as 0.05"),
         ("info junk/a/1.jpg", 1, "not a model file"),
         ("profile --random-weights --backbone other", 2, "vit-tiny"),
         ("demo junk", 1, "in use"),
@@ -135,12 +170,12 @@ def test_bad_input_gets_one_line_and_changes_nothing(
 
 
 def test_profile(run, backbone):
-    result = json.loads(run("profile", "--backbone", backbone, "--repeats", 1, "--json")[1])
+    result = json.loads(run("profile", "--method", "cps", "--backbone", backbone, "--json")[1])
     steps = [(step["step"], step["images"]) for step in result["steps"]]
     assert steps == [("train prompts", 16), ("train head", 16), ("predict", 16), ("predict", 1)]
     prompts, head = result["steps"][:2]
     assert prompts["working_memory_bytes"] > head["working_memory_bytes"] > 0
-    out = run("profile", "--method", "coda", "--random-weights", "--size", 14, "--repeats", 1)[1]
+    out = run("profile", "--random-weights", "--size", 14, "--repeats", 1)[1]
     assert ("train prompts" in out, "train head" in out, "GFLOP/s" in out) == (True, False, True)
 
 

@@ -15,8 +15,9 @@ from everlearn.store.model_file import read_card
 
 def rewrite(path, card=None, tensors=None, version="1"):
     with safe_open(path, "np") as file:
-        old = json.loads(file.metadata()["everlearn.card"])
-    metadata = {"everlearn.format": version, "everlearn.card": json.dumps(old | (card or {}))}
+        metadata = file.metadata()
+    card = json.dumps(json.loads(metadata["everlearn.card"]) | (card or {}))
+    metadata |= {"everlearn.format": version, "everlearn.card": card}
     save_file(load_file(path) | (tensors or {}), path, metadata)
 
 
@@ -25,7 +26,7 @@ def test_the_file_holds_a_card_and_the_learned_tensors_alone(model, backbone):
         metadata, names = file.metadata(), file.keys()
     card = json.loads(metadata["everlearn.card"])
     assert metadata["everlearn.format"] == "1"
-    assert {name.split(".")[0] for name in names} == {"prompts", "head"}
+    assert {name.split(".")[0] for name in names} == {"prompts", "head", "undo"}
     assert (card["method"], card["classes"]) == ("cps", ["green", "red"])
     assert card["settings"]["tokens.drop"] == 0.4
     assert card["preprocessing"] == {"size": 32, "mean": [0.5] * 3, "std": [0.5] * 3}
@@ -116,3 +117,18 @@ def test_saving_keeps_a_link_and_the_permissions(model, backbone, tmp_path):
     Learner(backbone).save(tmp_path / "link")
     assert read_card(model).classes == []
     assert model.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_scatter_that_no_features_have_is_refused(backbone, tmp_path):
+    Learner(backbone, method="slda").save(tmp_path / "model")
+    rewrite(tmp_path / "model", tensors={"head.scatter": -np.eye(32, dtype=np.float32)[::-1] * 9})
+    with pytest.raises(EverlearnError, match=r"damaged.*scatter"):
+        Learner.load(tmp_path / "model")
+
+
+def test_a_damaged_undo_copy_spoils_only_undo(model):
+    rewrite(model, tensors={"undo.head.bias": np.zeros(7, np.float32)})
+    learner = Learner.load(model)
+    with pytest.raises(EverlearnError, match="undo copy is damaged"):
+        learner.undo()
+    assert learner.classes == ["green", "red"]

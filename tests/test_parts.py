@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from everlearn.heads.linear import MaskedLinear
+from everlearn.keyed import Key
 from everlearn.prompts.coda import Coda, new_rows
 from everlearn.tokens.sampling import Critical, TopK, Uniform, floor_share
 
@@ -29,7 +30,7 @@ def test_new_rows_are_orthonormal_and_orthogonal_to_trained_rows(rng):
 def test_the_pool_grows_past_its_width_with_unit_rows(vit, rng):
     pool = Coda().build(vit.shape)
     for _ in range(5):
-        pool.begin_task(rng)
+        pool.begin_task(Key(0, _))
     keys = torch.cat([pool.earlier.keys, pool.current.keys], dim=1)
     assert keys.shape == (5, 50, 32)
     assert_close(keys.norm(dim=-1), torch.ones(5, 50))
@@ -38,8 +39,8 @@ def test_the_pool_grows_past_its_width_with_unit_rows(vit, rng):
 
 def test_the_orthogonality_penalty(vit, rng):
     pool = Coda(components=2, orthogonality=0.1).build(vit.shape)
-    pool.begin_task(rng)
-    pool.begin_task(rng)
+    pool.begin_task(Key(0, 1))
+    pool.begin_task(Key(0, 2))
     assert pool.penalty() < 1e-10
     pool.current.keys[0, 0] = pool.earlier.keys[0, 1]
     # Two of the 16 entries of one block's matrix are off by 1, and there are five blocks.

@@ -3,9 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 OnProgress = Callable[[str, int, int], None]
 """Called with what is going on, the images done and the images in all."""
+
+Verdict = Literal["kept", "dropped", "not needed", "too few images"]
+"""What became of prompts that are kept only while they help."""
+
+MOST_CONFUSED = 10
 
 
 def no_progress(activity: str, done: int, total: int) -> None:
@@ -20,6 +26,22 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class Confusion:
+    label: str
+    taken_for: str
+    images: int
+    share: float
+    """Of the images of `label` that were tried."""
+
+
+def confusions(answers: Sequence[tuple[str, str]]) -> list[Confusion]:
+    """The mistakes among pairs of true and predicted label, commonest first."""
+    tried = Counter(truth for truth, _ in answers)
+    wrong = Counter(pair for pair in answers if pair[0] != pair[1])
+    return [Confusion(*pair, count, count / tried[pair[0]]) for pair, count in wrong.most_common()]
+
+
+@dataclass(frozen=True)
 class TaskReport:
     task: int
     """Counted from 1."""
@@ -30,6 +52,26 @@ class TaskReport:
     """From the first image read to the last update."""
     peak_memory_bytes: int
     """The process's resident peak so far; on CUDA, the allocator's."""
+    held_out_accuracy: float | None
+    """On this task's images, among all known classes; None if none could be held out."""
+    held_out_images: int
+    confusable: list[Confusion]
+    """This task's classes that are hard to tell from another."""
+    prompts: Verdict | None
+    """None if this task had nothing to decide."""
+
+
+@dataclass(frozen=True)
+class CalibrationReport:
+    rate: float
+    images: int
+    """Those of known classes, which set the threshold."""
+    unknown_before: float
+    unknown_after: float
+    """The share of them called unknown."""
+    untaught_unknown: float | None
+    """The share of other classes' images now called unknown, if there were any."""
+    skipped: list[Skipped]
 
 
 @dataclass(frozen=True)
@@ -38,9 +80,9 @@ class Prediction:
     label: str | None
     """The best known class; None when the image could not be read."""
     score: float | None
-    """The label's softmax share among all known classes."""
+    """The label's probability among the known classes. A statistics head calibrates it."""
     unknown: bool = False
-    """Whether the method takes the image for something never taught. `cps` and `coda` cannot."""
+    """Whether the image looks like nothing that was taught. Only a statistics head can tell."""
     error: str | None = None
 
 
@@ -49,6 +91,7 @@ class Evaluation:
     accuracy: float
     images: int
     per_class: dict[str, float]
+    confused: list[Confusion]
     untaught: list[str]
     """Classes in the data that the model does not know. Their images are not counted."""
     skipped: list[Skipped]
@@ -61,4 +104,5 @@ class Evaluation:
         images = Counter(truth for truth, _ in answers)
         right = Counter(truth for truth, predicted in answers if truth == predicted)
         per_class = {name: right[name] / count for name, count in images.items()}
-        return cls(right.total() / images.total(), images.total(), per_class, untaught, skipped)
+        accuracy, confused = right.total() / images.total(), confusions(answers)[:MOST_CONFUSED]
+        return cls(accuracy, images.total(), per_class, confused, untaught, skipped)

@@ -4,6 +4,7 @@ Shapes, here and throughout the package:
     B images     T tokens    N patches    S special tokens (class, distillation, registers)
     D width      H heads     L prefix length (L/2 keys, then L/2 values)
     C classes    M components of a prompt pool             K patches kept
+    F features that a head reads                           V views of an image
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +17,10 @@ from torch import Tensor, nn
 
 Prefixes = Callable[[int, Tensor], Tensor | None]
 """A block's index and the tokens entering it [B, T, D] -> its prefix [B, L, D], if it has one."""
+
+
+def no_prefixes(block: int, tokens: Tensor) -> None:
+    """The `Prefixes` of a plain pass."""
 
 
 @dataclass(frozen=True)
@@ -146,20 +151,17 @@ class LastBlock(Layers):
 
 @dataclass(frozen=True)
 class Encoding:
-    """The named outputs of a pass. Those about patches cost nothing until they are read."""
+    """The named outputs of a pass. The patch scores cost nothing until they are read."""
 
     class_token: Tensor
     """[B, D], after the final LayerNorm."""
+    mean_patch: Tensor
+    """[B, D], after two thirds of the blocks, where colour and texture are still plain to read."""
     patches: Tensor
     """[B, N, D], as they enter the last block."""
     attention: Tensor
     """[B, H, N], the class token's attention to the patches in the last block."""
     last_block: LastBlock
-
-    @property
-    def mean_patch(self) -> Tensor:
-        """[B, D]"""
-        return self.patches.mean(dim=1)
 
     @property
     def patch_scores(self) -> Tensor:
@@ -206,11 +208,13 @@ class ViT(nn.Module):
             self.shape, embed=self.embed, blocks=blocks, last_block=self.last_block, norm=self.norm
         )
 
-    def forward(self, tokens: Tensor, prefixes: Prefixes = lambda block, tokens: None) -> Encoding:
+    def forward(self, tokens: Tensor, prefixes: Prefixes = no_prefixes) -> Encoding:
+        patches, middle = slice(self.shape.special, None), 2 * self.shape.depth // 3
+        mean_patch = tokens[:, patches].mean(dim=1)
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, prefixes(index, tokens))
+            if index + 1 == middle:
+                mean_patch = tokens[:, patches].mean(dim=1)
         token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens))
-        first_patch = self.shape.special
-        return Encoding(
-            self.norm(token), tokens[:, first_patch:], attention[..., first_patch:], self.last_block
-        )
+        class_token, last = self.norm(token), self.last_block
+        return Encoding(class_token, mean_patch, tokens[:, patches], attention[..., patches], last)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from everlearn.cli import demo, info, learn, predict, profile
+from everlearn.cli import amend, demo, info, learn, predict, profile
 from everlearn.cli.terminal import note, show_log
 from everlearn.errors import EverlearnError, SettingError
 
@@ -17,6 +17,10 @@ app.command()(learn.learn)
 app.command()(predict.predict)
 app.command("eval")(predict.evaluate)
 app.command()(info.info)
+app.command()(amend.forget)
+app.command()(amend.rename)
+app.command()(amend.undo)
+app.command()(amend.calibrate)
 app.command()(profile.profile)
 app.command()(demo.demo)
 

@@ -6,12 +6,13 @@ from everlearn.cli.terminal import say, say_json, say_table
 
 def info(model: options.Model, json: options.Json = False) -> None:
     """Show a model's classes, method, backbone and history."""
-    from everlearn.store.model_file import FORMAT, read_card
+    from everlearn.store.model_file import FORMAT, read_card, read_last_change
 
-    card = read_card(model)
+    card, change = read_card(model), read_last_change(model)
     if json:
         backbone = {"backbone": card.backbone.name, "backbone_sha256": card.backbone.sha256}
-        say_json({"format": FORMAT, "tasks": len(card.history), **vars(card), **backbone})
+        summary = {"format": FORMAT, "tasks": len(card.history)}
+        say_json({**summary, **vars(card), **backbone, "undo": change})
         return
     say_table(
         [
@@ -21,15 +22,18 @@ def info(model: options.Model, json: options.Json = False) -> None:
             ("format", str(FORMAT)),
             ("tasks", str(len(card.history))),
             ("classes", f"{len(card.classes)}: {', '.join(card.classes)}"),
+            ("undo", f"takes back {change}" if change else "nothing"),
         ]
     )
     say()
     say_table([(name, str(value)) for name, value in card.settings.items()])
     say()
     rows: list[tuple[str, ...]] = [
-        ("task", "learned", "classes", "images", "epochs", "seed", "seconds")
+        ("task", "learned", "classes", "images", "epochs", "seed", "seconds", "held out", "prompts")
     ]
     for number, task in enumerate(card.history, 1):
         counts = (len(task.classes), sum(task.classes.values()), task.epochs, task.seed)
-        rows.append((str(number), task.time, *map(str, counts), f"{task.seconds:.1f}"))
+        held_out = "-" if task.held_out_accuracy is None else f"{task.held_out_accuracy:.1%}"
+        found = (f"{task.seconds:.1f}", held_out, task.prompts or "-")
+        rows.append((str(number), task.time, *map(str, counts), *found))
     say_table(rows)

@@ -6,10 +6,19 @@ from typing import Annotated
 from typer import Option
 
 from everlearn.cli import options
-from everlearn.cli.terminal import say, say_json, show_progress
+from everlearn.cli.terminal import counted, say, say_json, show_progress
 from everlearn.errors import require
 from everlearn.meters.units import format_bytes
+from everlearn.results import Verdict
 from everlearn.store.atomic import check_writable
+
+VERDICTS: dict[Verdict, str] = {
+    "kept": "Prompts are in use: they beat plain features on the images held out so far.",
+    "dropped": "Prompts were dropped: plain features did better on the images held out so far.",
+    "not needed": "No prompts were trained: plain features got every held-out image right.",
+    "too few images": "No prompts were trained: judging them takes a first task of two classes "
+    "or more, and about 40 images.",
+}
 
 
 def learn(
@@ -20,7 +29,8 @@ def learn(
     size: options.Size = None,
     settings: options.Settings = None,
     epochs: Annotated[
-        int | None, Option(help="Passes over the images. Default: 20.", metavar="COUNT")
+        int | None,
+        Option(help="Training passes over the images. Default: the method's.", metavar="COUNT"),
     ] = None,
     seed: Annotated[int, Option(help="Fixes every random draw.", metavar="NUMBER")] = 0,
     memory: options.Memory = None,
@@ -63,11 +73,17 @@ def learn(
         return
     skipped = f" ({len(report.skipped)} skipped)" if report.skipped else ""
     say(
-        f"Task {report.task}: learned {report.images} images{skipped} in {report.seconds:.1f} s, "
-        f"peak memory {format_bytes(report.peak_memory_bytes)}."
+        f"Task {report.task}: learned {counted(report.images, 'image', 'images')}{skipped} in "
+        f"{report.seconds:.1f} s, peak memory {format_bytes(report.peak_memory_bytes)}."
     )
     say(f"New classes: {', '.join(report.new_classes) or 'none'}.")
-    say(f"{model} knows {len(learner.classes)} classes.")
+    if report.prompts is not None:
+        say(VERDICTS[report.prompts])
+    if report.held_out_accuracy is None:
+        say("No held-out estimate: that takes a statistics head, two classes and a few images.")
+    else:
+        say(f"Held-out accuracy {report.held_out_accuracy:.1%} on {report.held_out_images} images.")
+    say(f"{model} knows {counted(len(learner.classes), 'class', 'classes')}.")
 
 
 def _require_no_contradiction(

@@ -13,7 +13,9 @@ Data = Annotated[
     Argument(help="A folder of class folders, or a CSV list of path and label.", metavar="DATA"),
 ]
 
-Method = Annotated[str | None, Option(help="cps (the default) or coda.", metavar="NAME")]
+Method = Annotated[
+    str | None, Option(help="auto (the default), cps, coda or slda.", metavar="NAME")
+]
 Backbone = Annotated[
     str | None,
     Option(

@@ -8,6 +8,7 @@ from typer import Argument
 from everlearn.cli import options
 from everlearn.cli.terminal import note, say, say_json, say_table, show_progress
 from everlearn.errors import EverlearnError
+from everlearn.results import Prediction
 
 
 def predict(
@@ -19,7 +20,7 @@ def predict(
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
-    """Name the best known class of each image, a line each."""
+    """Name the class of each image, or say that it is unknown."""
     from everlearn.images.find import existing, find_images
 
     images = find_images(map(existing, paths))
@@ -35,14 +36,7 @@ def predict(
         for each in predictions:
             say_json(each)
     else:
-        say_table(
-            [
-                (f"{each.path}", "-", f"unreadable: {each.error}")
-                if each.error
-                else (f"{each.path}", f"{each.label}", f"{each.score:.3f}")
-                for each in predictions
-            ]
-        )
+        say_table([_row(each) for each in predictions])
     unreadable = sum(each.error is not None for each in predictions)
     if unreadable == len(predictions):
         raise EverlearnError("There are no images that can be read. Check the paths.")
@@ -79,4 +73,18 @@ def evaluate(
         say_json(result)
         return
     say_table([(name, f"{accuracy:6.1%}") for name, accuracy in result.per_class.items()])
+    if result.confused:
+        say()
+        pairs = [(each.label, each.taken_for, str(each.images)) for each in result.confused]
+        say_table([("class", "taken for", "images"), *pairs])
+        say()
     say(f"Accuracy {result.accuracy:.1%} on {result.images} images.")
+
+
+def _row(prediction: Prediction) -> tuple[str, str, str]:
+    path = str(prediction.path)
+    if prediction.error:
+        return path, "-", f"unreadable: {prediction.error}"
+    if prediction.unknown:
+        return path, "unknown", f"(nearest: {prediction.label})"
+    return path, str(prediction.label), f"{prediction.score:.3f}"

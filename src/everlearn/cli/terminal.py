@@ -35,6 +35,10 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def counted(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
+
+
 def _inert(text: str) -> str:
     """File and class names may hold escape codes, which must not take effect."""
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

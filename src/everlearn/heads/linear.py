@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.backbone.vit import Architecture
+from everlearn.backbone.vit import Architecture, Encoding
 from everlearn.errors import EverlearnError
 
 
@@ -21,7 +21,7 @@ class MaskedLinear:
         if len(classes) < 2:
             raise EverlearnError(
                 f"This task has one class, {classes[0]!r}, and this method learns only by telling "
-                "a task's classes apart. Add images of another class, new or known."
+                "a task's classes apart. Add images of another class, or use the method auto."
             )
 
     def build(self, shape: Architecture) -> "LinearHead":
@@ -42,12 +42,24 @@ class LinearHead(nn.Module):
         self.weight = nn.Parameter(torch.cat([self.weight, rows[:, :-1]]), requires_grad=False)
         self.bias = nn.Parameter(torch.cat([self.bias, rows[:, -1]]), requires_grad=False)
 
+    def keep(self, classes: list[int]) -> None:
+        self.weight = nn.Parameter(self.weight[classes], requires_grad=False)
+        self.bias = nn.Parameter(self.bias[classes], requires_grad=False)
+
     def trained(self) -> list[nn.Parameter]:
         return [self.weight, self.bias]
+
+    def read(self, encoding: Encoding) -> Tensor:
+        return encoding.class_token
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, D] -> logits of every known class [B, C]."""
         return F.linear(features, self.weight, self.bias)
+
+    def answer(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The best class, its softmax share, and never "unknown", each [B]."""
+        scores, classes = self(features).softmax(dim=-1).max(dim=-1)
+        return classes, scores, torch.zeros_like(classes, dtype=torch.bool)
 
     def loss(self, features: Tensor, labels: Tensor, task_classes: Tensor) -> Tensor:
         """Mean cross-entropy among the task's classes. Other classes' rows get no gradient."""

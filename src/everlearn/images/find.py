@@ -49,7 +49,8 @@ def find_labelled(source: Data | Iterable[ImageLike], labels: Labels | None = No
             f"There are {len(images)} images but {len(names)} labels. Give one for each.",
         )
         pairs = list(zip(images, names, strict=True))
-    return Labelled([as_source(image) for image, _ in pairs], [_name(label) for _, label in pairs])
+    sources = [as_source(image) for image, _ in pairs]
+    return Labelled(sources, [class_name(label) for _, label in pairs])
 
 
 def find_images(images: ImageLike | Iterable[ImageLike]) -> list[Source]:
@@ -74,7 +75,7 @@ def existing(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def _name(label: object) -> str:
+def class_name(label: object) -> str:
     require(
         isinstance(label, str | numbers.Integral) and str(label).strip() != "",
         f"A label must be a name or a whole number, not {label!r}.",

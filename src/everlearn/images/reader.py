@@ -16,7 +16,7 @@ from everlearn.images.decode import (
     decoding_bytes,
     lasting_bytes,
 )
-from everlearn.images.views import Views
+from everlearn.images.views import View, Views
 from everlearn.results import Skipped
 from everlearn.streams import Job, Result, map_ahead
 
@@ -68,6 +68,22 @@ class Reader:
             return decode(source, partial(self.views.for_training, rng), self.size)
 
         return self._ahead(read, draws)
+
+    def varied_views(
+        self, draws: Iterable[tuple[Source, np.random.Generator]], count: int
+    ) -> Generator[Pixels, None, None]:
+        """`count` views of each image: the test view, then variations."""
+
+        def read(job: tuple[Source, View]) -> Pixels:
+            return decode(*job, self.size)
+
+        def jobs() -> Iterator[tuple[Source, View]]:
+            for source, rng in draws:
+                yield source, partial(self.views.for_testing, self.size)
+                for seed in rng.integers(2**63, size=count - 1):
+                    yield source, partial(self.views.for_variation, np.random.default_rng(seed))
+
+        return self._ahead(read, jobs())
 
     def _ahead(
         self, read: Callable[[Job], Result], jobs: Iterable[Job]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ from msgspec import Meta
 
 WIDEST = 4 / 3
 CENTRE_SHARE = 7 / 8
+VARIATION_AREA = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Views:
             across, down = min(width, round(height * WIDEST)), min(height, round(width * WIDEST))
             left, top = (width - across) // 2, (height - down) // 2
         return Crop((left, top, left + across, top + down), mirrored)
+
+    def for_variation(self, rng: np.random.Generator, width: int, height: int) -> Crop:
+        """A mild crop to count beside the test view. Never mirrored: left may differ from right."""
+        mild = replace(self, least_area=max(self.least_area, VARIATION_AREA))
+        return Crop(mild.for_training(rng, width, height).box)
 
     def for_testing(self, size: int, width: int, height: int) -> Crop:
         """The whole image, or its centre once the short side is resized to 8/7 of the size."""

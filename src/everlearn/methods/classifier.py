@@ -1,8 +1,9 @@
 """A network on its backbone and engine: everything between decoded images and class scores."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +18,15 @@ from everlearn.images.decode import Pixels
 from everlearn.keyed import Key
 from everlearn.methods.network import Network
 from everlearn.methods.recipe import Recipe
-from everlearn.streams import chunks
+from everlearn.streams import Result, chunks
 
 LARGEST_BATCH = 64
+
+
+class Answer(NamedTuple):
+    number: int
+    score: float
+    unknown: bool
 
 
 @dataclass
@@ -37,11 +44,15 @@ class Classifier:
         network = Network(recipe, vit.shape)
         return cls(network.to(engine.device), engine.prepare(vit), normalisation, engine)
 
+    def copy(self) -> "Classifier":
+        """Every change is made to a copy, so that a failure leaves this one whole."""
+        return replace(self, network=copy.deepcopy(self.network))
+
     def grown(self, new_classes: int, key: Key) -> "Classifier":
-        """A copy, ready to train on the next task, so that a failure leaves this one whole."""
-        network = copy.deepcopy(self.network)
-        network.begin_task(new_classes, key)
-        return replace(self, network=network)
+        """A copy, ready to train on the next task."""
+        grown = self.copy()
+        grown.network.begin_task(new_classes, key)
+        return grown
 
     def pixels(self, views: Sequence[Pixels]) -> Tensor:
         """Decoded images -> normalised [B, 3, size, size] on the device."""
@@ -53,25 +64,46 @@ class Classifier:
     def blank_view(self) -> Pixels:
         return np.zeros((self.vit.shape.size, self.vit.shape.size, 3), np.uint8)
 
+    def workload(self, images: int) -> Workload:
+        """Of a pass with no gradient."""
+        return Workload(min(images, LARGEST_BATCH), lane_bytes=self.network.nbytes)
+
     def plan(self, images: int, reading_bytes: int) -> Plan:
         """How to score this many images. Raises if there is no way."""
-        workload = Workload(min(images, LARGEST_BATCH), lane_bytes=self.network.nbytes)
         [plan] = self.engine.plan(
-            self.vit, [workload], rehearse=self._rehearse, host_bytes=reading_bytes
+            self.vit, [self.workload(images)], rehearse=self.rehearse, host_bytes=reading_bytes
         )
         return plan
 
-    def best(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[tuple[int, float]]:
-        """For each decoded image, its best class's number and that class's softmax share."""
-        for answers in in_lanes(plan.lanes, self._best, chunks(views, plan.micro_batch)):
-            yield from answers
+    def best(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Answer]:
+        """The best class of each decoded image."""
+        return self._each(plan, self._best, views)
 
-    @torch.no_grad()
-    def _best(self, views: Sequence[Pixels]) -> list[tuple[int, float]]:
-        scores, classes = self.network(self.vit, self.pixels(views)).softmax(dim=-1).max(dim=-1)
-        return list(zip(classes.tolist(), scores.tolist(), strict=True))
+    def features(
+        self, plan: Plan, views: Iterable[Pixels], *, prompted: bool = True
+    ) -> Iterator[Tensor]:
+        """What the head reads of each decoded image, [F]."""
 
-    def _rehearse(self, vit: ViT) -> None:
+        @torch.no_grad()
+        def features(views: Sequence[Pixels]) -> Tensor:
+            if prompted:
+                return self.network.features(self.vit, self.pixels(views))
+            return self.network.head.read(self.vit(self.vit.embed(self.pixels(views))))
+
+        return self._each(plan, features, views)
+
+    def rehearse(self, vit: ViT) -> None:
         if not self._rehearsed:  # once is enough, and a camera asks for one image at a time
             self._best([self.blank_view()])
             self._rehearsed = True
+
+    @torch.no_grad()
+    def _best(self, views: Sequence[Pixels]) -> list[Answer]:
+        columns = self.network.head.answer(self.network.features(self.vit, self.pixels(views)))
+        return list(map(Answer, *(column.tolist() for column in columns)))
+
+    def _each(
+        self, plan: Plan, work: Callable[[list[Pixels]], Iterable[Result]], views: Iterable[Pixels]
+    ) -> Iterator[Result]:
+        for results in in_lanes(plan.lanes, work, chunks(views, plan.micro_batch)):
+            yield from results

@@ -8,14 +8,18 @@ from msgspec import Meta
 
 from everlearn.errors import require
 from everlearn.heads.linear import MaskedLinear
+from everlearn.heads.statistics import Statistics
 from everlearn.images.views import Views
+from everlearn.prompts.base import NoPrompts
 from everlearn.prompts.coda import Coda
-from everlearn.tokens.sampling import AllPatches, Critical, Sampler, floor_share
+from everlearn.prompts.shared import Shared
+from everlearn.tokens.sampling import AllPatches, Critical, Sampler, Uniform, floor_share
 
 
 @dataclass(frozen=True)
 class Training:
     epochs: Annotated[int, Meta(ge=1)] = 20
+    epoch_images: Annotated[int, Meta(ge=0)] = 0
     batch: Annotated[int, Meta(ge=1, le=4096)] = 16
     partial_batch: Literal["keep", "drop"] = "keep"
     rate: Annotated[float, Meta(gt=0, le=10)] = 1e-3
@@ -37,27 +41,50 @@ class Stage:
 
 @dataclass(frozen=True)
 class Recipe:
-    prompts: Coda
+    prompts: NoPrompts | Shared | Coda
     tokens: Sampler
-    head: MaskedLinear
+    head: MaskedLinear | Statistics
     training: Training
     images: Views
 
     def stages(self) -> list[Stage]:
         """Prompts and head on the chosen tokens, then the head alone on all of them."""
         epochs = self.training.epochs
-        switch = floor_share(self.training.prompt_share, epochs)
+        share = 0 if isinstance(self.prompts, NoPrompts) else self.training.prompt_share
+        switch = floor_share(share, epochs)
         stages = [
             Stage("prompts", range(switch), self.tokens, ("prompts", "head")),
             Stage("head", range(switch, epochs), AllPatches(), ("head",)),
         ]
         return [stage for stage in stages if stage.epochs]
 
+    @property
+    def prompts_on_trial(self) -> bool:
+        """Whether the prompts stay only while they beat plain features.
 
-DEFAULT_METHOD = "cps"
+        That takes prompts that never change again, and a head that can be kept for both.
+        """
+        return isinstance(self.prompts, Shared) and isinstance(self.head, Statistics)
+
+
+DEFAULT_METHOD = "auto"
 METHODS = {
+    "auto": Recipe(
+        Shared(),
+        Uniform(),
+        Statistics(),
+        Training(epochs=12, epoch_images=256, rate=0.03),
+        Views(least_area=0.5),
+    ),
     "cps": Recipe(Coda(), Critical(), MaskedLinear(), Training(prompt_share=0.4), Views()),
     "coda": Recipe(Coda(), AllPatches(), MaskedLinear(), Training(), Views()),
+    "slda": Recipe(
+        NoPrompts(),
+        AllPatches(),
+        Statistics(features="class", score="linear", shrinkage=0.1, views=1),
+        Training(),
+        Views(),
+    ),
 }
 
 

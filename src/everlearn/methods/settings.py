@@ -10,16 +10,19 @@ import numpy as np
 
 from everlearn.errors import SettingError, require
 from everlearn.heads.linear import MaskedLinear
+from everlearn.heads.statistics import Statistics
 from everlearn.methods.recipe import Recipe
+from everlearn.prompts.base import NoPrompts
 from everlearn.prompts.coda import Coda
+from everlearn.prompts.shared import Shared
 from everlearn.tokens.sampling import AllPatches, Critical, TopK, Uniform
 
 Value = bool | int | float | str
 
 KINDS: dict[str, tuple[Any, ...]] = {
-    "prompts": (Coda,),
+    "prompts": (NoPrompts, Shared, Coda),
     "tokens": (AllPatches, Critical, Uniform, TopK),
-    "head": (MaskedLinear,),
+    "head": (MaskedLinear, Statistics),
 }
 
 

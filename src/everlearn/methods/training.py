@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -22,6 +22,7 @@ from everlearn.keyed import Key
 from everlearn.meters.memory import release_freed_memory
 from everlearn.meters.tensors import saved_bytes
 from everlearn.methods.classifier import Classifier
+from everlearn.methods.findings import Findings
 from everlearn.methods.recipe import Recipe, Stage, Training
 from everlearn.results import OnProgress
 from everlearn.streams import chunks
@@ -39,9 +40,10 @@ class Batch:
 def batches_of(images: int, training: Training, epoch: int, key: Key) -> list[Batch]:
     """An epoch's shuffled batches. A partial one is never dropped if it is the only one."""
     order, size = key.rng("order", epoch).permutation(images).tolist(), training.batch
+    images = min(images, training.epoch_images or images)
     if training.partial_batch == "drop" and images > size:
         images -= images % size
-    return [Batch(epoch, order[at : at + size]) for at in range(0, images, size)]
+    return [Batch(epoch, order[at : min(at + size, images)]) for at in range(0, images, size)]
 
 
 class Trainer:
@@ -53,39 +55,46 @@ class Trainer:
         self.recipe, self.classifier, self.labels, self.key = recipe, classifier, labels, key
         self.network, self.vit, self.engine = classifier.network, classifier.vit, classifier.engine
         self.classes = torch.tensor(sorted(set(labels)), device=self.engine.device)
-        weights = [weight for part in self.network.trained().values() for weight in part]
+        parts = self.network.trained()
+        weights = [weight for part in parts.values() for weight in part]
         self.optimiser = Adam(weights, recipe.training.clip)
+        self.stages = [
+            stage for stage in recipe.stages() if any(parts[name] for name in stage.trained)
+        ]
 
     def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
         """How each stage will run. Raises if one cannot."""
-        stages, blank = self.recipe.stages(), [self.classifier.blank_view()]
-        weights = [*self.vit.parameters(), *self.network.parameters()]
+        plans = self.engine.plan(
+            self.vit,
+            self.workloads(),
+            rehearse=self.rehearse,
+            tensor_bytes=self.reserved_bytes(),
+            host_bytes=reading_bytes,
+        )
+        return dict(zip(self.stages, plans, strict=True))
 
-        def loss(vit: ViT, stage: Stage) -> Tensor:
-            self.network.train_only(stage.trained)
-            return self._loss(vit, stage, Batch(0, [0]), blank)
-
+    def workloads(self) -> list[Workload]:
         def workload(stage: Stage) -> Workload:
             trained = sum(weight.nbytes for weight in self.network.train_only(stage.trained))
             return Workload(
                 batch=min(self.recipe.training.batch, len(self.labels)),
-                saved_bytes=saved_bytes(lambda: loss(self.vit, stage), weights),
+                saved_bytes=self._saved_bytes(lambda: self._blank_loss(self.vit, stage)),
                 # Temporaries of the parts, and gradients: growing, and waiting to be summed.
                 lane_bytes=self.network.nbytes + 2 * trained,
             )
 
-        self.network.train_only(stages[0].trained)
-        penalty_bytes = saved_bytes(self.network.prompts.penalty, weights)
-        plans = self.engine.plan(
-            self.vit,
-            [workload(stage) for stage in stages],
-            rehearse=lambda vit: loss(vit, stages[0]).backward(),
-            # The penalty's backward pass and the update, then the copies made to save the model.
-            tensor_bytes=4 * penalty_bytes + 2 * self.network.nbytes,
-            host_bytes=reading_bytes,
-        )
+        return [workload(stage) for stage in self.stages]
+
+    def reserved_bytes(self) -> int:
+        """For the penalty's backward pass and the update, then the copies made to save."""
+        self.network.train_only(self.stages[0].trained if self.stages else ())
+        return 4 * self._saved_bytes(self.network.prompts.penalty) + 2 * self.network.nbytes
+
+    def rehearse(self, vit: ViT) -> None:
+        for stage in self.stages[:1]:
+            self.network.train_only(stage.trained)
+            self._blank_loss(vit, stage).backward()
         self.network.zero_grad()
-        return dict(zip(stages, plans, strict=True))
 
     def run(
         self,
@@ -93,24 +102,27 @@ class Trainer:
         sources: Sequence[Source],
         reader: Reader,
         progress: OnProgress,
-    ) -> None:
+    ) -> Findings:
         training, done = self.recipe.training, 0
-        if training.prompt_share and not any("prompts" in stage.trained for stage in plans):
+        epochs = sum(len(stage.epochs) for stage in self.stages)
+        wanted = training.prompt_share and self.network.prompts.trained()
+        if wanted and not any("prompts" in stage.trained for stage in self.stages):
             log.warning("With %d epoch(s), none is left to train the prompts.", training.epochs)
-        for stage, plan in plans.items():
+        for stage in self.stages:
             release_freed_memory()  # another plan may not reuse what the last one freed
             for epoch in stage.epochs:
                 batches = batches_of(len(sources), training, epoch, self.key)
                 order = [image for batch in batches for image in batch.images]
                 draws = ((sources[image], self.key.rng("crop", epoch, image)) for image in order)
-                activity = f"epoch {epoch + 1}/{training.epochs}, {stage.name}"
+                activity = f"epoch {epoch + 1}/{epochs}, {stage.name}"
                 with closing(reader.training_views(draws)) as views:
                     for batch in batches:
-                        self.step(stage, plan, batch, views)
+                        self.step(stage, plans[stage], batch, views)
                         done += len(batch.images)
-                        progress(activity, done, len(order) * training.epochs)
+                        progress(activity, done, len(order) * epochs)
                 self._require_finite(epoch)
         self.network.train_only(())
+        return Findings(epochs)
 
     def step(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
         self.accumulate(stage, plan, batch, views)
@@ -141,6 +153,12 @@ class Trainer:
         pixels = self.classifier.pixels(views)
         features = network.features(vit, pixels, stage.tokens, torch.from_numpy(noise).to(device))
         return network.head.loss(features, labels, self.classes)
+
+    def _blank_loss(self, vit: ViT, stage: Stage) -> Tensor:
+        return self._loss(vit, stage, Batch(0, [0]), [self.classifier.blank_view()])
+
+    def _saved_bytes(self, forward: Callable[[], object]) -> int:
+        return saved_bytes(forward, [*self.vit.parameters(), *self.network.parameters()])
 
     def _require_finite(self, epoch: int) -> None:
         if not all(weight.isfinite().all() for weight in self.optimiser.moments):

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from msgspec import Meta
 from torch import Tensor, nn
 
-from everlearn.backbone.vit import Architecture, Prefixes
+from everlearn.backbone.vit import Architecture, Encoding, Prefixes
+from everlearn.keyed import Key
+from everlearn.prompts.base import Prompts
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class Components(nn.Module):
         return (dots * squares.clamp(min=1e-24).rsqrt()) @ self.prompts
 
 
-class CodaPool(nn.Module):
+class CodaPool(Prompts):
     """Earlier tasks' components are held apart, so that no gradient is ever worked out for them."""
+
+    queries = True
 
     def __init__(self, settings: Coda, blocks: int, width: int) -> None:
         super().__init__()
@@ -51,17 +55,18 @@ class CodaPool(nn.Module):
         self.earlier = Components(*(torch.empty(blocks, 0, across) for across in widths))
         self.current = Components(*(torch.empty(blocks, 0, across) for across in widths))
 
-    def begin_task(self, rng: np.random.Generator) -> None:
+    def begin_task(self, key: Key) -> None:
         """Freeze what there is, and add this task's components."""
-        known = self._joined()
+        known, rng = self._joined(), key.rng("prompts")
         self.earlier = Components(*known)
         self.current = Components(*(new_rows(x, self.settings.components, rng) for x in known))
 
     def trained(self) -> list[nn.Parameter]:
         return list(self.current.parameters())
 
-    def forward(self, query: Tensor) -> Prefixes:
-        mixed = self.earlier(query) + self.current(query)
+    def forward(self, query: Encoding | None) -> Prefixes:
+        assert query is not None
+        mixed = self.earlier(query.class_token) + self.current(query.class_token)
         prefixes = dict(enumerate(mixed.unflatten(-1, (self.settings.length, -1))))
         return lambda block, tokens: prefixes.get(block)
 

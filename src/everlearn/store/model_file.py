@@ -1,69 +1,33 @@
 """The model file: learned tensors in safetensors, with a JSON card in its metadata."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.store.atomic import write_atomically
+from everlearn.store.card import Card
+from everlearn.store.undo import Arrays, Undo, UndoRecord
 
 FORMAT = 1
 FORMAT_KEY = "everlearn.format"
 CARD_KEY = "everlearn.card"
-
-Positive = Annotated[float, Meta(gt=0)]
-
-
-@dataclass(frozen=True)
-class BackboneRecord:
-    name: str
-    sha256: str
-    # How the weights are run, which a copy of them in another place or layout may not say.
-    heads: int
-    depth: int
-    eps: float
-    antialias: bool
+UNDO_KEY = "everlearn.undo"
+UNDO_PREFIX = "undo."
 
 
-@dataclass(frozen=True)
-class Preprocessing:
-    size: int
-    mean: tuple[float, float, float]
-    std: tuple[Positive, Positive, Positive]
-
-
-@dataclass(frozen=True)
-class TaskRecord:
-    time: str
-    classes: dict[str, int]
-    """Images of each class."""
-    epochs: int
-    seed: int
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Card:
-    method: str
-    settings: dict[str, bool | int | float | str]
-    """All of them, so that a later change of defaults leaves this model alone."""
-    backbone: BackboneRecord
-    preprocessing: Preprocessing
-    classes: list[str]
-    history: list[TaskRecord]
-
-
-def write_model(path: Path, card: Card, arrays: Mapping[str, NDArray[Any]]) -> None:
+def write_model(path: Path, card: Card, arrays: Arrays, undo: Undo | None) -> None:
     metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(card).decode()}
-    write_atomically(path, save(dict(arrays), metadata))
+    tensors = dict(arrays)
+    if undo is not None:
+        metadata[UNDO_KEY] = msgspec.json.encode(undo.record).decode()
+        tensors |= {UNDO_PREFIX + name: rest for name, rest in undo.rests.items()}
+    write_atomically(path, save(tensors, metadata))
 
 
 def read_card(path: Path) -> Card:
@@ -71,10 +35,22 @@ def read_card(path: Path) -> Card:
         return _card(path, file)
 
 
-def read_model(path: Path) -> tuple[Card, dict[str, NDArray[Any]]]:
+def read_last_change(path: Path) -> str | None:
+    """What `undo` would take back."""
     with _opened(path) as file:
-        card, names = _card(path, file), file.keys()
-        return card, {name: file.get_tensor(name) for name in names}
+        record = _undo_record(file)
+        return record.change if record else None
+
+
+def read_model(path: Path) -> tuple[Card, Arrays, Undo | None]:
+    with _opened(path) as file:
+        card, record, names = _card(path, file), _undo_record(file), file.keys()
+        arrays = {name: file.get_tensor(name) for name in names}
+    if record is None:
+        return card, arrays, None
+    copied = [name for name in names if name.startswith(UNDO_PREFIX)]
+    rests = {name.removeprefix(UNDO_PREFIX): arrays.pop(name) for name in copied}
+    return card, arrays, Undo(record, rests)
 
 
 def damaged(path: Path, error: Exception) -> EverlearnError:
@@ -110,3 +86,9 @@ def _card(path: Path, file: Any) -> Card:
             "Upgrade everlearn."
         )
     return msgspec.json.decode(metadata.get(CARD_KEY, ""), type=Card)
+
+
+def _undo_record(file: Any) -> UndoRecord | None:
+    return msgspec.json.decode(
+        (file.metadata() or {}).get(UNDO_KEY, "null"), type=UndoRecord | None
+    )

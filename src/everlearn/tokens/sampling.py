@@ -26,8 +26,9 @@ def keep_patches(tokens: Tensor, special: int, kept: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class AllPatches:
     name: ClassVar[str] = "all"
+    queries: ClassVar[bool] = False
 
-    def __call__(self, tokens: Tensor, query: Encoding, noise: Tensor | None) -> Tensor:
+    def __call__(self, tokens: Tensor, query: Encoding | None, noise: Tensor | None) -> Tensor:
         return tokens
 
 
@@ -40,13 +41,15 @@ class SomePatches(ABC):
     """
 
     name: ClassVar[str]
+    queries: ClassVar[bool] = True
+    """Whether it needs a plain pass first."""
     drop: Annotated[float, Meta(ge=0, lt=1)] = 0.4
 
     @abstractmethod
-    def priorities(self, query: Encoding, noise: Tensor) -> Tensor:
+    def priorities(self, query: Encoding | None, noise: Tensor) -> Tensor:
         """The query pass and Gumbel noise [B, N] -> [B, N]."""
 
-    def __call__(self, tokens: Tensor, query: Encoding, noise: Tensor | None) -> Tensor:
+    def __call__(self, tokens: Tensor, query: Encoding | None, noise: Tensor | None) -> Tensor:
         assert noise is not None
         patches = noise.shape[1]
         count = patches - floor_share(self.drop, patches)
@@ -59,15 +62,17 @@ class Critical(SomePatches):
     name: ClassVar[str] = "critical"
     temperature: Annotated[float, Meta(gt=0)] = 0.1
 
-    def priorities(self, query: Encoding, noise: Tensor) -> Tensor:
+    def priorities(self, query: Encoding | None, noise: Tensor) -> Tensor:
+        assert query is not None
         return query.patch_scores + self.temperature * noise  # ranks as scores/τ + noise does
 
 
 @dataclass(frozen=True)
 class Uniform(SomePatches):
     name: ClassVar[str] = "uniform"
+    queries: ClassVar[bool] = False
 
-    def priorities(self, query: Encoding, noise: Tensor) -> Tensor:
+    def priorities(self, query: Encoding | None, noise: Tensor) -> Tensor:
         return noise
 
 
@@ -75,7 +80,8 @@ class Uniform(SomePatches):
 class TopK(SomePatches):
     name: ClassVar[str] = "top-k"
 
-    def priorities(self, query: Encoding, noise: Tensor) -> Tensor:
+    def priorities(self, query: Encoding | None, noise: Tensor) -> Tensor:
+        assert query is not None
         return query.patch_scores
 
 

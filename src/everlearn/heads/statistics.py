@@ -1,0 +1,108 @@
+"""A head worked out from class statistics, so that old and new classes meet on equal terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from msgspec import Meta
+from torch import Tensor, nn
+
+from everlearn.backbone.vit import Architecture, Encoding
+from everlearn.heads.calibration import FACTORS, Calibration, Scored
+from everlearn.heads.moments import Moments
+from everlearn.heads.whitened import Whitened
+
+# Logits before calibration, which are also those that prompts train against.
+COSINE_SCALE = 16
+LINEAR_SCALE = 1 / 16
+# Scores shift as a model grows. At this power, its latest quarter of images carries most weight.
+AGEING = 3
+
+
+@dataclass(frozen=True)
+class Statistics:
+    name: ClassVar[str] = "statistics"
+    features: Literal["class", "joined"] = "joined"
+    score: Literal["cosine", "linear"] = "cosine"
+    shrinkage: Annotated[float, Meta(ge=0.01, le=1)] = 0.2
+    views: Annotated[int, Meta(ge=1, le=8)] = 2
+
+    def check_task(self, classes: Sequence[str]) -> None:
+        """Any task will do."""
+
+    def build(self, shape: Architecture) -> "StatisticsHead":
+        return StatisticsHead(self, shape.width * (2 if self.features == "joined" else 1))
+
+
+class StatisticsHead(nn.Module):
+    counts: Tensor
+    means: Tensor
+    scatter: Tensor
+    images: Tensor
+    whitened: Whitened
+
+    def __init__(self, settings: Statistics, features: int) -> None:
+        super().__init__()
+        self.settings, self.calibration = settings, Calibration()
+        shapes = [(0,), (0, features), (features, features), ()]
+        for name, shape in zip(Moments._fields, shapes, strict=True):
+            self.register_buffer(name, torch.zeros(shape))
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self.counts, self.means, self.scatter, self.images)
+
+    @moments.setter
+    def moments(self, moments: Moments) -> None:
+        self.counts, self.means, self.scatter, self.images = moments
+        self.whitened = Whitened(moments, self.settings.shrinkage)
+
+    def begin_task(self, new_classes: int, rng: np.random.Generator) -> None:
+        self.moments = self.moments.grown(new_classes)
+
+    def keep(self, classes: list[int]) -> None:
+        self.moments = self.moments.kept(classes)
+
+    def trained(self) -> list[nn.Parameter]:
+        return []
+
+    def read(self, encoding: Encoding) -> Tensor:
+        if self.settings.features == "class":
+            return encoding.class_token
+        halves = torch.stack([encoding.class_token, encoding.mean_patch], dim=1)
+        return F.normalize(halves, dim=-1).flatten(1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[B, F] -> logits before calibration [B, C]."""
+        if self.settings.score == "cosine":
+            return COSINE_SCALE * self.whitened.similarities(features)
+        return LINEAR_SCALE * self.whitened.discriminants(features)
+
+    def answer(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The best class, its probability, and whether the image is unlike it, each [B]."""
+        logits = FACTORS[self.calibration.best_factor()] * self(features)
+        scores, classes = logits.softmax(dim=-1).max(dim=-1)
+        similarities = self.whitened.similarities(features).gather(1, classes[:, None])[:, 0]
+        return classes, scores, similarities < self.calibration.threshold()
+
+    def loss(self, features: Tensor, labels: Tensor, task_classes: Tensor) -> Tensor:
+        """Mean cross-entropy among all classes. The head stays fixed, and only features move."""
+        return F.cross_entropy(self(features), labels)
+
+    def scored(self, features: Tensor, labels: Tensor) -> Scored:
+        similarities = self.whitened.similarities(features)
+        return Scored.of(self(features), similarities, labels, known=self.counts[labels] > 0)
+
+    def adopt(self, moments: Moments, held_out: Scored) -> None:
+        """End a task, with its images added and what those held out showed."""
+        self.calibration.add(held_out, old_weight=float(self.images / moments.images) ** AGEING)
+        self.moments = moments
+
+    def on(self, moments: Moments) -> "StatisticsHead":
+        """An uncalibrated head of the same kind on other moments."""
+        head = StatisticsHead(self.settings, 0)
+        head.moments = moments
+        return head

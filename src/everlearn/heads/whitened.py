@@ -1,0 +1,43 @@
+"""Comparing features with class means, once the spread within classes is made round."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from everlearn.heads.moments import Moments
+
+# A mean of n images is the true one plus noise, which lowers every cosine to it by about
+# √(n / (n + NOISE)). Left so, large classes would take the images of small ones.
+NOISE = 1.25
+ABSENT = -1e9
+
+
+class Whitened:
+    def __init__(self, moments: Moments, shrinkage: float) -> None:
+        counts, means = moments.counts, moments.means
+        covariance = moments.scatter / moments.images.clamp(min=1)
+        level = float(covariance.diagonal().mean())
+        covariance *= 1 - shrinkage
+        # With one image a class there is no spread, and plain distances are all that is left.
+        covariance.diagonal().add_(shrinkage * level if level > 1e-12 else 1)
+        factor = torch.linalg.cholesky(covariance, upper=True)
+        del covariance
+        identity = torch.eye(len(factor), device=factor.device)
+        self.whitening = torch.linalg.solve_triangular(factor, identity, upper=True, out=identity)
+        self.absent = counts == 0
+        # The origin counts as a class, or a lone class's mean would have no direction.
+        self.centre = means.sum(dim=0) / ((counts > 0).sum() + 1)
+        self.means = (means - self.centre) @ self.whitening
+        self.lengths = torch.linalg.vector_norm(self.means, dim=-1).clamp(min=1e-12)
+        self.gains = (1 + NOISE / counts.clamp(min=1)).sqrt()
+
+    def similarities(self, features: Tensor) -> Tensor:
+        """[B, F] -> the cosine to each class's mean [B, C]."""
+        directions = F.normalize((features - self.centre) @ self.whitening, dim=-1)
+        cosines = directions @ self.means.T / self.lengths
+        return (cosines * self.gains).masked_fill(self.absent, ABSENT)
+
+    def discriminants(self, features: Tensor) -> Tensor:
+        """[B, F] -> linear discriminants with equal priors [B, C]."""
+        products = (features - self.centre) @ self.whitening @ self.means.T
+        return (products - self.lengths.square() / 2).masked_fill(self.absent, ABSENT)

@@ -1,0 +1,156 @@
+"""A task for a statistics head: training the prompts, judging them, and adding the images."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from everlearn.backbone.vit import ViT
+from everlearn.engine.plans import FLOAT, Plan
+from everlearn.heads.calibration import Scored
+from everlearn.heads.statistics import StatisticsHead
+from everlearn.images.decode import Source
+from everlearn.images.reader import Reader
+from everlearn.keyed import Key
+from everlearn.methods.classifier import Classifier
+from everlearn.methods.findings import Findings
+from everlearn.methods.folds import CHUNK, FOLDS, LARGEST_SAMPLE, Folded, folds_of
+from everlearn.methods.recipe import Recipe, Stage
+from everlearn.methods.training import Trainer
+from everlearn.prompts.shared import SharedPrompts
+from everlearn.results import OnProgress, Verdict
+from everlearn.streams import chunks
+from everlearn.tokens.sampling import AllPatches
+
+FEATURES = Stage("features", range(1), AllPatches(), ())
+UNSEEN = FOLDS[-1]
+"""The fold that prompts never train on."""
+FEWEST_TO_JUDGE = 10
+# Copies of a head's statistics alive at once: while whitening a fold's, and while saving.
+STATISTICS_COPIES = 6
+
+
+@dataclass(frozen=True)
+class _Task:
+    plans: dict[Stage, Plan]
+    sources: Sequence[Source]
+    reader: Reader
+    progress: OnProgress
+
+
+class Fitter:
+    """Stands in for `Trainer` where the head is a statistics head."""
+
+    def __init__(
+        self, recipe: Recipe, classifier: Classifier, labels: Sequence[int], key: Key
+    ) -> None:
+        self.classifier, self.network = classifier, classifier.network
+        self.labels, self.key, self.epochs = labels, key, 0
+        self.folds = folds_of(labels, key.rng("sample"))
+        self.seen = [image for image, fold in enumerate(self.folds) if fold != UNSEEN]
+        self.trainer = Trainer(recipe, classifier, [labels[image] for image in self.seen], key)
+
+    @property
+    def head(self) -> StatisticsHead:
+        assert isinstance(self.network.head, StatisticsHead)
+        return self.network.head
+
+    def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
+        def rehearse(vit: ViT) -> None:
+            self.trainer.rehearse(vit)
+            self.classifier.rehearse(vit)
+
+        views = self.head.settings.views
+        statistics = sum(buffer.nbytes for buffer in self.network.buffers())
+        held = min(len(self.labels), LARGEST_SAMPLE + CHUNK) * views * len(self.head.scatter)
+        plans = self.classifier.engine.plan(
+            self.classifier.vit,
+            [*self.trainer.workloads(), self.classifier.workload(views * len(self.labels))],
+            rehearse=rehearse,
+            tensor_bytes=self.trainer.reserved_bytes()
+            + STATISTICS_COPIES * (statistics + held * FLOAT),
+            host_bytes=reading_bytes,
+        )
+        return dict(zip([*self.trainer.stages, FEATURES], plans, strict=True))
+
+    def run(
+        self,
+        plans: dict[Stage, Plan],
+        sources: Sequence[Source],
+        reader: Reader,
+        progress: OnProgress,
+    ) -> Findings:
+        task = _Task(plans, sources, reader, progress)
+        if self.network.fallback is not None:
+            return self._trial(task, self.network.fallback)
+        folds: Sequence[int] = FOLDS
+        if self.network.prompts.trained():
+            # Untrained prompts are noise, but later tasks must meet the old classes' features.
+            self._train(task, self._read(task, self.head, views=1, prompted=self.key.task > 1))
+            folds = [UNSEEN]
+        features = self._read(task, self.head, views=self.head.settings.views)
+        scored = features.scored(folds)
+        self.head.adopt(features.moments(), scored)
+        return self._findings(scored)
+
+    def _trial(self, task: _Task, fallback: StatisticsHead) -> Findings:
+        """Learn the task both ways, and keep the prompts only while they lead."""
+        prompts, first = self.network.prompts, self.key.task == 1
+        assert isinstance(prompts, SharedPrompts)
+        # The pass with prompts takes the time that further views would.
+        plain = self._read(task, fallback, self.head.settings.views if first else 1, prompted=False)
+        plain_scored = plain.scored()
+        fallback.adopt(plain.moments(), plain_scored)
+
+        def fall_back(verdict: Verdict) -> Findings:
+            self.network.fall_back()
+            return self._findings(plain_scored, verdict)
+
+        if first:
+            if self.folds.count(UNSEEN) < FEWEST_TO_JUDGE or len(set(self.labels)) < 2:
+                return fall_back("too few images")
+            if (plain_scored.answers == plain_scored.labels)[plain_scored.known].all():
+                return fall_back("not needed")
+            self._train(task, plain)
+        prompted = self._read(task, self.head, views=1)
+        scored = prompted.scored([UNSEEN] if first else FOLDS)
+        self.head.adopt(prompted.moments(), scored)
+        rival = plain.scored([UNSEEN]) if first else plain_scored
+        prompts.lead += fallback.calibration.loss_of(rival) - self.head.calibration.loss_of(scored)
+        return self._findings(scored, "kept") if prompts.lead > 0 else fall_back("dropped")
+
+    def _train(self, task: _Task, before: Folded) -> None:
+        """Train the prompts against a head fixed on the features from before."""
+        earlier = self.head.moments
+        self.head.moments = before.moments(without=UNSEEN)
+        sources = [task.sources[image] for image in self.seen]
+        self.epochs = self.trainer.run(task.plans, sources, task.reader, task.progress).epochs
+        self.head.moments = earlier
+
+    def _read(self, task: _Task, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
+        activity = "features" if prompted else "features without prompts"
+        rngs = (self.key.rng("views", image=image) for image in range(len(task.sources)))
+
+        def by_image(features: Iterator[Tensor]) -> Iterator[Tensor]:
+            for done, of_image in enumerate(chunks(features, views), 1):
+                task.progress(activity, done, len(task.sources))
+                yield torch.stack(of_image)
+
+        draws = zip(task.sources, rngs, strict=True)
+        with closing(task.reader.varied_views(draws, views)) as pixels:
+            features = self.classifier.features(task.plans[FEATURES], pixels, prompted=prompted)
+            return Folded(head, by_image(features), self.labels, self.folds)
+
+    def _findings(self, scored: Scored, verdict: Verdict | None = None) -> Findings:
+        def pairs(chosen: Tensor) -> list[tuple[int, int]]:
+            labels, answers = scored.labels[chosen].tolist(), scored.answers[chosen].tolist()
+            return list(zip(labels, answers, strict=True))
+
+        calibration = self.head.calibration
+        if len(self.head.counts) < 2 or not calibration.similarities.any():
+            return Findings(self.epochs, prompts=verdict)
+        # As close to another class as half of known images are to their own.
+        lookalike = ~scored.known & (scored.similarities >= calibration.quantile(0.5))
+        return Findings(self.epochs, pairs(scored.known), pairs(lookalike), verdict)

@@ -1,0 +1,73 @@
+"""Trying a head on images that it has not learned, with one pass over them and bounded memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from everlearn.errors import EverlearnError
+from everlearn.heads.calibration import Scored
+from everlearn.heads.moments import Moments
+from everlearn.heads.statistics import StatisticsHead
+from everlearn.streams import chunks
+
+FOLDS = range(4)
+OUTSIDE = -1
+LARGEST_SAMPLE = 1024
+CHUNK = 256
+
+
+def folds_of(labels: Sequence[int], rng: np.random.Generator) -> list[int]:
+    """Each image's fold, or OUTSIDE for those past the largest sample.
+
+    A class's fold is a run of neighbours, since photos taken in a burst lie next to each other
+    and would otherwise vouch for one another.
+    """
+    sample = sorted(rng.permutation(len(labels))[:LARGEST_SAMPLE].tolist())
+    sizes, placed = Counter(labels[image] for image in sample), Counter[int]()
+    folds = [OUTSIDE] * len(labels)
+    for image in sample:
+        label = labels[image]
+        folds[image] = placed[label] * len(FOLDS) // sizes[label]
+        placed[label] += 1
+    return folds
+
+
+class Folded:
+    """A task's features: those in folds are held until it ends, and the rest summed at once."""
+
+    def __init__(
+        self,
+        head: StatisticsHead,
+        features: Iterable[Tensor],
+        labels: Sequence[int],
+        folds: Sequence[int],
+    ) -> None:
+        """`features` has the views [V, F] of each image, the test view first."""
+        self.head, self._rest, sample = head, head.moments, []
+        for chunk in chunks(zip(features, labels, folds, strict=True), CHUNK):
+            views = torch.stack([each for each, _, _ in chunk])
+            if not views.isfinite().all():
+                raise EverlearnError(
+                    "Features are not finite. Nothing was changed. Check the backbone's weights."
+                )
+            classes, places = torch.tensor([row[1:] for row in chunk], device=views.device).T
+            if (outside := places == OUTSIDE).any():
+                self._rest = self._rest.added(views[outside], classes[outside])
+            sample.append((views[~outside], classes[~outside], places[~outside]))
+        self._features, self._labels, self._folds = map(torch.cat, zip(*sample, strict=True))
+
+    def moments(self, without: int = OUTSIDE) -> Moments:
+        """Of earlier tasks and this one, less one fold if named."""
+        kept = self._folds != without
+        return self._rest.added(self._features[kept], self._labels[kept])
+
+    def scored(self, folds: Iterable[int] = FOLDS) -> Scored:
+        """Each of these folds' images, by a head that learned all but that fold."""
+        parts = []
+        for fold in folds:
+            held, head = self._folds == fold, self.head.on(self.moments(without=fold))
+            parts.append(head.scored(self._features[held, 0], self._labels[held]))
+        return Scored.joined(parts)

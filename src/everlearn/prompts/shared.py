@@ -1,0 +1,62 @@
+"""One prefix a block for all images, trained in the first task alone.
+
+Features then mean the same for the model's life, so that class statistics never go stale.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from msgspec import Meta
+from torch import Tensor, nn
+
+from everlearn.backbone.vit import Architecture, Encoding, Prefixes
+from everlearn.keyed import Key
+from everlearn.prompts.base import Prompts
+
+
+@dataclass(frozen=True)
+class Shared:
+    name: ClassVar[str] = "shared"
+    length: Annotated[int, Meta(ge=2, le=256, multiple_of=2)] = 32
+    blocks: Annotated[int, Meta(ge=1)] = 5
+
+    def build(self, shape: Architecture) -> "SharedPrompts":
+        return SharedPrompts(min(self.blocks, shape.depth), self.length, shape.width)
+
+
+class SharedPrompts(Prompts):
+    """`prefixes` is [blocks, L, D], and has no blocks before the first task or once dropped."""
+
+    lead: Tensor
+    """Log-loss saved over plain features, summed over all images held out so far."""
+
+    def __init__(self, blocks: int, length: int, width: int) -> None:
+        super().__init__()
+        self.blocks, self.training_now = blocks, False
+        self.prefixes = nn.Parameter(torch.empty(0, length, width), requires_grad=False)
+        self.register_buffer("lead", torch.zeros(()))
+
+    def begin_task(self, key: Key) -> None:
+        self.training_now = key.task == 1
+        if self.training_now:
+            drawn = key.rng("prompts").uniform(-1, 1, (self.blocks, *self.prefixes.shape[1:]))
+            self._set(torch.from_numpy(drawn).to(self.prefixes))
+
+    def drop(self) -> None:
+        self.training_now = False
+        self._set(self.prefixes[:0].clone())
+
+    def trained(self) -> list[nn.Parameter]:
+        return [self.prefixes] if self.training_now else []
+
+    def forward(self, query: Encoding | None) -> Prefixes:
+        prefixes = dict(enumerate(self.prefixes))
+
+        def prefix(block: int, tokens: Tensor) -> Tensor | None:
+            return prefixes[block].expand(tokens.shape[0], -1, -1) if block in prefixes else None
+
+        return prefix
+
+    def _set(self, prefixes: Tensor) -> None:
+        self.prefixes = nn.Parameter(prefixes, requires_grad=False)

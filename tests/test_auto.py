@@ -1,0 +1,169 @@
+"""`auto` over a model's life."""
+
+import pytest
+import torch
+from conftest import same, tinted
+from torch.testing import assert_close
+
+from everlearn import EverlearnError, Learner
+from everlearn.bench.digits import write_digits
+from everlearn.heads.calibration import Calibration
+from everlearn.images.find import find_labelled
+
+HARD = 45
+"""A spread at which plain features make mistakes."""
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    """Fixes how much log-loss the prompts save in each coming task."""
+
+    def fix(*gains):
+        losses = iter([loss for gain in gains for loss in (gain, 0)])
+        monkeypatch.setattr(Calibration, "loss_of", lambda *_: next(losses))
+
+    return fix
+
+
+@pytest.mark.parametrize(
+    ("task", "verdict"),
+    [
+        (tinted([1], 1), "too few images"),
+        (tinted([1], 60), "too few images"),
+        (tinted([1, 2], 8, spread=HARD), "too few images"),
+        (tinted([1, 2], 24, spread=1), "not needed"),
+    ],
+)
+def test_no_prompts_are_trained_unless_they_can_be_seen_to_help(
+    backbone, task, verdict, tensors_of
+):
+    learner, plain = Learner(backbone), Learner(backbone, settings={"prompts": "none"})
+    assert (learner.learn(task).prompts, plain.learn(task).prompts) == (verdict, None)
+    assert learner.learn(tinted([3, 4], 30, spread=HARD)).prompts is None
+    plain.learn(tinted([3, 4], 30, spread=HARD))
+    ours = tensors_of(learner)
+    assert ours.pop("prompts.prefixes").numel() == ours.pop("prompts.lead") == 0
+    assert same(ours, tensors_of(plain))
+
+
+def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
+    backbone, judge, tensors_of, tmp_path
+):
+    settings, path = {"head.views": 1}, tmp_path / "model"
+    Learner(backbone, settings=settings).save(path)
+    plain = Learner(backbone, settings=settings | {"prompts": "none"})
+    tests, verdicts, prefixes = tinted(range(8), 2, seed=9)[0], [], []
+    judge(3, -2, -2)
+    for first in range(0, 8, 2):
+        task, learner = tinted([first, first + 1], 24, first, HARD + 30), Learner.load(path)
+        verdicts.append(learner.learn(task, epochs=1).prompts)
+        learner.save(path)
+        plain.learn(task)
+        prefixes.append(tensors_of(learner)["prompts.prefixes"])
+        assert (learner.predict(tests) == plain.predict(tests)) == (first >= 4)
+        if verdicts[-1] == "dropped":
+            learner.undo()
+            assert torch.equal(tensors_of(learner)["prompts.prefixes"], prefixes[0])
+    assert verdicts == ["kept", "kept", "dropped", None]
+    assert [len(each) for each in prefixes] == [5, 5, 0, 0]
+    assert torch.equal(prefixes[0], prefixes[1])
+
+
+def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_of):
+    def prefixes(replaced):
+        images, labels = tinted([1, 2], 24, spread=HARD + 30)
+        images[replaced] = 255 - images[replaced]
+        learner = Learner(backbone)
+        judge(1)
+        assert learner.learn(images, labels, epochs=1).held_out_images == 12
+        return tensors_of(learner)["prompts.prefixes"]
+
+    assert torch.equal(prefixes(18), prefixes(47))
+    assert not torch.equal(prefixes(18), prefixes(17))
+
+
+def test_real_prompts_win_where_images_are_strange_to_the_backbone(tmp_path):
+    tasks = [find_labelled(task) for task in write_digits(tmp_path)]
+    images, labels = ([each for task in tasks for each in task[half]] for half in (0, 1))
+    accuracy = {}
+    for method in ("auto", "slda"):
+        learner = Learner(method=method, size=28, settings={"tokens": "all"})
+        report = learner.learn(images, labels, epochs=6)
+        accuracy[report.prompts] = learner.evaluate(tmp_path / "test").accuracy
+    assert accuracy["kept"] > accuracy[None]
+
+
+def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
+    settings = {"prompts": "none", "head.views": 1}
+    stepwise, at_once = (Learner(backbone, settings=settings) for _ in range(2))
+    images, labels = tinted(range(12), 5)
+    at_once.learn(images, labels)
+    for start in range(0, 60, 5):  # the first image alone, then more under its known name
+        assert stepwise.learn(images[start : start + 1], labels[start : start + 1]).new_classes
+        assert not stepwise.learn(images[start + 1 : start + 5], [labels[start]] * 4).new_classes
+    for name in ("head.counts", "head.means", "head.scatter"):
+        assert_close(tensors_of(stepwise)[name], tensors_of(at_once)[name], atol=1e-5, rtol=1e-4)
+    assert stepwise.evaluate(tinted(range(12), 5, seed=1)).accuracy > 0.8
+
+
+@pytest.mark.parametrize("method", ["auto", "slda"])
+def test_one_image_is_a_model(backbone, method):
+    learner, (images, labels) = Learner(backbone, method=method), tinted([1, 2], 1)
+    assert learner.learn(images[:1], labels[:1]).held_out_accuracy is None
+    assert [(each.label, each.score) for each in learner.predict(images)] == [("1", 1)] * 2
+    learner.learn(images[1:], labels[1:])
+    assert [(each.label, each.unknown) for each in learner.predict(images)] == [
+        ("1", False),
+        ("2", False),
+    ]
+
+
+def test_the_file_grows_with_classes_and_not_with_images(backbone, tmp_path):
+    learner, path, sizes = Learner(backbone), tmp_path / "model", []
+    for classes, count in (([0], 4), ([1], 4), ([2], 200), (range(3, 23), 2), ([23], 2)):
+        learner.learn(tinted(classes, count))
+        learner.save(path)
+        sizes.append(path.stat().st_size)
+    a_mean, a_record = 64 * 4, 400
+    assert sizes[2] - sizes[1] < a_mean + a_record + 8000  # the undo copy's histogram, at most
+    assert sizes[4] - sizes[2] < 21 * a_mean + 3 * a_record + 8000
+
+
+def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 12))
+
+    def unknown(*task):
+        predictions = learner.predict(tinted(*task)[0])
+        return sum(each.unknown for each in predictions) / len(predictions)
+
+    assert unknown(range(3), 30, 1) < 0.1 < 0.6 < unknown(range(3, 12), 5)
+    before = unknown(range(3), 60, 2, 25)
+    report = learner.calibrate(tinted(range(4), 60, 3, 25), rate=0.1)
+    assert (report.images, report.unknown_after) == (180, pytest.approx(0.1, abs=0.015))
+    assert report.untaught_unknown > 0.5
+    assert before > 0.25 > 0.17 > unknown(range(3), 60, 2, 25) > 0.03
+    learner.undo()
+    assert unknown(range(3), 60, 2, 25) == before
+    with pytest.raises(EverlearnError, match="none of these classes"):
+        learner.calibrate(tinted([50], 2))
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_a_class_like_an_old_one_is_named_with_it(backbone, count, caplog):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 12))
+    assert learner.learn(tinted([3], count)).confusable == []
+    images, _ = tinted([1], count, seed=1, spread=10 if count > 1 else 0)
+    [confusion] = learner.learn(images, ["twin"] * count).confusable
+    assert (confusion.label, confusion.taken_for) == ("twin", "1")
+    assert "'twin' is hard to tell from '1'" in caplog.text
+
+
+def test_eval_names_the_commonest_mistakes_first(backbone):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 8, spread=1))
+    images, _ = tinted([0, 0, 1, 2], 1, spread=1)
+    result = learner.evaluate(images, ["1", "1", "1", "0"])
+    pairs = [(each.label, each.taken_for, each.images, each.share) for each in result.confused]
+    assert pairs == [("1", "0", 2, 2 / 3), ("0", "2", 1, 1)]
