@@ -139,7 +139,7 @@ def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
 
     assert unknown(range(3), 30, 1) < 0.1 < 0.6 < unknown(range(3, 12), 5)
     before = unknown(range(3), 60, 2, 25)
-    report = learner.calibrate(tinted(range(4), 60, 3, 25), rate=0.1)
+    report = learner.calibrate(tinted([0, 1, 2, 9], 60, 3, 25), rate=0.1)
     assert (report.images, report.unknown_after) == (180, pytest.approx(0.1, abs=0.015))
     assert report.untaught_unknown > 0.5
     assert before > 0.25 > 0.17 > unknown(range(3), 60, 2, 25) > 0.03
@@ -153,7 +153,7 @@ def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
 def test_a_class_like_an_old_one_is_named_with_it(backbone, count, caplog):
     learner = Learner(backbone)
     learner.learn(tinted(range(3), 12))
-    assert learner.learn(tinted([3], count)).confusable == []
+    assert learner.learn(tinted([9], count)).confusable == []
     images, _ = tinted([1], count, seed=1, spread=10 if count > 1 else 0)
     [confusion] = learner.learn(images, ["twin"] * count).confusable
     assert (confusion.label, confusion.taken_for) == ("twin", "1")

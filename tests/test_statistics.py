@@ -83,10 +83,10 @@ def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
 
     tests, truth = draw([200] * 12, seed=1, noise=2.5)
     answers, scores, unknown = head.answer(tests[:, 0])
-    accuracy = (answers == truth).float().mean()
+    accuracy = float((answers == truth).float().mean())
     assert 0.3 < accuracy < 0.9
-    assert scores.mean() == pytest.approx(accuracy, abs=0.05)
-    assert unknown.float().mean() == pytest.approx(0.05, abs=0.025)
+    assert float(scores.mean()) == pytest.approx(accuracy, abs=0.05)
+    assert float(unknown.float().mean()) == pytest.approx(0.05, abs=0.025)
 
 
 def test_a_large_task_holds_only_a_sample_and_loses_nothing(monkeypatch):

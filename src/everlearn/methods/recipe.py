@@ -71,9 +71,9 @@ DEFAULT_METHOD = "auto"
 METHODS = {
     "auto": Recipe(
         Shared(),
-        Uniform(),
+        Uniform(drop=0.6),
         Statistics(),
-        Training(epochs=12, epoch_images=256, rate=0.03),
+        Training(epochs=16, epoch_images=256, rate=0.03),
         Views(least_area=0.5),
     ),
     "cps": Recipe(Coda(), Critical(), MaskedLinear(), Training(prompt_share=0.4), Views()),
