@@ -74,6 +74,15 @@ def test_small_classes_get_their_share_of_the_answers():
     assert 0.42 < (answers % 2).float().mean() < 0.58
 
 
+def test_a_small_class_takes_nothing_from_a_tight_neighbour():
+    generator = torch.Generator().manual_seed(0)
+    means = torch.eye(3, WIDTH) * torch.tensor([[5], [5], [0.5]])
+    means[2] += means[1]
+    labels = torch.tensor([0] * 20 + [1] * 20 + [2])
+    features, tests = means[labels, None] + 0.01 * torch.randn(2, 41, 1, WIDTH, generator=generator)
+    assert torch.equal(fitted(features, labels).answer(tests[:, 0])[0], labels)
+
+
 @pytest.mark.parametrize("settings", [Statistics(), METHODS["slda"].head], ids=["auto", "slda"])
 def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
     features, labels = draw([60] * 12, noise=2.5)

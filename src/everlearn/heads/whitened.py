@@ -6,9 +6,8 @@ from torch import Tensor
 
 from everlearn.heads.moments import Moments
 
-# A mean of n images is the true one plus noise, which lowers every cosine to it by about
-# √(n / (n + NOISE)). Left so, large classes would take the images of small ones.
-NOISE = 1.25
+# Past this, small classes were seen to gain more than their share.
+MOST_NOISE = 1.25
 ABSENT = -1e9
 
 
@@ -29,7 +28,11 @@ class Whitened:
         self.centre = means.sum(dim=0) / ((counts > 0).sum() + 1)
         self.means = (means - self.centre) @ self.whitening
         self.lengths = torch.linalg.vector_norm(self.means, dim=-1).clamp(min=1e-12)
-        self.gains = (1 + NOISE / counts.clamp(min=1)).sqrt()
+        # A mean of n images is the true one plus noise, which lowers every cosine to it by about
+        # √(n / (n + noise)). Left so, large classes would take the images of small ones.
+        signal = counts @ (means - self.centre).square().sum(dim=-1) / counts.sum().clamp(min=1)
+        noise = (level * len(factor) / signal.clamp(min=1e-12)).clamp(max=MOST_NOISE)
+        self.gains = (1 + noise / counts.clamp(min=1)).sqrt()
 
     def similarities(self, features: Tensor) -> Tensor:
         """[B, F] -> the cosine to each class's mean [B, C]."""
