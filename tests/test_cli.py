@@ -182,7 +182,6 @@ def test_profile(run, backbone):
 def test_the_demo_leaves_what_its_suggestions_need(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "SIZE", 14)
-    monkeypatch.setattr(demo, "EPOCHS", 1)
     (tmp_path / "everlearn-demo").mkdir()
     code, out, _ = run("demo")
     lessons, suggestions = out.split("Now try:\n")

@@ -83,6 +83,13 @@ def test_a_small_class_takes_nothing_from_a_tight_neighbour():
     assert torch.equal(fitted(features, labels).answer(tests[:, 0])[0], labels)
 
 
+def test_classes_on_one_line_are_told_apart():
+    labels = torch.arange(6).repeat_interleave(30)
+    noise = 0.1 * torch.randn(2, 180, 1, WIDTH, generator=torch.Generator().manual_seed(0))
+    features, tests = noise + labels[:, None, None] * torch.eye(WIDTH)[0]
+    assert (fitted(features, labels).answer(tests[:, 0])[0] == labels).float().mean() > 0.95
+
+
 @pytest.mark.parametrize("settings", [Statistics(), METHODS["slda"].head], ids=["auto", "slda"])
 def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
     features, labels = draw([60] * 12, noise=2.5)

@@ -14,7 +14,6 @@ from everlearn.errors import EverlearnError
 
 # The digits are 8 pixels wide, so a larger size would only take longer.
 SIZE = 56
-EPOCHS = 10
 
 
 def demo(
@@ -37,7 +36,7 @@ def demo(
     tasks, model, test = write_digits(folder), folder / "digits.safetensors", folder / "test"
     for task in tasks:
         with show_progress() as progress:
-            report = learner.learn(task, epochs=EPOCHS, progress=progress)
+            report = learner.learn(task, progress=progress)
             result = learner.evaluate(test, progress=progress)
         learner.save(model)
         say(
@@ -51,6 +50,6 @@ def demo(
         ("predict", model, test / "seven"),
         ("eval", model, test),
         ("info", model),
-        ("learn", folder / "mine.safetensors", tasks[0], "--size", SIZE, "--epochs", EPOCHS),
+        ("learn", folder / "mine.safetensors", tasks[0], "--size", SIZE),
     ):
         say("  " + shlex.join(map(str, (sys.argv[0], *words))))

@@ -27,7 +27,7 @@ class Statistics:
     name: ClassVar[str] = "statistics"
     features: Literal["class", "joined"] = "joined"
     score: Literal["cosine", "linear"] = "cosine"
-    shrinkage: Annotated[float, Meta(ge=0.01, le=1)] = 0.2
+    shrinkage: Annotated[float, Meta(ge=0.01, le=1)] = 0.1
     views: Annotated[int, Meta(ge=1, le=8)] = 2
 
     def check_task(self, classes: Sequence[str]) -> None:

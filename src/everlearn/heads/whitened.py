@@ -1,7 +1,6 @@
 """Comparing features with class means, once the spread within classes is made round."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from everlearn.heads.moments import Moments
@@ -32,13 +31,24 @@ class Whitened:
         # √(n / (n + noise)). Left so, large classes would take the images of small ones.
         signal = counts @ (means - self.centre).square().sum(dim=-1) / counts.sum().clamp(min=1)
         noise = (level * len(factor) / signal.clamp(min=1e-12)).clamp(max=MOST_NOISE)
-        self.gains = (1 + noise / counts.clamp(min=1)).sqrt()
+        gains = (1 + noise / counts.clamp(min=1)).sqrt()
+        # Nor do a few images say much of a mean's length, so it is drawn towards the usual one.
+        lengths = self.lengths / gains
+        self.lift = (counts @ lengths.square() / counts.sum().clamp(min=1)).sqrt().clamp(min=1e-12)
+        lengths = lengths.lerp(self.lift, 1 / counts.clamp(min=1))
+        lifted = lengths.hypot(self.lift)
+        self.scales, self.offsets = gains * lengths / self.lengths / lifted, self.lift**2 / lifted
 
     def similarities(self, features: Tensor) -> Tensor:
-        """[B, F] -> the cosine to each class's mean [B, C]."""
-        directions = F.normalize((features - self.centre) @ self.whitening, dim=-1)
-        cosines = directions @ self.means.T / self.lengths
-        return (cosines * self.gains).masked_fill(self.absent, ABSENT)
+        """[B, F] -> the cosine to each class's mean [B, C].
+
+        Both get one more coordinate, `lift`. Without it, classes that lie on one line from the
+        centre, such as counts of fingers, would look alike.
+        """
+        whitened = (features - self.centre) @ self.whitening
+        lengths = torch.linalg.vector_norm(whitened, dim=-1, keepdim=True).hypot(self.lift)
+        cosines = (whitened @ self.means.T * self.scales + self.offsets) / lengths
+        return cosines.masked_fill(self.absent, ABSENT)
 
     def discriminants(self, features: Tensor) -> Tensor:
         """[B, F] -> linear discriminants with equal priors [B, C]."""

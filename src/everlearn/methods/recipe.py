@@ -81,7 +81,7 @@ METHODS = {
     "slda": Recipe(
         NoPrompts(),
         AllPatches(),
-        Statistics(features="class", score="linear", shrinkage=0.1, views=1),
+        Statistics(features="class", score="linear", views=1),
         Training(),
         Views(),
     ),
