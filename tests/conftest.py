@@ -1,4 +1,9 @@
+import copy
 import json
+import os
+import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +13,16 @@ from PIL import Image
 from safetensors.torch import load, load_file, save_file
 
 from everlearn import Learner
+from everlearn.backbone.config import HALVES
 from everlearn.backbone.load import load_backbone
+from everlearn.engine.engine import Engine
+from everlearn.keyed import Key
+from everlearn.methods.catalogue import recipe_of
+from everlearn.methods.settings import configured
+from everlearn.methods.teachers import untaught
+from everlearn.task import Task
 
+COMMAND = shutil.which("everlearn", path=sysconfig.get_path("scripts"))
 COLOURS = {
     "red": (220, 30, 30),
     "green": (30, 200, 30),
@@ -40,6 +53,24 @@ def tinted(classes, count, seed=0, spread=10):
             images.append(np.clip(pixels, 0, 255).astype(np.uint8))
             labels.append(str(name))
     return images, labels
+
+
+def everlearn(*words, check=True, **environment):
+    done = subprocess.run(
+        [COMMAND, *map(str, words)], capture_output=True, text=True, env=os.environ | environment
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def task_of(number, classes=(0, 1), known=0):
+    return Task(Key(0, number), list(classes), known)
+
+
+def classifier_of(method, vit, settings=None, device="cpu"):
+    """A recipe, and its classifier before any task."""
+    recipe = configured(recipe_of(method), settings or {})
+    return recipe, untaught(recipe, copy.deepcopy(vit), HALVES, Engine(device))
 
 
 def same(first, second):

@@ -130,7 +130,7 @@ def test_a_prefix_joins_keys_and_values_alike_in_the_last_block(vit):
     tokens, prefix = torch.randn(2, 23, 32, generator=generator).split([17, 6], dim=1)
     whole = type(vit.blocks[0])(vit.shape)
     whole.load_state_dict(vit.last_block.state_dict())
-    assert_close(vit.last_block(tokens, prefix)[0], whole(tokens, prefix)[:, 0])
+    assert_close(vit.last_block(tokens, prefix, None)[0], whole(tokens, prefix, None)[:, 0])
 
 
 def test_the_hash_follows_the_weights_and_not_the_file(weights, backbone, tmp_path):
@@ -222,7 +222,7 @@ def hub(backbone, tmp_path, monkeypatch):
 
 def test_the_hub_is_asked_only_until_the_weights_are_on_disk(hub):
     first = load_backbone("someone/vit")
-    assert hub == ["config.json", "preprocessor_config.json", "model.safetensors"]
+    assert hub == ["config.json", "model.safetensors"]
     hub.clear()
     second = load_backbone("someone/vit")
     assert hub == []

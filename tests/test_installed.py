@@ -1,33 +1,22 @@
 """The installed command in processes of its own, with the real default backbone."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 
 import numpy as np
 import pytest
+from conftest import COMMAND, everlearn
 from PIL import Image
 
 from everlearn.bench.digits import write_digits
 from everlearn.meters.units import MIB, parse_bytes
 
-COMMAND = shutil.which("everlearn", path=sysconfig.get_path("scripts"))
 WATCH_PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
-
-
-def everlearn(*words, check=True, **environment):
-    done = subprocess.run(
-        [COMMAND, *map(str, words)], capture_output=True, text=True, env=os.environ | environment
-    )
-    assert not check or done.returncode == 0, done.stderr
-    return done
 
 
 def imports_of(*words):

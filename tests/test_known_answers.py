@@ -1,31 +1,49 @@
 """Against the numbers that the authors' programs give."""
 
 import pytest
-import torch
+from conftest import classifier_of, task_of
 from torch.testing import assert_close
 
 from everlearn.engine.recompute import recomputing
-from everlearn.methods.network import Network
-from everlearn.methods.recipe import METHODS
-from everlearn.tokens.sampling import keep_patches
+from everlearn.losses.base import Examples
+from everlearn.tokens.merging import BlockMerge
+from everlearn.tokens.sampling import AllPatches
 
-POOL = ("keys", "attention", "prompts")
+TASK = task_of(2, [3, 4, 5], known=3)
 
 
 def close(ours, theirs):
     assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
 
 
-@pytest.fixture
-def network(known, vit):
+def pool(known, name, tensors):
+    halves = {each: known[f"{name}.{each}"].flatten(2).chunk(2, dim=1) for each in tensors}
+    return {
+        f"{half}.{each}": halves[each][place]
+        for place, half in enumerate(["earlier", "current"])
+        for each in tensors
+    }
+
+
+def filled(known, vit, method, prompts, settings=None):
+    recipe, classifier = classifier_of(method, vit, settings)
     arrays = {name: known[name].numpy() for name in ("head.weight", "head.bias")}
-    for name in POOL:
-        earlier, current = known[f"coda.{name}"].flatten(2).chunk(2, dim=1)
-        arrays[f"prompts.earlier.{name}"] = earlier.numpy()
-        arrays[f"prompts.current.{name}"] = current.numpy()
-    network = Network(METHODS["cps"], vit.shape)
-    network.restore(arrays, classes=6)
-    return network
+    arrays |= {f"prompts.{name}": tensor.numpy() for name, tensor in prompts.items()}
+    classifier.network.restore(arrays, classes=6)
+    classifier.network.train_only(("prompts", "head"))
+    return classifier.network, recipe.loss.build(classifier, TASK)
+
+
+def examples(known, sampler):
+    return Examples(known["images"], known["labels"], 4, sampler, TASK.key, 0, range(4))
+
+
+def assert_gradients(known, name, network):
+    for each, weight in network.prompts.current.named_parameters():
+        frozen, theirs = known[f"{name}.grad_{each}"].flatten(2).chunk(2, dim=1)
+        assert (weight.grad - theirs).norm() / theirs.norm() < 1e-5
+        assert not frozen.any()
+        assert getattr(network.prompts.earlier, each).grad is None
 
 
 def test_query_and_patch_scores(known, vit):
@@ -34,26 +52,54 @@ def test_query_and_patch_scores(known, vit):
     close(query.patch_scores, known["cps.scores"])
 
 
-def test_coda_features(known, vit, network):
+@pytest.mark.parametrize("run", [lambda vit: vit, recomputing], ids=["plain", "recomputed"])
+def test_coda_and_cps(known, vit, run):
+    class Given(AllPatches):
+        def kept(self, query, noise):
+            return known["cps.kept"]
+
+    network, loss = filled(known, vit, "cps", pool(known, "coda", ["keys", "attention", "prompts"]))
     close(network.features(vit, known["images"]), known["coda.features"])
+    sparse = examples(known, Given())
+    close(loss.run(vit, loss.input(vit, sparse)).features, known["cps.features"])
+    close(ours := loss(run(vit), sparse), known["cps.loss"])
+    ours.backward()
+    assert_gradients(known, "cps", network)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_cps_features_loss_and_gradients(known, vit, network, recompute):
-    network.train_only(("prompts", "head"))
-    features = network.features(
-        recomputing(vit) if recompute else vit,
-        known["images"],
-        lambda tokens, query, noise: keep_patches(tokens, 1, known["cps.kept"]),
-    )
-    loss = network.head.loss(features, known["labels"], torch.tensor([3, 4, 5]))
-    loss.backward()
+@pytest.mark.parametrize("run", [lambda vit: vit, recomputing], ids=["plain", "recomputed"])
+def test_os_prompt(known, vit, run):
+    network, loss = filled(known, vit, "os-prompt", pool(known, "os", ["keys", "prompts"]))
+    close(network.features(vit, known["images"]), known["os.features"])
+    close(ours := loss(run(vit), examples(known, AllPatches())), known["os.loss"])
+    ours.backward()
+    assert_gradients(known, "os", network)
 
-    close(features, known["cps.features"])
-    close(loss, known["cps.loss"])
-    for name in POOL:
-        frozen, theirs = known[f"cps.grad_{name}"].flatten(2).chunk(2, dim=1)
-        ours = getattr(network.prompts.current, name).grad
-        assert (ours - theirs).norm() / theirs.norm() < 1e-5
-        assert not frozen.any()
-        assert getattr(network.prompts.earlier, name).grad is None
+
+def test_the_released_form_of_the_qr_loss(known, vit):
+    settings = {"loss.form": "program", "loss.weight": 1}
+    _, loss = filled(known, vit, "os-prompt++", pool(known, "os", ["keys", "prompts"]), settings)
+    close(loss(vit, examples(known, AllPatches())), known["os.loss"] + known["os.feature_mse"])
+
+
+def test_dual_prompt(known, vit):
+    prompts = {name: known[f"dual.{name}"] for name in ("shared", "keys", "prompts")}
+    lengths = {"prompts.shared_length": 6, "prompts.length": 20}
+    network, _ = filled(known, vit, "dual-prompt", prompts, lengths)
+    close(network.features(vit, known["images"]), known["dual.features"])
+
+
+@pytest.mark.parametrize(
+    ("method", "blocks", "answer"), [("l2p", 1, "features"), ("deep-l2p", 5, "features_deep")]
+)
+def test_l2p(known, vit, method, blocks, answer):
+    prompts = {name: known[f"l2p.{name}"][:blocks] for name in ("keys", "prompts")}
+    network, _ = filled(known, vit, method, prompts, {"prompts.size": 10, "prompts.length": 4})
+    close(network.features(vit, known["images"]), known[f"l2p.{answer}"])
+
+
+def test_one_merge(known):
+    merge = BlockMerge(5, known["tome.sizes"].flatten(1))
+    merge.match(known["tome.keys"][:, None])
+    close(merge(known["tome.tokens"]), known["tome.merged_tokens"])
+    close(merge.following().sizes, known["tome.merged_sizes"].flatten(1))

@@ -7,12 +7,12 @@ from everlearn import EverlearnError, SettingError
 from everlearn.backbone.load import random_vit
 from everlearn.bench.profile import profile
 from everlearn.engine import engine as engine_module
-from everlearn.engine.engine import Engine, Workload, computing
-from everlearn.engine.plans import Processor
+from everlearn.engine.engine import Engine, computing
+from everlearn.engine.plans import Processor, Workload
 from everlearn.meters.memory import container_room
 from everlearn.meters.tensors import live_peak_bytes, saved_bytes
 from everlearn.meters.units import MIB, parse_bytes
-from everlearn.methods.recipe import METHODS
+from everlearn.methods.catalogue import recipe_of
 
 USED = 400 * MIB
 
@@ -83,7 +83,7 @@ def test_a_cap_that_was_met_is_not_refused_once_the_libraries_are_warm(
 def test_the_peak_of_loading_counts_against_the_cap(two_cores, tiny, monkeypatch):
     engine = two_cores("800MiB")
     monkeypatch.setattr(engine_module, "peak_bytes", lambda device: 900 * MIB)
-    engine.prepare(tiny)
+    engine.loaded()
     assert 900 * MIB < parse_bytes(suggested_cap(lambda: plan_of(engine, tiny))) < 910 * MIB
 
 
@@ -103,7 +103,7 @@ def test_decoding_counts_against_the_cap(two_cores, tiny):
 def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, tiny):
     def working_memory(cap):
         return (
-            profile(METHODS["cps"], tiny, two_cores(cap), repeats=1).steps[0].working_memory_bytes
+            profile(recipe_of("cps"), tiny, two_cores(cap), repeats=1).steps[0].working_memory_bytes
         )
 
     assert 30 * MIB < working_memory(None) <= 50 * MIB

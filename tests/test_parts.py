@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import task_of
 from torch.testing import assert_close
 
 from everlearn.heads.linear import MaskedLinear
-from everlearn.keyed import Key
 from everlearn.prompts.coda import Coda, new_rows
-from everlearn.tokens.sampling import Critical, TopK, Uniform, floor_share
+from everlearn.tokens.sampling import Critical, TopK, Uniform, floor_share, keep_patches
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_new_rows_are_orthonormal_and_orthogonal_to_trained_rows(rng):
 def test_the_pool_grows_past_its_width_with_unit_rows(vit, rng):
     pool = Coda().build(vit.shape)
     for _ in range(5):
-        pool.begin_task(Key(0, _))
+        pool.begin_task(task_of(_))
     keys = torch.cat([pool.earlier.keys, pool.current.keys], dim=1)
     assert keys.shape == (5, 50, 32)
     assert_close(keys.norm(dim=-1), torch.ones(5, 50))
@@ -39,8 +39,8 @@ def test_the_pool_grows_past_its_width_with_unit_rows(vit, rng):
 
 def test_the_orthogonality_penalty(vit, rng):
     pool = Coda(components=2, orthogonality=0.1).build(vit.shape)
-    pool.begin_task(Key(0, 1))
-    pool.begin_task(Key(0, 2))
+    pool.begin_task(task_of(1))
+    pool.begin_task(task_of(2))
     assert pool.penalty() < 1e-10
     pool.current.keys[0, 0] = pool.earlier.keys[0, 1]
     # Two of the 16 entries of one block's matrix are off by 1, and there are five blocks.
@@ -52,7 +52,8 @@ def kept_by(sampler, scores, rng, special=1):
     images, patches = scores.shape
     tokens = torch.arange(-special, patches).expand(images, -1)[..., None]
     noise = torch.tensor(rng.gumbel(size=scores.shape))
-    kept = sampler(tokens, SimpleNamespace(patch_scores=scores), noise)[..., 0]
+    chosen = sampler.kept(SimpleNamespace(patch_scores=scores), noise)
+    kept = keep_patches(tokens, special, chosen)[..., 0]
     assert (kept[:, :special] == torch.arange(-special, 0)).all()
     return kept[:, special:]
 
@@ -87,9 +88,9 @@ def test_top_k_and_a_tiny_temperature_keep_the_best_patches(sampler, rng):
 
 def test_the_head_starts_uniform_and_keeps_its_rows(vit, rng):
     head = MaskedLinear().build(vit.shape)
-    head.begin_task(100, rng)
+    head.begin_task(task_of(1, range(100)))
     first = head.weight.clone()
-    head.begin_task(3, rng)
+    head.begin_task(task_of(2, range(99, 103), known=100))
     assert head.weight.shape == (103, 32)
     assert torch.equal(head.weight[:100], first)
     assert first.abs().max().item() == pytest.approx(32**-0.5, rel=0.01)
@@ -98,7 +99,7 @@ def test_the_head_starts_uniform_and_keeps_its_rows(vit, rng):
 
 def test_the_loss_sees_only_the_tasks_classes(vit, rng):
     head = MaskedLinear().build(vit.shape)
-    head.begin_task(5, rng)
+    head.begin_task(task_of(1, range(5)))
     features = torch.tensor(rng.normal(size=(2, 32)), dtype=torch.float32)
     loss = head.loss(features, torch.tensor([4, 1]), torch.tensor([1, 4]))
     assert_close(loss, F.cross_entropy(head(features)[:, [1, 4]], torch.tensor([1, 0])))

@@ -1,14 +1,14 @@
 import pytest
 
-from everlearn import SettingError
-from everlearn.methods.recipe import METHODS
+from everlearn import Learner, SettingError
+from everlearn.methods.catalogue import METHODS, recipe_of
 from everlearn.methods.settings import configured, settings_of
 from everlearn.tokens.sampling import TopK
 
 
 def test_text_becomes_values_and_the_kind_is_chosen_first():
     changes = {"tokens.drop": ".5", "tokens": "top-k", "training.batch": "32"}
-    recipe = configured(METHODS["coda"], changes)
+    recipe = configured(recipe_of("coda"), changes)
     assert recipe.tokens == TopK(drop=0.5)
     assert recipe.training.batch == 32
     assert isinstance(recipe.training.batch, int)
@@ -16,8 +16,8 @@ def test_text_becomes_values_and_the_kind_is_chosen_first():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_settings_describe_a_recipe_whole(method):
-    for other in METHODS.values():
-        assert configured(other, settings_of(METHODS[method])) == METHODS[method]
+    for other in map(recipe_of, METHODS):
+        assert configured(other, settings_of(recipe_of(method))) == recipe_of(method)
 
 
 @pytest.mark.parametrize(
@@ -31,9 +31,36 @@ def test_settings_describe_a_recipe_whole(method):
         ({"training.clip": "inf"}, "finite"),
         ({"training.batch": "1.5"}, "int"),
         ({"prompts.length": 7}, "multiple of 2"),
+        ({"prompts.attention": "perhaps"}, "true, false"),
+        ({"prompts.query": "frozen"}, "backbone, own"),
         ({"images.test": "left"}, "centre, whole"),
     ],
 )
 def test_a_wrong_setting_is_refused_with_what_would_do(settings, advice):
     with pytest.raises(SettingError, match=advice):
-        configured(METHODS["cps"], settings)
+        configured(recipe_of("cps"), settings)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "reason"),
+    [
+        ("os-prompt", {"tokens": "critical"}, "query pass"),
+        ("os-dual", {"tokens": "top-k"}, "query pass"),
+        ("c-prompt", {"prompts.query": "own"}, "same class token"),
+        ("c-prompt", {"tokens": "merged"}, "ordinary tokens"),
+        ("c-prompt", {"head": "statistics"}, "loss=cross-entropy"),
+        ("c-prompt", {"prompts.second_block": 13}, "at most 12"),
+        ("ft", {"head": "statistics"}, "out of date"),
+        ("er", {"head": "masked-linear"}, "head=linear"),
+        ("slda", {"loss": "distillation"}, "trained head"),
+        ("coda", {"loss": "qr"}, "prompts.query=own"),
+        ("os-prompt++", {"loss.reference": "own"}, "own reference"),
+        ("os-prompt++", {"loss.reference_blocks": 13}, "at most 12"),
+        ("os-prompt++", {"loss.form": "program", "loss.cosine": "false"}, "loss.form=paper"),
+        ("l2p", {"prompts.size": 4}, "at most the size"),
+        ("dual-prompt", {"prompts.shared_blocks": 5}, "less than 5"),
+    ],
+)
+def test_parts_that_do_not_go_together_are_refused_at_once(backbone, method, settings, reason):
+    with pytest.raises(SettingError, match=reason):
+        Learner(backbone, method=method, settings=settings)

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from conftest import task_of
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.testing import assert_close
 
 from everlearn.heads.calibration import FACTORS, Calibration, Scored
 from everlearn.heads.statistics import Statistics, StatisticsHead
 from everlearn.methods import folds
-from everlearn.methods.recipe import METHODS
+from everlearn.methods.catalogue import recipe_of
 
 WIDTH = 24
 
@@ -26,7 +27,7 @@ def draw(counts, seed=0, views=1, noise=1.0):
 
 def empty(classes, settings=None):
     head = StatisticsHead(settings or Statistics(), WIDTH)
-    head.begin_task(classes, None)
+    head.begin_task(task_of(1, range(classes)))
     return head
 
 
@@ -62,7 +63,7 @@ def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
 
     oracle = LinearDiscriminantAnalysis("lsqr", covariance_estimator=Shrunk())
     oracle.fit(features[:, 0].double().numpy(), labels)
-    ours = fitted(features, labels, METHODS["slda"].head).whitened.discriminants(tests[:, 0])
+    ours = fitted(features, labels, recipe_of("slda").head).whitened.discriminants(tests[:, 0])
     theirs = torch.tensor(oracle.decision_function(tests[:, 0].double().numpy()))
     assert_close(ours.log_softmax(-1).double(), theirs.log_softmax(-1), atol=1e-3, rtol=1e-4)
 
@@ -90,7 +91,7 @@ def test_classes_on_one_line_are_told_apart():
     assert (fitted(features, labels).answer(tests[:, 0])[0] == labels).float().mean() > 0.95
 
 
-@pytest.mark.parametrize("settings", [Statistics(), METHODS["slda"].head], ids=["auto", "slda"])
+@pytest.mark.parametrize("settings", [Statistics(), recipe_of("slda").head], ids=["auto", "slda"])
 def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
     features, labels = draw([60] * 12, noise=2.5)
     head, places = empty(12, settings), folds.folds_of(labels.tolist(), np.random.default_rng(0))

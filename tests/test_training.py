@@ -1,6 +1,5 @@
 """The training loop, and that the way a batch is run never changes its result."""
 
-import copy
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,75 +7,77 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from conftest import classifier_of, task_of
 from torch.testing import assert_close
 
-from everlearn.backbone.config import HALVES
 from everlearn.engine import onednn
-from everlearn.engine.adam import Adam
-from everlearn.engine.engine import Engine
 from everlearn.engine.lanes import in_lanes
+from everlearn.engine.optimisers import Adam, Optimiser, Sgd
 from everlearn.engine.plans import Plan
 from everlearn.keyed import Key
-from everlearn.methods.classifier import Classifier
-from everlearn.methods.recipe import METHODS, Training
-from everlearn.methods.settings import configured
+from everlearn.methods.catalogue import METHODS, recipe_of
+from everlearn.methods.recipe import Training
 from everlearn.methods.training import Batch, Trainer, batches_of
 
 VIEWS = np.random.default_rng(0).integers(256, size=(7, 32, 32, 3), dtype=np.uint8)
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+TRAINED = [(name, {}) for name in METHODS if name not in ("auto", "ncm", "slda", "ranpac")] + [
+    ("cps", {"prompts.blocks": 12}),
+    ("os-prompt++", {"tokens": "merged", "loss.weight": 1, "prompts.blocks": 12}),
+    ("ranpac", {"prompts": "shared", "head.width": 8}),
+]
 
 
-def gradients(recipe, vit, stage, plan, device="cpu"):
-    vit = copy.deepcopy(vit)  # the engine moves it
-    classifier = Classifier.untaught(recipe, vit, HALVES, Engine(device))
-    classifier = classifier.grown(2, Key(0, 1)).grown(2, Key(0, 2))
-    trainer = Trainer(recipe, classifier, [2, 3, 2, 3, 2, 3, 3], Key(0, 2))
+def second_task(vit, method, settings=None, device="cpu"):
+    recipe, classifier = classifier_of(method, vit, settings, device)
+    task = task_of(1 if method == "ranpac" else 2, [2, 3, 2, 3, 2, 3, 3], known=2)
+    return Trainer(recipe, classifier.grown(task_of(1)).grown(task), task)
+
+
+def gradients(trainer, stage, plan):
+    trainer.network.zero_grad()
     trainer.accumulate(stage, plan, Batch(0, range(7)), iter(VIEWS))
-    assert all(weight.grad is None for weight in vit.parameters())
-    weights = classifier.network.named_parameters()
+    if trainer.network.backbone is None:
+        assert all(weight.grad is None for weight in trainer.vit.parameters())
+    weights = trainer.network.named_parameters()
     return {name: weight.grad.cpu() for name, weight in weights if weight.grad is not None}
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "plan", [Plan(1), Plan(3, lanes=2), Plan(2, recompute=True), Plan(1, lanes=3, recompute=True)]
-)
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"tokens": "all"}, {"tokens": "uniform"}, {"prompts.blocks": 12}],
-    ids=str,
-)
-def test_every_plan_gives_the_whole_batchs_gradient(vit, settings, plan, device):
-    recipe = configured(METHODS["cps"], settings)
-    for stage in recipe.stages():
-        whole = gradients(recipe, vit, stage, Plan(7))
-        split = gradients(recipe, vit, stage, plan, device)
-        assert split.keys() == whole.keys()
-        for name, gradient in whole.items():
-            assert (split[name] - gradient).norm() < 1e-4 * gradient.norm()
+@pytest.mark.parametrize(("method", "settings"), TRAINED, ids=str)
+def test_every_plan_gives_the_whole_batchs_gradient(vit, method, settings, device):
+    on_cpu, trainer = (second_task(vit, method, settings, each) for each in ("cpu", device))
+    assert trainer.stages
+    for stage in trainer.stages:
+        whole = gradients(on_cpu, stage, Plan(7))
+        # A key's bias shifts all logits alike, so its gradient is rounding alone.
+        assert all(each.any() for name, each in whole.items() if "key.bias" not in name)
+        for plan in (Plan(3, lanes=2), Plan(2, lanes=3, recompute=True)):
+            split = gradients(trainer, stage, plan)
+            assert split.keys() == whole.keys()
+            for name, gradient in whole.items():
+                assert (split[name] - gradient).norm() < 1e-4 * gradient.norm() + 1e-8, name
 
 
 def test_the_penalty_counts_once_a_batch_and_only_while_prompts_train(vit):
     # More rows than dimensions, so that the penalty is not zero from the start.
-    plain = configured(METHODS["cps"], {"prompts.components": 20})
-    penalised = configured(plain, {"prompts.orthogonality": 100})
-    first, second = plain.stages()
-    network = Classifier.untaught(penalised, vit, HALVES, Engine("cpu")).grown(2, Key(0, 1))
-    network = network.grown(2, Key(0, 2)).network
+    plain, penalised = (
+        second_task(vit, "cps", {"prompts.components": 20, "prompts.orthogonality": weight})
+        for weight in (0, 100)
+    )
+    (first, second), network = plain.stages, penalised.network
     [expected, *_] = torch.autograd.grad(
         inputs=network.train_only(("prompts",)), outputs=network.prompts.penalty()
     )
-    without, with_it = (
-        gradients(each, vit, first, Plan(2, lanes=2)) for each in (plain, penalised)
-    )
+    without, with_it = (gradients(each, first, Plan(2, lanes=2)) for each in (plain, penalised))
     assert expected.norm() > 0.1
     assert_close(with_it["prompts.current.keys"] - without["prompts.current.keys"], expected)
-    assert gradients(penalised, vit, second, Plan(7)).keys() == {"head.weight", "head.bias"}
+    assert gradients(penalised, second, Plan(7)).keys() == {"head.weight", "head.bias"}
 
 
 def test_each_stage_trains_only_its_own_weights(vit):
-    recipe = METHODS["cps"]
-    first, second = (gradients(recipe, vit, stage, Plan(7)) for stage in recipe.stages())
+    trainer = second_task(vit, "cps")
+    first, second = (gradients(trainer, stage, Plan(7)) for stage in trainer.stages)
     current = {f"prompts.current.{name}" for name in ("keys", "attention", "prompts")}
     assert second.keys() == {"head.weight", "head.bias"}
     assert first.keys() == second.keys() | current
@@ -108,7 +109,7 @@ def test_lanes_keep_order_and_leave_torchs_thread_count_alone():
 
 def test_stages():
     def stages(method):
-        return [(stage.epochs, stage.tokens.name) for stage in METHODS[method].stages()]
+        return [(stage.epochs, stage.tokens.name) for stage in recipe_of(method).stages()]
 
     assert stages("cps") == [(range(8), "critical"), (range(8, 20), "all")]
     assert stages("coda") == [(range(20), "all")]
@@ -119,6 +120,15 @@ def test_the_schedule():
     rates = [training.rate_in(epoch) for epoch in (0, 5, 10)]
     assert rates == pytest.approx([1e-3, 1e-3 * math.cos(99 * math.pi / 400), 1.5707e-5], rel=1e-4)
     assert replace(training, epochs=1).rate_in(0) == 1e-3
+    delayed, half = (replace(training, schedule=each) for each in ("delayed", "half-cosine"))
+    assert [delayed.rate_in(epoch) for epoch in (0, 1, 6)] == [1e-3, 1e-3, rates[1]]
+    assert replace(half, epochs=6).rate_in(4) == pytest.approx(0.25e-3)
+
+
+def test_a_batch_is_joined_by_as_many_stored_images():
+    first, second = batches_of(20, Training(), 0, Key(0, 1), stored=30)
+    assert [image >= 20 for image in second.images] == [False] * 4 + [True] * 4
+    assert len({*first.images, *second.images}) == 40
 
 
 def test_a_partial_batch_is_dropped_only_if_asked_and_there_is_a_full_one():
@@ -140,11 +150,18 @@ def test_draws_differ_by_seed_task_purpose_epoch_and_image():
     assert len({draw(), *others}) == 6
 
 
-def test_adam_matches_torchs_with_clipping_and_a_weight_that_rests():
+@pytest.mark.parametrize(
+    ("rule", "kind", "options"),
+    [
+        (Adam(), torch.optim.Adam, {}),
+        (Sgd(decay=0.1), torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+    ],
+)
+def test_optimisers_match_torchs_with_clipping_and_a_weight_that_rests(rule, kind, options):
     generator = torch.Generator().manual_seed(0)
     ours = [torch.randn(4, 3, generator=generator) for _ in range(2)]
     theirs = [weight.clone() for weight in ours]
-    adam, reference = Adam(ours, clip=1.0), torch.optim.Adam(theirs)
+    optimiser, reference = Optimiser(rule, clip=1.0), kind(theirs, **options)
     for step in range(12):
         for index in range(2 if step % 3 else 1):
             ours[index].grad = torch.randn(4, 3, generator=generator) * (0.05 if step % 2 else 5)
@@ -153,5 +170,5 @@ def test_adam_matches_torchs_with_clipping_and_a_weight_that_rests():
         torch.nn.utils.clip_grad_norm_(theirs, 1.0)
         reference.step()
         reference.zero_grad()
-        adam.step(rate)
+        optimiser.step(ours, rate)
     assert_close(ours, theirs)

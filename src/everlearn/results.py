@@ -59,6 +59,8 @@ class TaskReport:
     """This task's classes that are hard to tell from another."""
     prompts: Verdict | None
     """None if this task had nothing to decide."""
+    tokens_merged: float | None
+    """The share of tokens that merging really removes, over all blocks."""
 
 
 @dataclass(frozen=True)

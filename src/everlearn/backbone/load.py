@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -80,6 +80,18 @@ def reload_backbone(backbone: str, sha256: str, config: Config, size: int) -> Ba
             )
         vit = _assemble(checkpoint, config, size)
     return Backbone(name, sha256, vit, config.antialias, config.normalisation)
+
+
+def stored_backbone(
+    name: str, sha256: str, config: Config, size: int, shapes: Mapping[str, tuple[int, ...]]
+) -> Backbone:
+    """An unfilled ViT for a model file that holds its own weights, with these shapes."""
+    assert config.normalisation is not None
+    width, inputs = shapes["embed.projection.weight"]
+    (hidden,), (special, _) = shapes["last_block.expand.bias"], shapes["embed.special"]
+    patch, depth = math.isqrt(inputs // 3), config.depth
+    shape = Architecture(size, patch, width, depth, config.heads, hidden, special, config.eps)
+    return Backbone(name, sha256, ViT.unfilled(shape), config.antialias, config.normalisation)
 
 
 def random_vit(backbone: str, size: int | None = None) -> ViT:

@@ -1,6 +1,7 @@
 """From a backbone's name to its weights file, downloading only what is not on disk."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from everlearn.backbone.config import CONFIG, PREPROCESSOR, Unsupported, read_config
@@ -19,25 +20,30 @@ WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 log = logging.getLogger(__name__)
 
 
-def locate(backbone: str) -> tuple[str, Path]:
-    """A name that finds the backbone from any working directory, and its weights file."""
+def locate(
+    backbone: str, vet: Callable[[Path], object] = read_config, flag: str = "--backbone"
+) -> tuple[str, Path]:
+    """A name that finds the backbone from any working directory, and its weights file.
+
+    `vet` is given the folder with the configuration, and may refuse it before the long download.
+    """
     path = Path(backbone).expanduser().absolute()
     if backbone and path.exists():
         return str(path), _weights_in(path) if path.is_dir() else path
     if backbone.startswith((".", "/", "~")) or backbone.endswith(WEIGHTS_SUFFIXES):
         raise EverlearnError(
-            f"There is no backbone at {backbone}. Give --backbone the place where it is now."
+            f"There is no backbone at {backbone}. Give {flag} the place where it is now."
         )
     repository = PAPER_BACKBONES.get(backbone, backbone)
     try:
-        return backbone, _cached(repository) or _download(repository)
+        return backbone, _cached(repository) or _download(repository, vet)
     except Unsupported:
         raise
     except Exception as error:  # the hub's errors, and its HTTP library, vary by version
         raise EverlearnError(
             f"Backbone {backbone!r} is not on this machine and could not be downloaded "
             f"({cause_of(error)}). Check the name, or copy its {CONFIG}, {PREPROCESSOR} and "
-            f"{WEIGHTS[0]} into a folder and give --backbone that folder."
+            f"{WEIGHTS[0]} into a folder and give {flag} that folder."
         ) from error
 
 
@@ -58,7 +64,7 @@ def _cached(repository: str) -> Path | None:
     return None
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, vet: Callable[[Path], object]) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -70,10 +76,11 @@ def _download(repository: str) -> Path:
         except EntryNotFoundError:
             return None
 
-    # Weights come last: an unsupported model is refused before the long download, and weights
-    # in the cache mean that everything else is there too.
-    read_config(Path(hf_hub_download(repository, CONFIG)).parent)
-    fetch_if_present(PREPROCESSOR)
+    # Weights come last, so that weights in the cache mean that everything else is there too.
+    config = Path(hf_hub_download(repository, CONFIG))
+    vet(config.parent)
+    if b'"architecture"' not in config.read_bytes():  # timm's layout has no such file
+        fetch_if_present(PREPROCESSOR)
     log.info("Downloading %s, once.", repository)
     for name in WEIGHTS:
         if path := fetch_if_present(name):

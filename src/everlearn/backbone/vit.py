@@ -7,9 +7,9 @@ Shapes, here and throughout the package:
     F features that a head reads                           V views of an image
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,22 @@ Prefixes = Callable[[int, Tensor], Tensor | None]
 
 def no_prefixes(block: int, tokens: Tensor) -> None:
     """The `Prefixes` of a plain pass."""
+
+
+class Merge(Protocol):
+    """One block's merging of tokens, between its attention and its MLP."""
+
+    sizes: Tensor
+    """[B, T], how many tokens each of those entering the block stands for."""
+
+    def match(self, keys: Tensor) -> None:
+        """Choose the pairs, by the tokens' keys [B, H, T, D/H]."""
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """[B, T, D] -> fewer tokens."""
+
+    def following(self) -> "Merge":
+        """The next block's."""
 
 
 @dataclass(frozen=True)
@@ -94,21 +110,34 @@ class Layers(nn.Module):
 class Block(Layers):
     """Tokens [B, T, D] and an optional prefix [B, L, D] -> tokens [B, T, D]."""
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None) -> Tensor:
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
         normed = self.attention_norm(tokens)
         projected = (layer(normed) for layer in (self.query, self.key, self.value))
-        tokens = tokens + self.output(self.attend(*projected, prefix=prefix))
+        tokens = tokens + self.output(self.attend(*projected, prefix=prefix, merge=merge))
+        if merge is not None:
+            tokens = merge(tokens)
         return tokens + self.mlp(tokens)
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, *, prefix: Tensor | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        prefix: Tensor | None,
+        merge: Merge | None = None,
     ) -> Tensor:
+        if merge is not None:
+            merge.match(self.by_head(keys))
         if prefix is not None:
             prefix_keys, prefix_values = prefix.chunk(2, dim=1)
             keys = torch.cat([prefix_keys, keys], dim=1)
             values = torch.cat([prefix_values, values], dim=1)
+        bias = None
+        if merge is not None:
+            bias = F.pad(merge.sizes.log(), (keys.shape[1] - queries.shape[1], 0))[:, None, None]
         mixed = F.scaled_dot_product_attention(
-            self.by_head(queries), self.by_head(keys), self.by_head(values)
+            self.by_head(queries), self.by_head(keys), self.by_head(values), bias
         )
         return mixed.transpose(1, 2).flatten(2)
 
@@ -121,7 +150,9 @@ class LastBlock(Layers):
     Returns the class token [B, D] and its attention to each token [B, H, T].
     """
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None
+    ) -> tuple[Tensor, Tensor]:
         normed = self.attention_norm(tokens)
         split = (self.heads, -1)
         query = self.query(normed[:, 0]).unflatten(-1, split)
@@ -129,6 +160,8 @@ class LastBlock(Layers):
         folded = torch.einsum("bhe,hed->bhd", query, self.key.weight.unflatten(0, split))
         offset = (query * self.key.bias.unflatten(0, split)).sum(-1, keepdim=True)
         logits = folded @ normed.transpose(1, 2) + offset
+        if merge is not None:  # the class token never merges, so only the sizes matter here
+            logits = logits + merge.sizes.log()[:, None]
         if prefix is None:
             attention = logits.softmax(-1)
             mixed = self.mix_values(attention, normed)
@@ -155,6 +188,8 @@ class Encoding:
 
     class_token: Tensor
     """[B, D], after the final LayerNorm."""
+    unnormed: Tensor
+    """[B, D], the class token before it."""
     mean_patch: Tensor
     """[B, D], after two thirds of the blocks, where colour and texture are still plain to read."""
     patches: Tensor
@@ -208,13 +243,33 @@ class ViT(nn.Module):
             self.shape, embed=self.embed, blocks=blocks, last_block=self.last_block, norm=self.norm
         )
 
-    def forward(self, tokens: Tensor, prefixes: Prefixes = no_prefixes) -> Encoding:
-        patches, middle = slice(self.shape.special, None), 2 * self.shape.depth // 3
-        mean_patch = tokens[:, patches].mean(dim=1)
-        for index, block in enumerate(self.blocks):
-            tokens = block(tokens, prefixes(index, tokens))
-            if index + 1 == middle:
-                mean_patch = tokens[:, patches].mean(dim=1)
-        token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens))
-        class_token, last = self.norm(token), self.last_block
-        return Encoding(class_token, mean_patch, tokens[:, patches], attention[..., patches], last)
+    def forward(
+        self,
+        tokens: Tensor,
+        prefixes: Prefixes = no_prefixes,
+        joining: Mapping[int, Tensor] | None = None,
+        merge: Merge | None = None,
+    ) -> Encoding:
+        """`joining` has tokens [B, J, D] that enter behind the class token, by block index."""
+        # Merging leaves only the class token in its place.
+        first, middle = 1 if merge else self.shape.special, 2 * self.shape.depth // 3
+        for index in range(self.shape.depth):
+            if joining and index in joining:
+                tokens = torch.cat([tokens[:, :1], joining[index], tokens[:, 1:]], dim=1)
+                first += joining[index].shape[1]
+            if index == middle:
+                mean_patch = tokens[:, first:].mean(dim=1)
+            if index < len(self.blocks):
+                tokens = self.blocks[index](tokens, prefixes(index, tokens), merge)
+                merge = merge and merge.following()
+        token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens), merge)
+        patches, attention = tokens[:, first:], attention[..., first:]
+        return Encoding(self.norm(token), token, mean_patch, patches, attention, self.last_block)
+
+    def class_token_after(self, blocks: int, tokens: Tensor) -> Tensor:
+        """[B, D] from a plain pass cut short. Only the last block's goes through the final norm."""
+        if blocks == self.shape.depth:
+            return self(tokens).class_token
+        for index in range(blocks):
+            tokens = self.blocks[index](tokens, None, None)
+        return tokens[:, 0].clone()

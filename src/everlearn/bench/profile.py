@@ -9,6 +9,7 @@ import torch
 
 from everlearn.backbone.config import NONE
 from everlearn.backbone.vit import ViT
+from everlearn.bench.counting import dense_multiply_adds
 from everlearn.engine.engine import Engine
 from everlearn.engine.plans import Plan
 from everlearn.images.reader import Reader
@@ -16,9 +17,10 @@ from everlearn.keyed import Key
 from everlearn.meters.memory import peak_bytes, release_freed_memory
 from everlearn.meters.speed import matmul_gflops, median_seconds
 from everlearn.meters.tensors import live_peak_bytes
-from everlearn.methods.classifier import Classifier
 from everlearn.methods.recipe import Recipe, Stage
+from everlearn.methods.teachers import untaught
 from everlearn.methods.training import Batch, Trainer
+from everlearn.task import Task
 
 CLASSES = 10
 
@@ -45,6 +47,8 @@ class Profile:
     size: int
     steps: list[StepCost]
     matmul_gflops: float
+    dense_multiply_adds: int | None
+    """To predict one image, as the papers count. None if another network takes part."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,9 @@ class _Step:
 def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
     """Measure the very steps that `learn` and `predict` take, decoding aside."""
     device, size, batch, key = engine.device, vit.shape.size, recipe.training.batch, Key(0, 1)
-    classifier = Classifier.untaught(recipe, vit, NONE, engine).grown(CLASSES, key)
-    trainer = Trainer(recipe, classifier, [image % CLASSES for image in range(batch)], key)
+    task = Task(key, [image % CLASSES for image in range(batch)], known=0)
+    classifier = untaught(recipe, vit, NONE, engine).grown(task)
+    trainer = Trainer(recipe, classifier, task)
     view = key.rng("pixels").integers(256, size=(size, size, 3), dtype="uint8")
     waiting = Reader(recipe.images, size, engine.decoding_threads).waiting_bytes
 
@@ -99,4 +104,6 @@ def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
         )
         for step, (seconds, peak) in zip(steps, timings, strict=True)
     ]
-    return Profile(str(device), torch.get_num_threads(), size, costs, matmul_gflops(device))
+    counted = dense_multiply_adds(classifier.vit, partial(predict, Plan(1), 1))
+    dense = counted if classifier.network.other is None else None
+    return Profile(str(device), torch.get_num_threads(), size, costs, matmul_gflops(device), dense)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from everlearn.cli import amend, demo, info, learn, predict, profile
+from everlearn.cli import amend, demo, info, learn, methods, predict, profile
 from everlearn.cli.terminal import note, show_log
 from everlearn.errors import EverlearnError, SettingError
 
@@ -21,6 +21,7 @@ app.command()(amend.forget)
 app.command()(amend.rename)
 app.command()(amend.undo)
 app.command()(amend.calibrate)
+app.command()(methods.methods)
 app.command()(profile.profile)
 app.command()(demo.demo)
 

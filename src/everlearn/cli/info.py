@@ -25,6 +25,8 @@ def info(model: options.Model, json: options.Json = False) -> None:
             ("undo", f"takes back {change}" if change else "nothing"),
         ]
     )
+    if card.settings.get("replay") == "reservoir":
+        say(f"This file keeps up to {card.settings['replay.images']} of the images taught.")
     say()
     say_table([(name, str(value)) for name, value in card.settings.items()])
     say()

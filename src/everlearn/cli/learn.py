@@ -50,7 +50,7 @@ def learn(
 
     from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.learner import Learner
-    from everlearn.methods.recipe import DEFAULT_METHOD
+    from everlearn.methods.catalogue import DEFAULT_METHOD
 
     running = {"device": device, "precision": precision}
     if model.exists():
@@ -77,6 +77,8 @@ def learn(
         f"{report.seconds:.1f} s, peak memory {format_bytes(report.peak_memory_bytes)}."
     )
     say(f"New classes: {', '.join(report.new_classes) or 'none'}.")
+    if report.tokens_merged is not None:
+        say(f"Merging removes {report.tokens_merged:.0%} of the tokens, over all blocks.")
     if report.prompts is not None:
         say(VERDICTS[report.prompts])
     if report.held_out_accuracy is None:
@@ -89,12 +91,12 @@ def learn(
 def _require_no_contradiction(
     model: Path, method: str | None, size: int | None, changes: dict[str, str]
 ) -> None:
-    from everlearn.methods.recipe import recipe_of
     from everlearn.methods.settings import configured, settings_of
+    from everlearn.model import stored_recipe
     from everlearn.store.model_file import read_card
 
     card = read_card(model)
-    recipe = configured(recipe_of(card.method), card.settings)
+    recipe = stored_recipe(model, card)
     stored = {"--method": card.method, "--size": card.preprocessing.size, **settings_of(recipe)}
     asked = {"--method": method, "--size": size, **settings_of(configured(recipe, changes))}
     for name, given in asked.items():

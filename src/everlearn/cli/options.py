@@ -14,7 +14,7 @@ Data = Annotated[
 ]
 
 Method = Annotated[
-    str | None, Option(help="auto (the default), cps, coda or slda.", metavar="NAME")
+    str | None, Option(help="Default: auto. `everlearn methods` lists them.", metavar="NAME")
 ]
 Backbone = Annotated[
     str | None,

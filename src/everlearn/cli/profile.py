@@ -28,7 +28,7 @@ def profile(
     from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.bench import profile as bench
     from everlearn.engine.engine import Engine
-    from everlearn.methods.recipe import DEFAULT_METHOD, recipe_of
+    from everlearn.methods.catalogue import DEFAULT_METHOD, recipe_of
     from everlearn.methods.settings import configured
 
     method = DEFAULT_METHOD if method is None else method
@@ -57,4 +57,7 @@ def profile(
     ]
     say_table(rows)
     say()
+    if result.dense_multiply_adds is not None:
+        count = result.dense_multiply_adds / 1e9
+        say(f"Plain dense passes would take {count:.1f} G multiply-adds to predict an image.")
     say(f"Matrix products run at {result.matmul_gflops:.0f} GFLOP/s ({result.threads} threads).")

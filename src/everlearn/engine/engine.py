@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 from everlearn.backbone.vit import ViT
 from everlearn.engine import onednn
-from everlearn.engine.plans import GPU, Plan, candidates, choose, cpu_shares
+from everlearn.engine.plans import GPU, Plan, Workload, candidates, choose, cpu_shares
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.meters.memory import free_bytes, peak_bytes, release_freed_memory, used_bytes
@@ -24,15 +23,6 @@ LANE_BUFFERS = 12 * MIB
 # Two starts of one command differ a little, and the cap that we suggest must hold for the next.
 START_JITTER = 6 * MIB
 LESS_MEMORY = "Close other programs, or use a smaller size or backbone."
-
-
-@dataclass(frozen=True)
-class Workload:
-    batch: int
-    saved_bytes: int = 0
-    """What one image's forward pass keeps for the backward pass."""
-    lane_bytes: int = 0
-    """What a micro-batch of any size takes, such as its gradients."""
 
 
 @contextmanager
@@ -66,11 +56,13 @@ class Engine:
             self.processors = shares if torch.backends.openmp.is_available() else shares[:1]
             self.decoding_threads = min(math.ceil(threads / 4), 8)
 
-    def prepare(self, vit: ViT) -> ViT:
-        """Take over a plain ViT, and return it on the device in the form that runs fastest."""
-        vit = vit.to(self.device)
+    def loaded(self) -> None:
+        """Count what loading has taken so far against the cap."""
         if (peak := peak_bytes(self.device)) > self._peak_before_loading:
             self._loading_peak = peak
+
+    def fastest(self, vit: ViT) -> ViT:
+        """A plain ViT on the same weights, in the form that runs fastest here."""
         return onednn.fused(vit) if self.device.type == "cpu" and onednn.usable() else vit
 
     def plan(
@@ -107,7 +99,7 @@ class Engine:
                 + HEAP_GROWTH * (plan.tensor_bytes + plan.lanes * work.lane_bytes)
                 + (plan.lanes - 1) * LANE_BUFFERS
                 for processor in self.processors
-                for plan in candidates(vit.shape, processor, work.batch, work.saved_bytes)
+                for plan in candidates(vit.shape, processor, work)
             }
 
         options = [peaks_of_plans(work) for work in workloads]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.backbone.vit import Block, ViT
+from everlearn.backbone.vit import Block, Merge, ViT
 
 
 @cache
@@ -34,11 +34,12 @@ class _FusedBlock(nn.Module):
         super().__init__()
         self.block = block
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None) -> Tensor:
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
         block = self.block
         inputs = (tokens, prefix, block.query.weight)
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-            return block(tokens, prefix)
+        needs_gradient = any(x is not None and x.requires_grad for x in inputs)
+        if merge is not None or (torch.is_grad_enabled() and needs_gradient):
+            return block(tokens, prefix, merge)
         normed = block.attention_norm(tokens)
         projected = (_linear(layer, normed) for layer in (block.query, block.key, block.value))
         tokens = _added(tokens, block.output, block.attend(*projected, prefix=prefix))

@@ -17,6 +17,19 @@ NEAR_ENOUGH = 1.03
 
 
 @dataclass(frozen=True)
+class Workload:
+    batch: int
+    saved_bytes: int = 0
+    """What one image's forward pass keeps for the backward pass."""
+    lane_bytes: int = 0
+    """What a micro-batch of any size takes, such as its gradients."""
+    stretch: float = 1
+    """The tokens of all an image's prompted passes, over those of one plain pass."""
+    other_bytes: int = 0
+    """What one image takes in another network."""
+
+
+@dataclass(frozen=True)
 class Plan:
     micro_batch: int
     lanes: int = 1
@@ -59,11 +72,14 @@ def cpu_shares(threads: int) -> list[Processor]:
     ]
 
 
-def candidates(shape: Architecture, processor: Processor, batch: int, saved: int) -> Iterator[Plan]:
-    """Every plan for a batch whose images each keep `saved` bytes for the backward pass."""
-    tokens = shape.tokens * shape.width * FLOAT
+def candidates(shape: Architecture, processor: Processor, work: Workload) -> Iterator[Plan]:
+    """Every plan for a batch."""
+    batch, saved = work.batch, work.saved_bytes
+    column = round(work.stretch * shape.tokens) * FLOAT
+    tokens = column * shape.width
     # At the widest point, forward or backward: the MLP's two hidden tensors, and a few residuals.
-    passing = 2 * shape.tokens * shape.hidden * FLOAT + 6 * tokens + 3 * shape.size**2 * (FLOAT + 2)
+    widest = max(2 * column * shape.hidden + 6 * tokens, work.other_bytes)
+    passing = widest + 3 * shape.size**2 * (FLOAT + 2)
     recomputed = shape.depth * tokens + saved // max(1, shape.depth - 1)
     lanes = processor.lanes
     for size in sorted({math.ceil(batch / parts) for parts in range(lanes, batch + 1)}):

@@ -1,46 +1,48 @@
-"""The papers' head: one linear layer, trained with other tasks' classes masked out."""
+"""One linear layer, trained among all classes or, as in the papers, among the task's alone."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from everlearn.backbone.vit import Architecture, Encoding
-from everlearn.errors import EverlearnError
+from everlearn.task import Task
 
 
 @dataclass(frozen=True)
-class MaskedLinear:
-    name: ClassVar[str] = "masked-linear"
-
-    def check_task(self, classes: Sequence[str]) -> None:
-        if len(classes) < 2:
-            raise EverlearnError(
-                f"This task has one class, {classes[0]!r}, and this method learns only by telling "
-                "a task's classes apart. Add images of another class, or use the method auto."
-            )
+class Linear:
+    name: ClassVar[str] = "linear"
+    masked: ClassVar[bool] = False
 
     def build(self, shape: Architecture) -> "LinearHead":
-        return LinearHead(shape.width)
+        return LinearHead(shape.width, masked=self.masked)
+
+
+@dataclass(frozen=True)
+class MaskedLinear(Linear):
+    name: ClassVar[str] = "masked-linear"
+    masked: ClassVar[bool] = True
 
 
 class LinearHead(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, *, masked: bool) -> None:
         super().__init__()
+        self.masked = masked
         self.weight = nn.Parameter(torch.empty(0, width), requires_grad=False)
         self.bias = nn.Parameter(torch.empty(0), requires_grad=False)
 
-    def begin_task(self, new_classes: int, rng: np.random.Generator) -> None:
+    def begin_task(self, task: Task, purpose: str = "head") -> None:
         """Add rows from U(±1/√D), as in the papers: starting at zero changes their results."""
-        width = self.weight.shape[1]
-        rows = torch.from_numpy(rng.uniform(-1, 1, (new_classes, width + 1)) / width**0.5)
-        rows = rows.to(self.weight)
+        count, width = task.known + task.new_classes - len(self.bias), self.weight.shape[1]
+        drawn = task.key.rng(purpose).uniform(-1, 1, (count, width + 1)) / width**0.5
+        rows = torch.from_numpy(drawn).to(self.weight)
         self.weight = nn.Parameter(torch.cat([self.weight, rows[:, :-1]]), requires_grad=False)
         self.bias = nn.Parameter(torch.cat([self.bias, rows[:, -1]]), requires_grad=False)
+
+    def restored(self, classes: int) -> None:
+        """Any finite weights will do."""
 
     def keep(self, classes: list[int]) -> None:
         self.weight = nn.Parameter(self.weight[classes], requires_grad=False)
@@ -62,6 +64,8 @@ class LinearHead(nn.Module):
         return classes, scores, torch.zeros_like(classes, dtype=torch.bool)
 
     def loss(self, features: Tensor, labels: Tensor, task_classes: Tensor) -> Tensor:
-        """Mean cross-entropy among the task's classes. Other classes' rows get no gradient."""
-        mask = torch.full_like(self.bias, -torch.inf).index_fill_(0, task_classes, 0)
-        return F.cross_entropy(self(features) + mask, labels)
+        """Mean cross-entropy. If masked, other tasks' classes take no part and get no gradient."""
+        logits = self(features)
+        if self.masked:
+            logits = logits + torch.full_like(self.bias, -torch.inf).index_fill_(0, task_classes, 0)
+        return F.cross_entropy(logits, labels)

@@ -1,10 +1,8 @@
 """A head worked out from class statistics, so that old and new classes meet on equal terms."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from msgspec import Meta
@@ -13,7 +11,8 @@ from torch import Tensor, nn
 from everlearn.backbone.vit import Architecture, Encoding
 from everlearn.heads.calibration import FACTORS, Calibration, Scored
 from everlearn.heads.moments import Moments
-from everlearn.heads.whitened import Whitened
+from everlearn.heads.whitened import ABSENT, Whitened
+from everlearn.task import Task
 
 # Logits before calibration, which are also those that prompts train against.
 COSINE_SCALE = 16
@@ -26,12 +25,9 @@ AGEING = 3
 class Statistics:
     name: ClassVar[str] = "statistics"
     features: Literal["class", "joined"] = "joined"
-    score: Literal["cosine", "linear"] = "cosine"
+    score: Literal["cosine", "linear", "plain-cosine"] = "cosine"
     shrinkage: Annotated[float, Meta(ge=0.01, le=1)] = 0.1
     views: Annotated[int, Meta(ge=1, le=8)] = 2
-
-    def check_task(self, classes: Sequence[str]) -> None:
-        """Any task will do."""
 
     def build(self, shape: Architecture) -> "StatisticsHead":
         return StatisticsHead(self, shape.width * (2 if self.features == "joined" else 1))
@@ -60,8 +56,14 @@ class StatisticsHead(nn.Module):
         self.counts, self.means, self.scatter, self.images = moments
         self.whitened = Whitened(moments, self.settings.shrinkage)
 
-    def begin_task(self, new_classes: int, rng: np.random.Generator) -> None:
-        self.moments = self.moments.grown(new_classes)
+    def begin_task(self, task: Task) -> None:
+        self.moments = self.moments.grown(task.new_classes)
+
+    def restored(self, classes: int) -> None:
+        try:
+            self.moments = self.moments
+        except RuntimeError as error:
+            raise ValueError("its scatter is not that of any features") from error
 
     def keep(self, classes: list[int]) -> None:
         self.moments = self.moments.kept(classes)
@@ -79,6 +81,9 @@ class StatisticsHead(nn.Module):
         """[B, F] -> logits before calibration [B, C]."""
         if self.settings.score == "cosine":
             return COSINE_SCALE * self.whitened.similarities(features)
+        if self.settings.score == "plain-cosine":
+            cosines = F.normalize(features, dim=-1) @ F.normalize(self.means, dim=-1).T
+            return COSINE_SCALE * cosines.masked_fill(self.whitened.absent, ABSENT)
         return LINEAR_SCALE * self.whitened.discriminants(features)
 
     def answer(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:

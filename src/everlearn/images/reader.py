@@ -60,6 +60,11 @@ class Reader:
             else:
                 yield view
 
+    def plain_views(self, sources: Iterable[Source]) -> Generator[Pixels, None, None]:
+        """The test views of images that are known to be readable."""
+        view = partial(self.views.for_testing, self.size)
+        return self._ahead(lambda source: decode(source, view, self.size), sources)
+
     def training_views(
         self, draws: Iterable[tuple[Source, np.random.Generator]]
     ) -> Generator[Pixels, None, None]:

@@ -2,38 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from everlearn.backbone.vit import ViT
 from everlearn.engine.plans import FLOAT, Plan
 from everlearn.heads.calibration import Scored
 from everlearn.heads.statistics import StatisticsHead
 from everlearn.images.decode import Source
 from everlearn.images.reader import Reader
-from everlearn.keyed import Key
-from everlearn.methods.classifier import Classifier
 from everlearn.methods.findings import Findings
 from everlearn.methods.folds import CHUNK, FOLDS, LARGEST_SAMPLE, Folded, folds_of
-from everlearn.methods.recipe import Recipe, Stage
+from everlearn.methods.recipe import FEATURES, Recipe, Stage
 from everlearn.methods.training import Trainer
+from everlearn.network.classifier import Classifier
 from everlearn.prompts.shared import SharedPrompts
 from everlearn.results import OnProgress, Verdict
 from everlearn.streams import chunks
-from everlearn.tokens.sampling import AllPatches
+from everlearn.task import Task
 
-FEATURES = Stage("features", range(1), AllPatches(), ())
 UNSEEN = FOLDS[-1]
 """The fold that prompts never train on."""
 FEWEST_TO_JUDGE = 10
-# Copies of a head's statistics alive at once: while whitening a fold's, and while saving.
+# Copies of a head's statistics alive at once, while a fold's are whitened.
 STATISTICS_COPIES = 6
 
 
 @dataclass(frozen=True)
-class _Task:
+class _Work:
     plans: dict[Stage, Plan]
     sources: Sequence[Source]
     reader: Reader
@@ -43,14 +40,13 @@ class _Task:
 class Fitter:
     """Stands in for `Trainer` where the head is a statistics head."""
 
-    def __init__(
-        self, recipe: Recipe, classifier: Classifier, labels: Sequence[int], key: Key
-    ) -> None:
+    def __init__(self, recipe: Recipe, classifier: Classifier, task: Task) -> None:
         self.classifier, self.network = classifier, classifier.network
-        self.labels, self.key, self.epochs = labels, key, 0
-        self.folds = folds_of(labels, key.rng("sample"))
+        self.labels, self.key, self.epochs = task.labels, task.key, 0
+        self.folds = folds_of(task.labels, task.key.rng("sample"))
         self.seen = [image for image, fold in enumerate(self.folds) if fold != UNSEEN]
-        self.trainer = Trainer(recipe, classifier, [labels[image] for image in self.seen], key)
+        seen = replace(task, labels=[task.labels[image] for image in self.seen])
+        self.trainer = Trainer(recipe, classifier, seen)
 
     @property
     def head(self) -> StatisticsHead:
@@ -58,22 +54,11 @@ class Fitter:
         return self.network.head
 
     def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
-        def rehearse(vit: ViT) -> None:
-            self.trainer.rehearse(vit)
-            self.classifier.rehearse(vit)
-
         views = self.head.settings.views
         statistics = sum(buffer.nbytes for buffer in self.network.buffers())
         held = min(len(self.labels), LARGEST_SAMPLE + CHUNK) * views * len(self.head.scatter)
-        plans = self.classifier.engine.plan(
-            self.classifier.vit,
-            [*self.trainer.workloads(), self.classifier.workload(views * len(self.labels))],
-            rehearse=rehearse,
-            tensor_bytes=self.trainer.reserved_bytes()
-            + STATISTICS_COPIES * (statistics + held * FLOAT),
-            host_bytes=reading_bytes,
-        )
-        return dict(zip([*self.trainer.stages, FEATURES], plans, strict=True))
+        head_bytes = STATISTICS_COPIES * (statistics + held * FLOAT)
+        return self.trainer.plan_with_features(views * len(self.labels), head_bytes, reading_bytes)
 
     def run(
         self,
@@ -82,25 +67,25 @@ class Fitter:
         reader: Reader,
         progress: OnProgress,
     ) -> Findings:
-        task = _Task(plans, sources, reader, progress)
+        work = _Work(plans, sources, reader, progress)
         if self.network.fallback is not None:
-            return self._trial(task, self.network.fallback)
+            return self._trial(work, self.network.fallback)
         folds: Sequence[int] = FOLDS
         if self.network.prompts.trained():
             # Untrained prompts are noise, but later tasks must meet the old classes' features.
-            self._train(task, self._read(task, self.head, views=1, prompted=self.key.task > 1))
+            self._train(work, self._read(work, self.head, views=1, prompted=self.key.task > 1))
             folds = [UNSEEN]
-        features = self._read(task, self.head, views=self.head.settings.views)
+        features = self._read(work, self.head, views=self.head.settings.views)
         scored = features.scored(folds)
         self.head.adopt(features.moments(), scored)
         return self._findings(scored)
 
-    def _trial(self, task: _Task, fallback: StatisticsHead) -> Findings:
+    def _trial(self, work: _Work, fallback: StatisticsHead) -> Findings:
         """Learn the task both ways, and keep the prompts only while they lead."""
         prompts, first = self.network.prompts, self.key.task == 1
         assert isinstance(prompts, SharedPrompts)
         # The pass with prompts takes the time that further views would.
-        plain = self._read(task, fallback, self.head.settings.views if first else 1, prompted=False)
+        plain = self._read(work, fallback, self.head.settings.views if first else 1, prompted=False)
         plain_scored = plain.scored()
         fallback.adopt(plain.moments(), plain_scored)
 
@@ -113,34 +98,35 @@ class Fitter:
                 return fall_back("too few images")
             if (plain_scored.answers == plain_scored.labels)[plain_scored.known].all():
                 return fall_back("not needed")
-            self._train(task, plain)
-        prompted = self._read(task, self.head, views=1)
+            self._train(work, plain)
+        prompted = self._read(work, self.head, views=1)
         scored = prompted.scored([UNSEEN] if first else FOLDS)
         self.head.adopt(prompted.moments(), scored)
         rival = plain.scored([UNSEEN]) if first else plain_scored
-        prompts.lead += fallback.calibration.loss_of(rival) - self.head.calibration.loss_of(scored)
+        saved = fallback.calibration.loss_of(rival) - self.head.calibration.loss_of(scored)
+        prompts.lead = prompts.lead + saved
         return self._findings(scored, "kept") if prompts.lead > 0 else fall_back("dropped")
 
-    def _train(self, task: _Task, before: Folded) -> None:
+    def _train(self, work: _Work, before: Folded) -> None:
         """Train the prompts against a head fixed on the features from before."""
         earlier = self.head.moments
         self.head.moments = before.moments(without=UNSEEN)
-        sources = [task.sources[image] for image in self.seen]
-        self.epochs = self.trainer.run(task.plans, sources, task.reader, task.progress).epochs
+        sources = [work.sources[image] for image in self.seen]
+        self.epochs = self.trainer.run(work.plans, sources, work.reader, work.progress).epochs
         self.head.moments = earlier
 
-    def _read(self, task: _Task, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
+    def _read(self, work: _Work, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
         activity = "features" if prompted else "features without prompts"
-        rngs = (self.key.rng("views", image=image) for image in range(len(task.sources)))
+        rngs = (self.key.rng("views", image=image) for image in range(len(work.sources)))
 
         def by_image(features: Iterator[Tensor]) -> Iterator[Tensor]:
             for done, of_image in enumerate(chunks(features, views), 1):
-                task.progress(activity, done, len(task.sources))
+                work.progress(activity, done, len(work.sources))
                 yield torch.stack(of_image)
 
-        draws = zip(task.sources, rngs, strict=True)
-        with closing(task.reader.varied_views(draws, views)) as pixels:
-            features = self.classifier.features(task.plans[FEATURES], pixels, prompted=prompted)
+        draws = zip(work.sources, rngs, strict=True)
+        with closing(work.reader.varied_views(draws, views)) as pixels:
+            features = self.classifier.features(work.plans[FEATURES], pixels, prompted=prompted)
             return Folded(head, by_image(features), self.labels, self.folds)
 
     def _findings(self, scored: Scored, verdict: Verdict | None = None) -> Findings:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from everlearn.errors import EverlearnError
 from everlearn.heads.calibration import Scored
 from everlearn.heads.moments import Moments
 from everlearn.heads.statistics import StatisticsHead
@@ -49,10 +48,6 @@ class Folded:
         self.head, self._rest, sample = head, head.moments, []
         for chunk in chunks(zip(features, labels, folds, strict=True), CHUNK):
             views = torch.stack([each for each, _, _ in chunk])
-            if not views.isfinite().all():
-                raise EverlearnError(
-                    "Features are not finite. Nothing was changed. Check the backbone's weights."
-                )
             classes, places = torch.tensor([row[1:] for row in chunk], device=views.device).T
             if (outside := places == OUTSIDE).any():
                 self._rest = self._rest.added(views[outside], classes[outside])

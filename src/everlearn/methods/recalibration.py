@@ -10,7 +10,7 @@ from everlearn.engine.plans import Plan
 from everlearn.heads.calibration import Scored
 from everlearn.heads.statistics import StatisticsHead
 from everlearn.images.decode import Pixels
-from everlearn.methods.classifier import Classifier
+from everlearn.network.classifier import Classifier
 from everlearn.results import CalibrationReport, OnProgress
 from everlearn.streams import chunks
 
@@ -45,9 +45,9 @@ def recalibrate(
 
     before = unknown(taught)
     head.calibration.add(scored, old_weight=0)
-    head.calibration.unknown_rate.fill_(rate)
+    head.calibration.unknown_rate = head.calibration.unknown_rate.new_tensor(rate)
     if fallback is not None:
-        fallback.calibration.unknown_rate.fill_(rate)
+        fallback.calibration.unknown_rate = head.calibration.unknown_rate
     if len(taught) < (needed := math.ceil(1 / rate)):
         log.warning("A rate of %g needs %d images or more, so it will be lower.", rate, needed)
     rejected = unknown(untaught) if len(untaught) else None

@@ -1,6 +1,7 @@
 """A recipe as flat settings: `tokens` names a kind of part, and `tokens.drop` one of its fields."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from typing import Any, get_args, get_type_hints
@@ -8,29 +9,29 @@ from typing import Any, get_args, get_type_hints
 import msgspec
 import numpy as np
 
+from everlearn.backbone.other import NetworkName, lasting_name
 from everlearn.errors import SettingError, require
-from everlearn.heads.linear import MaskedLinear
-from everlearn.heads.statistics import Statistics
+from everlearn.methods.catalogue import METHODS, all_methods
 from everlearn.methods.recipe import Recipe
-from everlearn.prompts.base import NoPrompts
-from everlearn.prompts.coda import Coda
-from everlearn.prompts.shared import Shared
-from everlearn.tokens.sampling import AllPatches, Critical, TopK, Uniform
+from everlearn.tokens.sampling import TopK
 
 Value = bool | int | float | str
 
-KINDS: dict[str, tuple[Any, ...]] = {
-    "prompts": (NoPrompts, Shared, Coda),
-    "tokens": (AllPatches, Critical, Uniform, TopK),
-    "head": (MaskedLinear, Statistics),
-}
+CHOSEN = ("prompts", "tokens", "head", "replay", "loss", "optimiser")
+"""The slots of a recipe that have several kinds of part."""
+
+
+def kinds_of(slot: str) -> dict[str, Any]:
+    """Those that any method uses, and the one that only an ablation does."""
+    parts = [getattr(method.recipe, slot) for method in METHODS.values()]
+    return {part.name: type(part) for part in [*parts, *([TopK()] if slot == "tokens" else [])]}
 
 
 def settings_of(recipe: Recipe) -> dict[str, Value]:
     settings = {}
     for slot in fields(recipe):
         part = getattr(recipe, slot.name)
-        if slot.name in KINDS:
+        if slot.name in CHOSEN:
             settings[slot.name] = part.name
         settings |= {f"{slot.name}.{field}": value for field, value in asdict(part).items()}
     return settings
@@ -39,7 +40,7 @@ def settings_of(recipe: Recipe) -> dict[str, Value]:
 def configured(recipe: Recipe, settings: Mapping[str, Value]) -> Recipe:
     """The recipe with these settings changed. Values may be text, as on the command line."""
     # Kinds go first, since they decide which fields there are.
-    for name in sorted(settings, key=lambda name: name not in KINDS):
+    for name in sorted(settings, key=lambda name: name not in CHOSEN):
         known = settings_of(recipe)
         require(name in known, f"There is no setting {name!r} here. There are: {', '.join(known)}.")
         slot, _, field = name.partition(".")
@@ -48,13 +49,15 @@ def configured(recipe: Recipe, settings: Mapping[str, Value]) -> Recipe:
             annotation = get_type_hints(type(part), include_extras=True)[field]
             part = replace(part, **{field: _checked(name, settings[name], annotation)})
         elif settings[name] != part.name:
-            part = _kind(slot, settings[name])()
+            part = _kind(slot, str(settings[name]))()
         recipe = replace(recipe, **{slot: part})
     return recipe
 
 
-def _kind(slot: str, name: Value) -> Any:
-    kinds = {kind.name: kind for kind in KINDS[slot]}
+def _kind(slot: str, name: str) -> Any:
+    if name not in kinds_of(slot):
+        all_methods()
+    kinds = kinds_of(slot)
     require(name in kinds, f"{slot} cannot be {name!r}. Choose from: {', '.join(kinds)}.")
     return kinds[name]
 
@@ -62,14 +65,16 @@ def _kind(slot: str, name: Value) -> Any:
 def _checked(name: str, value: Value, annotation: Any) -> Any:
     try:
         value = value.item() if isinstance(value, np.generic) else value
-        given = _number(value) if isinstance(value, str) else value
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        given = _number(value) if isinstance(value, str) and annotation is not bool else value
         checked = msgspec.convert(given, annotation, strict=False)
     except msgspec.ValidationError as error:
         choices = [choice for choice in get_args(annotation) if isinstance(choice, str)]
+        choices = ["true", "false"] if annotation is bool else choices
         advice = f"Choose from: {', '.join(choices)}" if choices else str(error).replace("`", "")
         raise SettingError(f"{name} cannot be {value!r}. {advice}.") from error
     require(not isinstance(checked, float) or math.isfinite(checked), f"{name} must be finite.")
-    return checked
+    return lasting_name(checked) if annotation is NetworkName else checked
 
 
 def _number(text: str) -> Value:

@@ -1,31 +1,33 @@
 """The one training loop."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import cycle, islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from everlearn.backbone.vit import ViT
-from everlearn.engine.adam import Adam
-from everlearn.engine.engine import Workload
 from everlearn.engine.lanes import in_lanes
-from everlearn.engine.plans import Plan
+from everlearn.engine.optimisers import Optimiser
+from everlearn.engine.plans import Plan, Workload
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import Pixels, Source
 from everlearn.images.reader import Reader
 from everlearn.keyed import Key
+from everlearn.losses.base import Examples
 from everlearn.meters.memory import release_freed_memory
 from everlearn.meters.tensors import saved_bytes
-from everlearn.methods.classifier import Classifier
 from everlearn.methods.findings import Findings
-from everlearn.methods.recipe import Recipe, Stage, Training
+from everlearn.methods.recipe import FEATURES, Recipe, Stage, Training
+from everlearn.network.classifier import Classifier
+from everlearn.network.network import is_finite
 from everlearn.results import OnProgress
 from everlearn.streams import chunks
+from everlearn.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -34,67 +36,103 @@ log = logging.getLogger(__name__)
 class Batch:
     epoch: int
     images: Sequence[int]
-    """Places in the task's list of images."""
+    """Places in the task's list of images, which stored images follow."""
 
 
-def batches_of(images: int, training: Training, epoch: int, key: Key) -> list[Batch]:
-    """An epoch's shuffled batches. A partial one is never dropped if it is the only one."""
+def batches_of(
+    images: int, training: Training, epoch: int, key: Key, stored: int = 0
+) -> list[Batch]:
+    """An epoch's shuffled batches, each joined by as many stored images as it has new ones.
+
+    A partial one is never dropped if it is the only one.
+    """
     order, size = key.rng("order", epoch).permutation(images).tolist(), training.batch
+    replayed = cycle((images + key.rng("replay", epoch).permutation(stored)).tolist())
     images = min(images, training.epoch_images or images)
     if training.partial_batch == "drop" and images > size:
         images -= images % size
-    return [Batch(epoch, order[at : min(at + size, images)]) for at in range(0, images, size)]
+    return [
+        Batch(epoch, [*new, *islice(replayed, len(new))]) for new in chunks(order[:images], size)
+    ]
 
 
 class Trainer:
-    """Trains a classifier, grown for its task, on images with these class numbers."""
+    """Trains a classifier that was grown for the task."""
 
-    def __init__(
-        self, recipe: Recipe, classifier: Classifier, labels: Sequence[int], key: Key
-    ) -> None:
-        self.recipe, self.classifier, self.labels, self.key = recipe, classifier, labels, key
+    def __init__(self, recipe: Recipe, classifier: Classifier, task: Task) -> None:
+        self.recipe, self.classifier, self.task, self.key = recipe, classifier, task, task.key
         self.network, self.vit, self.engine = classifier.network, classifier.vit, classifier.engine
-        self.classes = torch.tensor(sorted(set(labels)), device=self.engine.device)
+        replay = self.network.replay
+        self.stored: list[Pixels] = [] if replay is None else list(replay.images.numpy())
+        self.labels = [*task.labels, *([] if replay is None else replay.labels.tolist())]
+        self.objective = recipe.loss.build(classifier, task)
+        self.optimiser = Optimiser(recipe.optimiser, recipe.training.clip)
         parts = self.network.trained()
-        weights = [weight for part in parts.values() for weight in part]
-        self.optimiser = Adam(weights, recipe.training.clip)
         self.stages = [
             stage for stage in recipe.stages() if any(parts[name] for name in stage.trained)
         ]
 
     def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
         """How each stage will run. Raises if one cannot."""
+        replay = self.network.replay
         plans = self.engine.plan(
             self.vit,
-            self.workloads(),
-            rehearse=self.rehearse,
-            tensor_bytes=self.reserved_bytes(),
-            host_bytes=reading_bytes,
+            self._workloads(),
+            rehearse=self._rehearse,
+            tensor_bytes=self._reserved_bytes(),
+            host_bytes=reading_bytes + (replay.bytes_with(len(self.task.labels)) if replay else 0),
         )
         return dict(zip(self.stages, plans, strict=True))
 
-    def workloads(self) -> list[Workload]:
+    def plan_with_features(
+        self, views: int, head_bytes: int, reading_bytes: int
+    ) -> dict[Stage, Plan]:
+        """As `plan`, for a head that is then worked out from the features of so many views."""
+
+        def rehearse(vit: ViT) -> None:
+            self._rehearse(vit)
+            self.classifier.rehearse(vit)
+
+        plans = self.engine.plan(
+            self.vit,
+            [*self._workloads(), self.classifier.workload(views)],
+            rehearse=rehearse,
+            tensor_bytes=self._reserved_bytes() + head_bytes,
+            host_bytes=reading_bytes,
+        )
+        return dict(zip([*self.stages, FEATURES], plans, strict=True))
+
+    def _workloads(self) -> list[Workload]:
+        batch = min(self.recipe.training.batch, len(self.task.labels)) * (2 if self.stored else 1)
+        plain = self.classifier.workload(batch)
+
         def workload(stage: Stage) -> Workload:
-            trained = sum(weight.nbytes for weight in self.network.train_only(stage.trained))
+            trained = sum(weight.nbytes for weight in self._weights(stage))
             return Workload(
-                batch=min(self.recipe.training.batch, len(self.labels)),
+                batch=batch,
                 saved_bytes=self._saved_bytes(lambda: self._blank_loss(self.vit, stage)),
                 # Temporaries of the parts, and gradients: growing, and waiting to be summed.
-                lane_bytes=self.network.nbytes + 2 * trained,
+                lane_bytes=plain.lane_bytes + 2 * trained,
+                stretch=plain.stretch * self.objective.passes,
+                other_bytes=max(plain.other_bytes, self.objective.other_bytes),
             )
 
         return [workload(stage) for stage in self.stages]
 
-    def reserved_bytes(self) -> int:
-        """For the penalty's backward pass and the update, then the copies made to save."""
-        self.network.train_only(self.stages[0].trained if self.stages else ())
-        return 4 * self._saved_bytes(self.network.prompts.penalty) + 2 * self.network.nbytes
+    def _reserved_bytes(self) -> int:
+        """For the penalty's backward pass, and the trained weights' copy, gradient and moments."""
+        trained = sum(weight.nbytes for stage in self.stages[:1] for weight in self._weights(stage))
+        penalty = self._saved_bytes(self.network.prompts.penalty)
+        return 4 * penalty + (2 + self.recipe.optimiser.moments) * trained + self.network.nbytes
 
-    def rehearse(self, vit: ViT) -> None:
+    def _rehearse(self, vit: ViT) -> None:
         for stage in self.stages[:1]:
-            self.network.train_only(stage.trained)
-            self._blank_loss(vit, stage).backward()
-        self.network.zero_grad()
+            # Gradients of a whole backbone would break the very cap that is being planned for.
+            weights = self._weights(stage)
+            if self.network.backbone is not None:
+                self.network.backbone.blocks.requires_grad_(False)
+            wanted = [weight for weight in weights if weight.requires_grad]
+            torch.autograd.grad(self._blank_loss(vit, stage), wanted, allow_unused=True)
 
     def run(
         self,
@@ -103,17 +141,15 @@ class Trainer:
         reader: Reader,
         progress: OnProgress,
     ) -> Findings:
-        training, done = self.recipe.training, 0
+        training, done, images = self.recipe.training, 0, [*sources, *self.stored]
         epochs = sum(len(stage.epochs) for stage in self.stages)
-        wanted = training.prompt_share and self.network.prompts.trained()
-        if wanted and not any("prompts" in stage.trained for stage in self.stages):
-            log.warning("With %d epoch(s), none is left to train the prompts.", training.epochs)
+        self._warn_if_idle()
         for stage in self.stages:
             release_freed_memory()  # another plan may not reuse what the last one freed
             for epoch in stage.epochs:
-                batches = batches_of(len(sources), training, epoch, self.key)
+                batches = batches_of(len(sources), training, epoch, self.key, len(self.stored))
                 order = [image for batch in batches for image in batch.images]
-                draws = ((sources[image], self.key.rng("crop", epoch, image)) for image in order)
+                draws = ((images[image], self.key.rng("crop", epoch, image)) for image in order)
                 activity = f"epoch {epoch + 1}/{epochs}, {stage.name}"
                 with closing(reader.training_views(draws)) as views:
                     for batch in batches:
@@ -122,21 +158,23 @@ class Trainer:
                         progress(activity, done, len(order) * epochs)
                 self._require_finite(epoch)
         self.network.train_only(())
+        self._store(sources, reader)
         return Findings(epochs)
 
     def step(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
         self.accumulate(stage, plan, batch, views)
-        self.optimiser.step(self.recipe.training.rate_in(batch.epoch))
+        self.optimiser.step(self._weights(stage), self.recipe.training.rate_in(batch.epoch))
 
     def accumulate(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
         """Work out the whole batch's gradient, a micro-batch at a time."""
-        weights = self.network.train_only(stage.trained)
+        weights = self._weights(stage)
         vit = recomputing(self.vit) if plan.recompute else self.vit
 
         def gradients(micro_batch: list[tuple[int, Pixels]]) -> Sequence[Tensor]:
             images, decoded = zip(*micro_batch, strict=True)
-            loss = self._loss(vit, stage, Batch(batch.epoch, images), decoded)
-            return torch.autograd.grad(loss * (len(images) / len(batch.images)), weights)
+            loss = self._loss(vit, stage, batch, images, decoded)
+            share = len(images) / len(batch.images)
+            return torch.autograd.grad(loss * share, weights, materialize_grads=True)
 
         micro_batches = chunks(zip(batch.images, views, strict=False), plan.micro_batch)
         for parts in in_lanes(plan.lanes, gradients, micro_batches):
@@ -145,23 +183,43 @@ class Trainer:
         if "prompts" in stage.trained and (penalty := self.network.prompts.penalty()) is not None:
             penalty.backward()
 
-    def _loss(self, vit: ViT, stage: Stage, batch: Batch, views: Sequence[Pixels]) -> Tensor:
-        device, network = self.engine.device, self.network
-        rngs = (self.key.rng("patches", batch.epoch, image) for image in batch.images)
-        noise = np.array([rng.gumbel(size=vit.shape.patches) for rng in rngs], np.float32)
-        labels = torch.tensor([self.labels[image] for image in batch.images], device=device)
-        pixels = self.classifier.pixels(views)
-        features = network.features(vit, pixels, stage.tokens, torch.from_numpy(noise).to(device))
-        return network.head.loss(features, labels, self.classes)
+    def _weights(self, stage: Stage) -> list[Tensor]:
+        """Those that the stage trains. All others are frozen."""
+        return self.network.train_only(stage.trained) + self.objective.weights
+
+    def _loss(
+        self, vit: ViT, stage: Stage, batch: Batch, images: Sequence[int], views: Sequence[Pixels]
+    ) -> Tensor:
+        labels = torch.tensor([self.labels[image] for image in images], device=self.engine.device)
+        pixels, whole = self.classifier.pixels(views), len(batch.images)
+        examples = Examples(pixels, labels, whole, stage.tokens, self.key, batch.epoch, images)
+        return self.objective(vit, examples)
 
     def _blank_loss(self, vit: ViT, stage: Stage) -> Tensor:
-        return self._loss(vit, stage, Batch(0, [0]), [self.classifier.blank_view()])
+        return self._loss(vit, stage, Batch(0, [0]), [0], [self.classifier.blank_view()])
+
+    def _store(self, sources: Sequence[Source], reader: Reader) -> None:
+        def read(images: Iterable[int]) -> Iterator[Pixels]:
+            return reader.plain_views(sources[image] for image in images)
+
+        if (replay := self.network.replay) is not None:
+            replay.add(self.task.labels, read, self.key.rng("reservoir"))
+            log.warning("This model keeps %d of your images in its file.", len(replay.labels))
+
+    def _warn_if_idle(self) -> None:
+        training, trained = self.recipe.training, self.network.trained()
+        for part in ("prompts", "backbone"):
+            wanted = training.prompt_share and trained[part]
+            if wanted and not any(part in stage.trained for stage in self.stages):
+                log.warning(
+                    "With %d epoch(s), none is left to train the %s.", training.epochs, part
+                )
 
     def _saved_bytes(self, forward: Callable[[], object]) -> int:
         return saved_bytes(forward, [*self.vit.parameters(), *self.network.parameters()])
 
     def _require_finite(self, epoch: int) -> None:
-        if not all(weight.isfinite().all() for weight in self.optimiser.moments):
+        if not all(map(is_finite, self.optimiser.states)):
             raise EverlearnError(
                 f"Training broke down in epoch {epoch + 1}: the weights are no longer finite. "
                 "Nothing was changed. Check the backbone's weights and the learning rate."

@@ -1,34 +1,100 @@
 """What a network asks of its prompts. As it stands, it is the choice of none."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from everlearn.backbone.vit import Architecture, Encoding, Prefixes, no_prefixes
-from everlearn.keyed import Key
+from everlearn.backbone.other import BACKBONE, NetworkName
+from everlearn.backbone.vit import Architecture, Prefixes, no_prefixes
+from everlearn.task import Task
+
+CURRENT = -1
+
+
+@dataclass
+class Queries:
+    """What the images of one pass choose their prompts by."""
+
+    fixed: Tensor | None
+    """[B, D] for all blocks, or None if each block asks with its own class token."""
+    tasks: Tensor | None = None
+    """[B], in training alone: whose prompts each image is to use, usually `CURRENT`."""
+    asked: dict[int, Tensor] = field(default_factory=dict)
+    """The query of each block so far."""
+
+    def of(self, block: int, tokens: Tensor) -> Tensor:
+        # A view would keep all the block's tokens alive.
+        self.asked[block] = tokens[:, 0].clone() if self.fixed is None else self.fixed
+        return self.asked[block]
 
 
 class Prompts(nn.Module):
-    queries: ClassVar[bool] = False
-    """Whether they need a plain pass first."""
+    unnormed: ClassVar[bool] = False
+    """Whether features and query are taken before the final LayerNorm."""
+    joining_tokens = 0
+    """How many `joining` adds in all."""
 
-    def begin_task(self, key: Key) -> None:
+    def begin_task(self, task: Task) -> None:
         """Make ready what the task will train."""
+
+    def keep(self, classes: list[int]) -> None:
+        """Forget what belongs to other classes, and number these from 0."""
+
+    def restored(self, classes: int) -> None:
+        """Raise ValueError unless the tensors just loaded make sense."""
 
     def trained(self) -> list[nn.Parameter]:
         return []
 
-    def forward(self, query: Encoding | None) -> Prefixes:
+    def forward(self, queries: Queries) -> Prefixes:
         return no_prefixes
 
+    def joining(self, queries: Queries) -> Mapping[int, Tensor]:
+        """Ordinary tokens [B, J, D] to add before a block, by its index."""
+        return {}
+
+    def key_loss(self, queries: Queries, labels: Tensor, batch: int) -> Tensor | float:
+        """Its mean over a micro-batch's images, out of a batch of `batch`."""
+        return 0
+
     def penalty(self) -> Tensor | None:
+        """A loss on the weights alone, counted once a batch."""
         return None
 
 
 @dataclass(frozen=True)
-class NoPrompts:
+class PromptKind(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def build(self, shape: Architecture) -> Prompts:
+        """The prompts before any task. A tensor that grows starts with that axis empty."""
+
+
+@dataclass(frozen=True)
+class NoPrompts(PromptKind):
     name: ClassVar[str] = "none"
 
     def build(self, shape: Architecture) -> Prompts:
         return Prompts()
+
+
+@dataclass(frozen=True)
+class Pool(PromptKind):
+    """The settings of prompts that each image chooses by a query."""
+
+    query: NetworkName = BACKBONE
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def uniform(like: Tensor, rng: np.random.Generator, low: float, high: float, *shape: int) -> Tensor:
+    """Draws of the shape given, or else of that tensor's."""
+    return torch.from_numpy(rng.uniform(low, high, shape or like.shape)).to(like)

@@ -1,4 +1,7 @@
-"""CODA-Prompt's pool (Smith et al., CVPR 2023), growing by a set number of components a task."""
+"""CODA-Prompt's pool (Smith et al., CVPR 2023), growing by a set number of components a task.
+
+Without attention vectors, and asked by each block's own class token, it is OS-Prompt's.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
@@ -9,17 +12,18 @@ import torch.nn.functional as F
 from msgspec import Meta
 from torch import Tensor, nn
 
-from everlearn.backbone.vit import Architecture, Encoding, Prefixes
-from everlearn.keyed import Key
-from everlearn.prompts.base import Prompts
+from everlearn.backbone.vit import Architecture, Prefixes
+from everlearn.prompts.base import Pool, Prompts, Queries, frozen
+from everlearn.task import Task
 
 
 @dataclass(frozen=True)
-class Coda:
+class Coda(Pool):
     name: ClassVar[str] = "coda"
     components: Annotated[int, Meta(ge=1, le=1000)] = 10
     length: Annotated[int, Meta(ge=2, le=256, multiple_of=2)] = 8
     blocks: Annotated[int, Meta(ge=1)] = 5
+    attention: bool = True
     orthogonality: Annotated[float, Meta(ge=0)] = 0.0
 
     def build(self, shape: Architecture) -> "CodaPool":
@@ -29,58 +33,68 @@ class Coda:
 class Components(nn.Module):
     """For each prompted block: keys [M, D], attention [M, D] and flattened prompts [M, L·D]."""
 
-    def __init__(self, keys: Tensor, attention: Tensor, prompts: Tensor) -> None:
-        super().__init__()
-        self.keys = nn.Parameter(keys, requires_grad=False)
-        self.attention = nn.Parameter(attention, requires_grad=False)
-        self.prompts = nn.Parameter(prompts, requires_grad=False)
+    keys: nn.Parameter
+    attention: nn.Parameter
+    prompts: nn.Parameter
 
-    def forward(self, query: Tensor) -> Tensor:
-        """[B, D] -> Σ_m cos(q ⊙ a_m, k_m)·P_m for each block, [blocks, B, L·D]."""
-        # Both sums of the cosine are products with the query, so q ⊙ a [B, M, D] is never formed.
-        dots = query @ (self.attention * F.normalize(self.keys, dim=-1)).mT
-        squares = query.square() @ self.attention.square().mT
-        return (dots * squares.clamp(min=1e-24).rsqrt()) @ self.prompts
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_parameter(name, frozen(tensor))
 
 
 class CodaPool(Prompts):
     """Earlier tasks' components are held apart, so that no gradient is ever worked out for them."""
 
-    queries = True
-
     def __init__(self, settings: Coda, blocks: int, width: int) -> None:
         super().__init__()
         self.settings = settings
-        widths = (width, width, settings.length * width)
-        self.earlier = Components(*(torch.empty(blocks, 0, across) for across in widths))
-        self.current = Components(*(torch.empty(blocks, 0, across) for across in widths))
+        widths = {"keys": width, "attention": width, "prompts": settings.length * width}
+        if not settings.attention:
+            del widths["attention"]
+        empty = {name: torch.empty(blocks, 0, across) for name, across in widths.items()}
+        self.names, self.earlier, self.current = list(widths), Components(empty), Components(empty)
 
-    def begin_task(self, key: Key) -> None:
+    def begin_task(self, task: Task) -> None:
         """Freeze what there is, and add this task's components."""
-        known, rng = self._joined(), key.rng("prompts")
-        self.earlier = Components(*known)
-        self.current = Components(*(new_rows(x, self.settings.components, rng) for x in known))
+        known = {name: self.joined(name) for name in self.names}
+        count, rng = self.settings.components, task.key.rng("prompts")
+        self.earlier = Components(known)
+        self.current = Components({name: new_rows(known[name], count, rng) for name in known})
 
     def trained(self) -> list[nn.Parameter]:
         return list(self.current.parameters())
 
-    def forward(self, query: Encoding | None) -> Prefixes:
-        assert query is not None
-        mixed = self.earlier(query.class_token) + self.current(query.class_token)
-        prefixes = dict(enumerate(mixed.unflatten(-1, (self.settings.length, -1))))
-        return lambda block, tokens: prefixes.get(block)
+    def forward(self, queries: Queries) -> Prefixes:
+        """A block's prefix is Σ_m cos(q ⊙ a_m, k_m)·P_m."""
+        keys = F.normalize(self.joined("keys"), dim=-1)
+        attention = self.joined("attention") if self.settings.attention else torch.ones_like(keys)
+        # Both sums of the cosine are products with the query, so q ⊙ a [B, M, D] is never formed.
+        tensors = ((attention * keys).mT, attention.square().mT)
+        pools = list(zip(*tensors, self.earlier.prompts, self.current.prompts, strict=True))
+
+        def prefix(block: int, tokens: Tensor) -> Tensor | None:
+            if block >= len(pools):
+                return None
+            query, (dots, squares, earlier, current) = queries.of(block, tokens), pools[block]
+            cosines = (query @ dots) * (query.square() @ squares).clamp(min=1e-24).rsqrt()
+            of_earlier, of_current = cosines.split([len(earlier), len(current)], dim=1)
+            mixed = (of_earlier @ earlier).addmm(of_current, current)
+            return mixed.unflatten(-1, (self.settings.length, -1))
+
+        return prefix
 
     def penalty(self) -> Tensor | None:
         """μ·mean((XXᵀ − I)²) for each of the three matrices, averaged over blocks."""
         if not self.settings.orthogonality:
             return None
-        grams = torch.stack([rows @ rows.mT for rows in self._joined()])
+        grams = torch.stack([rows @ rows.mT for rows in map(self.joined, self.names)])
         errors = grams - torch.eye(grams.shape[-1], device=grams.device)
         return self.settings.orthogonality * errors.square().mean(dim=(1, 2, 3)).sum()
 
-    def _joined(self) -> list[Tensor]:
-        pairs = zip(self.earlier.parameters(), self.current.parameters(), strict=True)
-        return [torch.cat(pair, dim=1) for pair in pairs]
+    def joined(self, name: str) -> Tensor:
+        """That tensor of all components so far."""
+        return torch.cat([getattr(self.earlier, name), getattr(self.current, name)], dim=1)
 
 
 def new_rows(known: Tensor, count: int, rng: np.random.Generator) -> Tensor:

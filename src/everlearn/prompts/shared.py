@@ -10,13 +10,13 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from everlearn.backbone.vit import Architecture, Encoding, Prefixes
-from everlearn.keyed import Key
-from everlearn.prompts.base import Prompts
+from everlearn.backbone.vit import Architecture, Prefixes
+from everlearn.prompts.base import PromptKind, Prompts, Queries, frozen, uniform
+from everlearn.task import Task
 
 
 @dataclass(frozen=True)
-class Shared:
+class Shared(PromptKind):
     name: ClassVar[str] = "shared"
     length: Annotated[int, Meta(ge=2, le=256, multiple_of=2)] = 32
     blocks: Annotated[int, Meta(ge=1)] = 5
@@ -34,29 +34,26 @@ class SharedPrompts(Prompts):
     def __init__(self, blocks: int, length: int, width: int) -> None:
         super().__init__()
         self.blocks, self.training_now = blocks, False
-        self.prefixes = nn.Parameter(torch.empty(0, length, width), requires_grad=False)
+        self.prefixes = frozen(torch.empty(0, length, width))
         self.register_buffer("lead", torch.zeros(()))
 
-    def begin_task(self, key: Key) -> None:
-        self.training_now = key.task == 1
+    def begin_task(self, task: Task) -> None:
+        self.training_now = task.key.task == 1
         if self.training_now:
-            drawn = key.rng("prompts").uniform(-1, 1, (self.blocks, *self.prefixes.shape[1:]))
-            self._set(torch.from_numpy(drawn).to(self.prefixes))
+            shape = (self.blocks, *self.prefixes.shape[1:])
+            self.prefixes = frozen(uniform(self.prefixes, task.key.rng("prompts"), -1, 1, *shape))
 
     def drop(self) -> None:
         self.training_now = False
-        self._set(self.prefixes[:0].clone())
+        self.prefixes = frozen(self.prefixes[:0].clone())
 
     def trained(self) -> list[nn.Parameter]:
         return [self.prefixes] if self.training_now else []
 
-    def forward(self, query: Encoding | None) -> Prefixes:
+    def forward(self, queries: Queries) -> Prefixes:
         prefixes = dict(enumerate(self.prefixes))
 
         def prefix(block: int, tokens: Tensor) -> Tensor | None:
             return prefixes[block].expand(tokens.shape[0], -1, -1) if block in prefixes else None
 
         return prefix
-
-    def _set(self, prefixes: Tensor) -> None:
-        self.prefixes = nn.Parameter(prefixes, requires_grad=False)

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,21 +21,21 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, write: Callable[[Path], None]) -> None:
+    """`write` makes the new file, in a folder of its own that also takes its temporary files."""
     with _explained(path):
         target = _real(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".everlearn-{secrets.token_hex(6)}.tmp")
+        drafts = target.with_name(f".everlearn-{secrets.token_hex(6)}.tmp")
+        drafts.mkdir(parents=True)
         try:
-            with draft.open("xb") as file:
-                if target.is_file():
-                    shutil.copymode(target, draft)
-                file.write(data)
-                file.flush()
+            write(draft := drafts / "draft")
+            with draft.open("r+b") as file:
+                # A new file gets the permissions that the umask gave the new folder.
+                draft.chmod((target if target.is_file() else drafts).stat().st_mode & 0o666)
                 os.fsync(file.fileno())
             draft.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            shutil.rmtree(drafts, ignore_errors=True)
         if os.name == "posix":  # the new name is durable only once its folder is
             folder = os.open(target.parent, os.O_RDONLY)
             try:

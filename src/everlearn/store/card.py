@@ -50,6 +50,8 @@ class Card:
     preprocessing: Preprocessing
     classes: list[str]
     history: list[TaskRecord]
+    query_sha256: str | None = None
+    """Of the other network that gives the query, if one does."""
 
     def with_names(self, names: Mapping[str, str]) -> "Card":
         """With each class under its new name, history included. Those not named are gone."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.store.atomic import write_atomically
@@ -27,7 +27,14 @@ def write_model(path: Path, card: Card, arrays: Arrays, undo: Undo | None) -> No
     if undo is not None:
         metadata[UNDO_KEY] = msgspec.json.encode(undo.record).decode()
         tensors |= {UNDO_PREFIX + name: rest for name, rest in undo.rests.items()}
-    write_atomically(path, save(tensors, metadata))
+
+    def write(draft: Path) -> None:
+        try:
+            save_file(tensors, draft, metadata)  # straight from the tensors, with no copy
+        except SafetensorError as error:
+            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
+
+    write_atomically(path, write)
 
 
 def read_card(path: Path) -> Card:

@@ -39,7 +39,7 @@ class Undo:
                 pairs = zip(np.moveaxis(old, axis, 0), np.moveaxis(new, axis, 0), strict=False)
                 same = [np.array_equal(*pair) for pair in pairs]
                 shared[name] = axis, (count := [*same, False].index(False))
-                rests[name] = np.split(old, [count], axis)[1].copy()
+                rests[name] = np.split(old, [count], axis)[1].copy() if count else old
         return cls(UndoRecord(change, card, shared), rests)
 
     def arrays(self, today: Arrays) -> Arrays:

@@ -28,8 +28,8 @@ class AllPatches:
     name: ClassVar[str] = "all"
     queries: ClassVar[bool] = False
 
-    def __call__(self, tokens: Tensor, query: Encoding | None, noise: Tensor | None) -> Tensor:
-        return tokens
+    def kept(self, query: Encoding | None, noise: Tensor | None) -> None:
+        """There is nothing to choose."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,11 @@ class SomePatches(ABC):
     def priorities(self, query: Encoding | None, noise: Tensor) -> Tensor:
         """The query pass and Gumbel noise [B, N] -> [B, N]."""
 
-    def __call__(self, tokens: Tensor, query: Encoding | None, noise: Tensor | None) -> Tensor:
+    def kept(self, query: Encoding | None, noise: Tensor | None) -> Tensor:
+        """Patch numbers [B, K]."""
         assert noise is not None
         patches = noise.shape[1]
-        count = patches - floor_share(self.drop, patches)
-        kept = self.priorities(query, noise).topk(count).indices
-        return keep_patches(tokens, tokens.shape[1] - patches, kept)
+        return self.priorities(query, noise).topk(patches - floor_share(self.drop, patches)).indices
 
 
 @dataclass(frozen=True)

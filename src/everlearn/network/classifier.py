@@ -1,6 +1,5 @@
 """A network on its backbone and engine: everything between decoded images and class scores."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,14 +10,14 @@ from torch import Tensor
 
 from everlearn.backbone.config import Normalisation
 from everlearn.backbone.vit import ViT
-from everlearn.engine.engine import Engine, Workload
+from everlearn.engine.engine import Engine
 from everlearn.engine.lanes import in_lanes
-from everlearn.engine.plans import Plan
+from everlearn.engine.plans import Plan, Workload
+from everlearn.errors import EverlearnError
 from everlearn.images.decode import Pixels
-from everlearn.keyed import Key
-from everlearn.methods.network import Network
-from everlearn.methods.recipe import Recipe
+from everlearn.network.network import Network, is_finite
 from everlearn.streams import Result, chunks
+from everlearn.task import Task
 
 LARGEST_BATCH = 64
 
@@ -35,23 +34,23 @@ class Classifier:
     vit: ViT
     normalisation: Normalisation
     engine: Engine
+    previous: "Classifier | None" = field(default=None, init=False)
+    """What it was before the task that it is being trained on."""
     _rehearsed: bool = field(default=False, init=False)
-
-    @classmethod
-    def untaught(
-        cls, recipe: Recipe, vit: ViT, normalisation: Normalisation, engine: Engine
-    ) -> "Classifier":
-        network = Network(recipe, vit.shape)
-        return cls(network.to(engine.device), engine.prepare(vit), normalisation, engine)
 
     def copy(self) -> "Classifier":
         """Every change is made to a copy, so that a failure leaves this one whole."""
-        return replace(self, network=copy.deepcopy(self.network))
+        return self.with_network(self.network.copy())
 
-    def grown(self, new_classes: int, key: Key) -> "Classifier":
+    def with_network(self, network: Network) -> "Classifier":
+        vit = self.vit if network.backbone is None else self.engine.fastest(network.backbone)
+        return replace(self, network=network, vit=vit)
+
+    def grown(self, task: Task) -> "Classifier":
         """A copy, ready to train on the next task."""
         grown = self.copy()
-        grown.network.begin_task(new_classes, key)
+        grown.network.begin_task(task)
+        grown.previous = self
         return grown
 
     def pixels(self, views: Sequence[Pixels]) -> Tensor:
@@ -66,7 +65,13 @@ class Classifier:
 
     def workload(self, images: int) -> Workload:
         """Of a pass with no gradient."""
-        return Workload(min(images, LARGEST_BATCH), lane_bytes=self.network.nbytes)
+        network = self.network
+        return Workload(
+            batch=min(images, LARGEST_BATCH),
+            lane_bytes=network.nbytes,
+            stretch=1 + network.prompts.joining_tokens / self.vit.shape.tokens,
+            other_bytes=0 if network.other is None else network.other.image_bytes,
+        )
 
     def plan(self, images: int, reading_bytes: int) -> Plan:
         """How to score this many images. Raises if there is no way."""
@@ -86,9 +91,16 @@ class Classifier:
 
         @torch.no_grad()
         def features(views: Sequence[Pixels]) -> Tensor:
+            network, vit, pixels = self.network, self.vit, self.pixels(views)
             if prompted:
-                return self.network.features(self.vit, self.pixels(views))
-            return self.network.head.read(self.vit(self.vit.embed(self.pixels(views))))
+                found = network.features(vit, pixels)
+            else:
+                found = network.head.read(vit(vit.embed(pixels)))
+            if not is_finite(found):
+                raise EverlearnError(
+                    "Features are not finite. Nothing was changed. Check the backbone's weights."
+                )
+            return found
 
         return self._each(plan, features, views)
 

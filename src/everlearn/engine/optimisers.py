@@ -1,0 +1,72 @@
+"""Adam and SGD, with clipping. Using `torch.optim` imports torch's compiler, about 150 MiB."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+BETAS = (0.9, 0.999)
+EPS = 1e-8
+
+
+@dataclass
+class _State:
+    moments: list[Tensor]
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Adam:
+    name: ClassVar[str] = "adam"
+    moments: ClassVar[int] = 2
+
+    def update(self, weight: Tensor, gradient: Tensor, state: _State, rate: float) -> None:
+        first, second = state.moments
+        first.lerp_(gradient, 1 - BETAS[0])
+        second.lerp_(gradient.square_(), 1 - BETAS[1])
+        first_bias, second_bias = (1 - beta**state.steps for beta in BETAS)
+        spread = (second / second_bias).sqrt_().add_(EPS)
+        weight.addcdiv_(first, spread, value=-rate / first_bias)
+
+
+@dataclass(frozen=True)
+class Sgd:
+    name: ClassVar[str] = "sgd"
+    moments: ClassVar[int] = 1
+    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
+    decay: Annotated[float, Meta(ge=0, lt=1)] = 5e-4
+
+    def update(self, weight: Tensor, gradient: Tensor, state: _State, rate: float) -> None:
+        # Frozen rows share a tensor with trained ones. They get no gradient, and must not decay.
+        gradient.addcmul_(weight, gradient != 0, value=self.decay)
+        [velocity] = state.moments
+        weight.sub_(velocity.mul_(self.momentum).add_(gradient), alpha=rate)
+
+
+class Optimiser:
+    """A weight gets memory of its own at its first update, so copies of a model can share all."""
+
+    def __init__(self, rule: Adam | Sgd, clip: float) -> None:
+        self.rule, self.clip = rule, clip
+        self.states: dict[Tensor, _State] = {}
+
+    @torch.no_grad()
+    def step(self, weights: Sequence[Tensor], rate: float) -> None:
+        """Update the weights that have a gradient, and clear it."""
+        gradients = {weight: weight.grad for weight in weights if weight.grad is not None}
+        if self.clip:
+            norms = torch.stack([torch.linalg.vector_norm(each) for each in gradients.values()])
+            scale = (self.clip / (torch.linalg.vector_norm(norms) + 1e-6)).clamp(max=1)
+            for gradient in gradients.values():
+                gradient *= scale
+        for weight, gradient in gradients.items():
+            if weight not in self.states:
+                weight.data = weight.data.clone()
+                moments = [torch.zeros_like(weight) for _ in range(self.rule.moments)]
+                self.states[weight] = _State(moments)
+            self.states[weight].steps += 1
+            self.rule.update(weight, gradient, self.states[weight], rate)
+            weight.grad = None

@@ -1,0 +1,45 @@
+"""Adding a method from outside the package."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from everlearn.errors import require
+from everlearn.losses.base import CrossEntropy, Objective
+from everlearn.methods.catalogue import METHODS, Method, recipe_of
+from everlearn.methods.settings import Value, configured, kinds_of
+from everlearn.prompts.base import Pool, PromptKind, Prompts
+from everlearn.tokens.sampling import SomePatches
+
+__all__ = [
+    "CrossEntropy",
+    "Objective",
+    "Pool",
+    "PromptKind",
+    "Prompts",
+    "SomePatches",
+    "add_method",
+]
+
+
+def add_method(
+    name: str,
+    summary: str,
+    *,
+    like: str,
+    settings: Mapping[str, Value] | None = None,
+    prompts: PromptKind | None = None,
+    tokens: SomePatches | None = None,
+    loss: CrossEntropy | None = None,
+) -> None:
+    """Add the method `like`, with the parts given in place of its own, under a new name."""
+    require(name not in METHODS, f"There is already a method {name!r}. Choose another name.")
+    given: dict[str, Any] = {"prompts": prompts, "tokens": tokens, "loss": loss}
+    parts = {slot: part for slot, part in given.items() if part is not None}
+    for slot, part in parts.items():
+        require(
+            kinds_of(slot).get(part.name, type(part)) is type(part),
+            f"There is already {slot}={part.name}. Give {type(part).__name__} a `name` of its own.",
+        )
+    recipe = configured(replace(recipe_of(like), **parts), settings or {})
+    METHODS[name] = Method(summary, recipe)

@@ -1,0 +1,119 @@
+"""Putting a model together, anew or from a file: its card, its recipe and its classifier."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from everlearn.backbone.config import NONE, Config, Normalisation
+from everlearn.backbone.load import Backbone, load_backbone, reload_backbone, stored_backbone
+from everlearn.backbone.vit import ViT
+from everlearn.engine.engine import Engine
+from everlearn.errors import EverlearnError, SettingError
+from everlearn.methods.catalogue import recipe_of
+from everlearn.methods.recipe import Recipe
+from everlearn.methods.settings import Value, configured, settings_of
+from everlearn.methods.teachers import untaught
+from everlearn.network.classifier import Classifier
+from everlearn.network.network import Network
+from everlearn.store.card import BackboneRecord, Card, Preprocessing
+from everlearn.store.model_file import damaged, read_model, write_model
+from everlearn.store.undo import Arrays, Undo
+
+
+@dataclass(frozen=True)
+class Model:
+    card: Card
+    recipe: Recipe
+    classifier: Classifier
+    undo: Undo | None = None
+
+    @classmethod
+    def new(
+        cls,
+        backbone: str,
+        method: str,
+        size: int | None,
+        settings: Mapping[str, Value],
+        engine: Engine,
+    ) -> "Model":
+        recipe = configured(recipe_of(method), settings)
+        loaded = load_backbone(backbone, size)
+        scaling = NONE if recipe.images.normalisation == "none" else loaded.normalisation
+        classifier = untaught(recipe, loaded.vit, scaling, engine)
+        images, other = (
+            Preprocessing(loaded.vit.shape.size, **vars(scaling)),
+            classifier.network.other,
+        )
+        query_sha256 = other.sha256 if other else None
+        card = Card(method, settings_of(recipe), _record(loaded), images, [], [], query_sha256)
+        return cls(card, recipe, classifier)
+
+    @classmethod
+    def read(cls, path: Path, backbone: str | None, engine: Engine) -> "Model":
+        card, arrays, undo = read_model(path)
+        recipe = stored_recipe(path, card)
+        try:
+            name = card.backbone.name if backbone is None else backbone
+            loaded = _recorded_backbone(name, card, recipe, arrays)
+            classifier = untaught(recipe, loaded.vit, loaded.normalisation, engine)
+            classifier.network.restore(arrays, len(card.classes))
+        except (ValueError, KeyError) as error:
+            raise damaged(path, error) from error
+        if (other := classifier.network.other) and other.sha256 != card.query_sha256:
+            raise EverlearnError(
+                f"{recipe.query} has other weights than when this model took its queries from it. "
+                "Put the original weights back."
+            )
+        engine.loaded()
+        return cls(replace(card, backbone=_record(loaded)), recipe, classifier, undo)
+
+    def write(self, path: Path) -> None:
+        write_model(path, self.card, self.classifier.network.arrays(), self.undo)
+
+    def changed(self, change: str, card: Card, classifier: Classifier) -> "Model":
+        """The model after a change, able to take it back."""
+        before, after = self.classifier.network.arrays(), classifier.network.arrays()
+        undo = Undo.of(change, self.card, before, after)
+        classifier.previous = None
+        return Model(card, self.recipe, classifier, undo)
+
+    def undone(self, undo: Undo) -> "Model":
+        now, card = self.classifier, undo.record.card
+        blank, trains_vit = ViT.unfilled(now.vit.shape), self.recipe.training.backbone
+        network = Network(self.recipe, blank, trains_vit=trains_vit, other=now.network.other)
+        try:
+            arrays = undo.arrays(now.network.arrays())
+            network.to(now.engine.device).restore(arrays, len(card.classes))
+        except ValueError as error:
+            raise EverlearnError(
+                f"The undo copy is damaged ({error}). `forget --purge` drops it."
+            ) from error
+        card = replace(self.card, classes=card.classes, history=card.history)
+        return Model(card, self.recipe, now.with_network(network))
+
+
+def stored_recipe(path: Path, card: Card) -> Recipe:
+    try:
+        return configured(recipe_of(card.method), card.settings)
+    except SettingError as error:
+        raise EverlearnError(
+            f"{path} needs a newer everlearn, or the package that added its method. {error}"
+        ) from error
+
+
+def _record(backbone: Backbone) -> BackboneRecord:
+    shape = backbone.vit.shape
+    return BackboneRecord(
+        backbone.name, backbone.sha256, shape.heads, shape.depth, shape.eps, backbone.antialias
+    )
+
+
+def _recorded_backbone(name: str, card: Card, recipe: Recipe, arrays: Arrays) -> Backbone:
+    was, images = card.backbone, card.preprocessing
+    config = Config(
+        was.heads, was.depth, was.eps, was.antialias, Normalisation(images.mean, images.std)
+    )
+    if not recipe.training.backbone:
+        return reload_backbone(name, was.sha256, config, images.size)
+    shapes = {each.removeprefix("backbone."): array.shape for each, array in arrays.items()}
+    return stored_backbone(was.name, was.sha256, config, images.size, shapes)

@@ -1,0 +1,1 @@
+"""The parts joined with a backbone and an engine."""
