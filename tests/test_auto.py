@@ -167,3 +167,15 @@ def test_eval_names_the_commonest_mistakes_first(backbone):
     result = learner.evaluate(images, ["1", "1", "1", "0"])
     pairs = [(each.label, each.taken_for, each.images, each.share) for each in result.confused]
     assert pairs == [("1", "0", 2, 2 / 3), ("0", "2", 1, 1)]
+
+
+def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tensors_of):
+    learner, states = Learner(backbone, settings={"prompts.later_share": 0.5}), []
+    judge(1, 1, 1)
+    for classes, count in (([1, 2], 24), ([3, 4], 24), ([5], 8)):
+        learner.learn(tinted(classes, count, spread=HARD + 30), epochs=2)
+        states.append(tensors_of(learner))
+    for name in ("prompts.prefixes", "head.means"):
+        first, second, third = (each[name][:2] for each in states)
+        assert not torch.equal(first, second)
+        assert torch.equal(second, third)

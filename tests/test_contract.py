@@ -118,9 +118,11 @@ def test_what_is_frozen_stays_frozen(life, name):
         new = after[each.replace("current", "earlier")]
         if "current" in each or each == "prompts.prefixes":
             assert torch.equal(new, old)
-        elif each in ("prompts.tokens", "prompts.routes.keys", "head.bias", "head.means"):
+        elif each in ("prompts.tokens", "prompts.routes.keys", "head.bias"):
             assert torch.equal(new[: len(old)], old)
             assert not torch.equal(new[len(old) :], old)
+        elif each == "head.means" and "c-prompt" not in name:  # they follow prompts that move
+            assert torch.equal(new[:2], old) == (name != "cps with statistics")
         elif "dual" in name and each in ("prompts.keys", "prompts.prompts"):
             assert torch.equal(new[:, :1], old)
     if "head.bias" in before:

@@ -147,3 +147,16 @@ def test_what_was_held_out_fades_as_the_model_grows():
     for similarity, images in ((0.1, 20), (0.6, 200)):
         head.adopt(head.moments.added(*draw([images])), seen([similarity] * 20))
     assert head.calibration.threshold() == pytest.approx(0.6, abs=0.001)
+
+
+def test_drift_that_is_affine_is_followed():
+    (old, labels), (others, _) = draw([20] * 3), draw([200] * 10, seed=1)
+    change = torch.eye(WIDTH) + 0.1 * torch.randn(
+        WIDTH, WIDTH, generator=torch.Generator().manual_seed(0)
+    )
+    stale, true = (fitted(each, labels).moments for each in (old, old @ change + 1))
+    moved = stale.grown(1).drifted(others[:, 0], others[:, 0] @ change + 1)
+    assert (moved.means[:3] - true.means).norm() < 0.02 * (stale.means - true.means).norm()
+    assert (moved.scatter - true.scatter).norm() < 0.05 * (stale.scatter - true.scatter).norm()
+    assert not moved.means[3].any()
+    assert_close(stale.drifted(others[0], others[0] + 1).means, stale.means + 1)

@@ -25,17 +25,29 @@ class Moments(NamedTuple):
         classes, places = labels.unique(return_inverse=True)
         # A product, as `index_add` sums in no fixed order on a GPU.
         members = (places == torch.arange(len(classes), device=labels.device)[:, None]).float()
-        old, new = self.counts[classes, None], members.sum(dim=1, keepdim=True)
-        means = members @ features.mean(dim=1) / new
-        shifts = means - self.means[classes]
+        counts = members.sum(dim=1)
+        means = members @ features.mean(dim=1) / counts[:, None]
         within = (features - means[places, None]).flatten(0, 1) / features.shape[1] ** 0.5
-        spread = torch.cat([within, shifts * (old * new / (old + new)).sqrt()])
-        return Moments(
-            self.counts.index_add(0, classes, new[:, 0]),
-            self.means.index_add(0, classes, shifts * new / (old + new)),
-            self.scatter.addmm(spread.T, spread),
-            self.images + len(labels),
-        )
+        return self._joined(classes, Moments(counts, means, within.T @ within, counts.sum()))
+
+    def merged(self, other: "Moments") -> "Moments":
+        """With those of other images of the same classes."""
+        [classes] = other.counts.nonzero().T
+        return self._joined(classes, other.kept(classes.tolist()))
+
+    def drifted(self, before: Tensor, after: Tensor) -> "Moments":
+        """As they would be had the features changed as these [B, F] of other images did.
+
+        The change is fitted by a ridge-regularised affine map, which moves moments exactly.
+        """
+        centre, shift = before.mean(dim=0), (after - before).mean(dim=0)
+        spread = before - centre
+        gram = spread @ spread.T
+        gram.diagonal().add_(gram.diagonal().mean() + 1e-12)
+        slope = spread.T @ torch.linalg.solve(gram, after - before - shift)
+        means = (self.means + shift + (self.means - centre) @ slope) * (self.counts[:, None] > 0)
+        slope.diagonal().add_(1)
+        return self._replace(means=means, scatter=slope.T @ self.scatter @ slope)
 
     def grown(self, new_classes: int) -> "Moments":
         counts = F.pad(self.counts, (0, new_classes))
@@ -43,3 +55,15 @@ class Moments(NamedTuple):
 
     def kept(self, classes: list[int]) -> "Moments":
         return self._replace(counts=self.counts[classes], means=self.means[classes])
+
+    def _joined(self, classes: Tensor, other: "Moments") -> "Moments":
+        """`other` has a row for each of these classes."""
+        old, new = self.counts[classes, None], other.counts[:, None]
+        shifts = other.means - self.means[classes]
+        between = shifts * (old * new / (old + new)).sqrt()
+        return Moments(
+            self.counts.index_add(0, classes, other.counts),
+            self.means.index_add(0, classes, shifts * new / (old + new)),
+            (self.scatter + other.scatter).addmm_(between.T, between),
+            self.images + other.images,
+        )

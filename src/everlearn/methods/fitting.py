@@ -70,12 +70,14 @@ class Fitter:
         work = _Work(plans, sources, reader, progress)
         if self.network.fallback is not None:
             return self._trial(work, self.network.fallback)
-        folds: Sequence[int] = FOLDS
-        if self.network.prompts.trained():
+        views, trains = self.head.settings.views, bool(self.network.prompts.trained())
+        if trains:
             # Untrained prompts are noise, but later tasks must meet the old classes' features.
-            self._train(work, self._read(work, self.head, views=1, prompted=self.key.task > 1))
-            folds = [UNSEEN]
-        features = self._read(work, self.head, views=self.head.settings.views)
+            before = self._read(work, self.head, views=1, prompted=self.key.task > 1)
+            features = self._trained(work, before, views)
+        else:
+            features = self._read(work, self.head, views)
+        folds = [UNSEEN] if trains else FOLDS
         scored = features.scored(folds)
         self.head.adopt(features.moments(), scored)
         return self._findings(scored)
@@ -93,27 +95,33 @@ class Fitter:
             self.network.fall_back()
             return self._findings(plain_scored, verdict)
 
+        enough = self.folds.count(UNSEEN) >= FEWEST_TO_JUDGE
         if first:
-            if self.folds.count(UNSEEN) < FEWEST_TO_JUDGE or len(set(self.labels)) < 2:
+            if not enough or len(set(self.labels)) < 2:
                 return fall_back("too few images")
             if (plain_scored.answers == plain_scored.labels)[plain_scored.known].all():
                 return fall_back("not needed")
-            self._train(work, plain)
-        prompted = self._read(work, self.head, views=1)
-        scored = prompted.scored([UNSEEN] if first else FOLDS)
+        prompted = plain if first else self._read(work, self.head, views=1)
+        if trains := enough and bool(prompts.trained()):
+            prompted = self._trained(work, prompted, views=1)
+        scored = prompted.scored([UNSEEN] if trains else FOLDS)
         self.head.adopt(prompted.moments(), scored)
-        rival = plain.scored([UNSEEN]) if first else plain_scored
+        rival = plain.scored([UNSEEN]) if trains else plain_scored
         saved = fallback.calibration.loss_of(rival) - self.head.calibration.loss_of(scored)
         prompts.lead = prompts.lead + saved
         return self._findings(scored, "kept") if prompts.lead > 0 else fall_back("dropped")
 
-    def _train(self, work: _Work, before: Folded) -> None:
-        """Train the prompts against a head fixed on the features from before."""
+    def _trained(self, work: _Work, before: Folded, views: int) -> Folded:
+        """The features once the prompts have trained, against a head fixed on those from before."""
         earlier = self.head.moments
         self.head.moments = before.moments(without=UNSEEN)
         sources = [work.sources[image] for image in self.seen]
         self.epochs = self.trainer.run(work.plans, sources, work.reader, work.progress).epochs
         self.head.moments = earlier
+        after = self._read(work, self.head, views)
+        if earlier.images:
+            after.follow_drift(before)
+        return after
 
     def _read(self, work: _Work, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
         activity = "features" if prompted else "features without prompts"

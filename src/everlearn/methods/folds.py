@@ -45,19 +45,26 @@ class Folded:
         folds: Sequence[int],
     ) -> None:
         """`features` has the views [V, F] of each image, the test view first."""
-        self.head, self._rest, sample = head, head.moments, []
+        self.head, self._earlier, sample = head, head.moments, []
+        self._rest: Moments | None = None
         for chunk in chunks(zip(features, labels, folds, strict=True), CHUNK):
             views = torch.stack([each for each, _, _ in chunk])
             classes, places = torch.tensor([row[1:] for row in chunk], device=views.device).T
             if (outside := places == OUTSIDE).any():
-                self._rest = self._rest.added(views[outside], classes[outside])
+                rest = self._rest or Moments(*map(torch.zeros_like, self._earlier))
+                self._rest = rest.added(views[outside], classes[outside])
             sample.append((views[~outside], classes[~outside], places[~outside]))
         self._features, self._labels, self._folds = map(torch.cat, zip(*sample, strict=True))
 
     def moments(self, without: int = OUTSIDE) -> Moments:
         """Of earlier tasks and this one, less one fold if named."""
         kept = self._folds != without
-        return self._rest.added(self._features[kept], self._labels[kept])
+        others = self._earlier if self._rest is None else self._earlier.merged(self._rest)
+        return others.added(self._features[kept], self._labels[kept])
+
+    def follow_drift(self, before: "Folded") -> None:
+        """Move earlier tasks' moments as this task's features have moved since `before`."""
+        self._earlier = self._earlier.drifted(before._features[:, 0], self._features[:, 0])
 
     def scored(self, folds: Iterable[int] = FOLDS) -> Scored:
         """Each of these folds' images, by a head that learned all but that fold."""

@@ -1,7 +1,7 @@
 """A method is a recipe: a choice of parts, and how to train them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -11,6 +11,7 @@ from everlearn.images.views import Views
 from everlearn.losses.base import CrossEntropy
 from everlearn.network.network import Parts
 from everlearn.prompts.base import NoPrompts
+from everlearn.prompts.shared import Shared
 from everlearn.tokens.sampling import AllPatches, Sampler, floor_share
 
 
@@ -54,6 +55,14 @@ class Recipe(Parts):
     optimiser: Adam | Sgd = Adam()
     training: Training = Training()
     images: Views = Views()
+
+    def for_task(self, number: int) -> "Recipe":
+        """Shared prompts that go on adapting do so gently, as old classes rely on them."""
+        if number == 1 or not (isinstance(self.prompts, Shared) and self.prompts.later_share):
+            return self
+        epochs = max(1, floor_share(self.prompts.later_share, self.training.epochs))
+        gentle = replace(self.training, epochs=epochs, rate=self.training.rate / 3)
+        return replace(self, training=gentle)
 
     def stages(self) -> list[Stage]:
         """Prompts or backbone, with the head, on the chosen tokens; then the head alone on all."""

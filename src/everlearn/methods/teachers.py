@@ -37,7 +37,7 @@ def teacher_for(recipe: Recipe, before: Classifier, task: Task) -> Trainer | Fit
             "This model learns all its classes in one task, and has had it. Learn all the images "
             "into a new file, or use the method ft."
         )
-    classifier, head = before.grown(task), recipe.head
+    classifier, head, recipe = before.grown(task), recipe.head, recipe.for_task(task.key.task)
     trains_prompts = classifier.network.prompts.trained() and not recipe.prompts_on_trial
     masked = isinstance(head, MaskedLinear | Projection)
     rivals = len(task.classes) if masked else task.known + task.new_classes

@@ -42,7 +42,7 @@ class Parts:
     def prompts_on_trial(self) -> bool:
         """Whether the prompts stay only while they beat plain features.
 
-        That takes prompts that never change again, and a head that can be kept for both.
+        That takes prompts that can be dropped whole, and a head that can be kept for both.
         """
         return isinstance(self.prompts, Shared) and isinstance(self.head, Statistics)
 

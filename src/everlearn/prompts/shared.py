@@ -1,4 +1,4 @@
-"""One prefix a block for all images, trained in the first task alone.
+"""One prefix a block for all images, by default trained in the first task alone.
 
 Features then mean the same for the model's life, so that class statistics never go stale.
 """
@@ -20,9 +20,10 @@ class Shared(PromptKind):
     name: ClassVar[str] = "shared"
     length: Annotated[int, Meta(ge=2, le=256, multiple_of=2)] = 32
     blocks: Annotated[int, Meta(ge=1)] = 5
+    later_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     def build(self, shape: Architecture) -> "SharedPrompts":
-        return SharedPrompts(min(self.blocks, shape.depth), self.length, shape.width)
+        return SharedPrompts(self, min(self.blocks, shape.depth), shape.width)
 
 
 class SharedPrompts(Prompts):
@@ -31,15 +32,16 @@ class SharedPrompts(Prompts):
     lead: Tensor
     """Log-loss saved over plain features, summed over all images held out so far."""
 
-    def __init__(self, blocks: int, length: int, width: int) -> None:
+    def __init__(self, settings: Shared, blocks: int, width: int) -> None:
         super().__init__()
-        self.blocks, self.training_now = blocks, False
-        self.prefixes = frozen(torch.empty(0, length, width))
+        self.settings, self.blocks, self.training_now = settings, blocks, False
+        self.prefixes = frozen(torch.empty(0, settings.length, width))
         self.register_buffer("lead", torch.zeros(()))
 
     def begin_task(self, task: Task) -> None:
-        self.training_now = task.key.task == 1
-        if self.training_now:
+        first = task.key.task == 1
+        self.training_now = first or bool(self.settings.later_share and len(self.prefixes))
+        if first:
             shape = (self.blocks, *self.prefixes.shape[1:])
             self.prefixes = frozen(uniform(self.prefixes, task.key.rng("prompts"), -1, 1, *shape))
 
