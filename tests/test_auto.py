@@ -37,7 +37,10 @@ def judge(monkeypatch):
 def test_no_prompts_are_trained_unless_they_can_be_seen_to_help(
     backbone, task, verdict, tensors_of
 ):
-    learner, plain = Learner(backbone), Learner(backbone, settings={"prompts": "none"})
+    learner, plain = (
+        Learner(backbone),
+        Learner(backbone, settings={"prompts": "none", "tokens": "all"}),
+    )
     assert (learner.learn(task).prompts, plain.learn(task).prompts) == (verdict, None)
     assert learner.learn(tinted([3, 4], 30, spread=HARD)).prompts is None
     plain.learn(tinted([3, 4], 30, spread=HARD))
@@ -51,7 +54,7 @@ def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
 ):
     settings, path = {"head.views": 1}, tmp_path / "model"
     Learner(backbone, settings=settings).save(path)
-    plain = Learner(backbone, settings=settings | {"prompts": "none"})
+    plain = Learner(backbone, settings=settings | {"prompts": "none", "tokens": "all"})
     tests, verdicts, prefixes = tinted(range(8), 2, seed=9)[0], [], []
     judge(3, -2, -2)
     for first in range(0, 8, 2):
@@ -94,7 +97,7 @@ def test_real_prompts_win_where_images_are_strange_to_the_backbone(tmp_path):
 
 
 def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
-    settings = {"prompts": "none", "head.views": 1}
+    settings = {"prompts": "none", "tokens": "all", "head.views": 1}
     stepwise, at_once = (Learner(backbone, settings=settings) for _ in range(2))
     images, labels = tinted(range(12), 5)
     at_once.learn(images, labels)
@@ -147,6 +150,25 @@ def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
     assert unknown(range(3), 60, 2, 25) == before
     with pytest.raises(EverlearnError, match="none of these classes"):
         learner.calibrate(tinted([50], 2))
+    with pytest.raises(EverlearnError, match="needs 20 images of known classes, and there are 19"):
+        learner.calibrate(tinted([0, 50], 19))
+
+
+def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of):
+    learner, plain = (
+        Learner(backbone),
+        Learner(backbone, settings={"prompts": "none", "tokens": "all"}),
+    )
+    judge(1)
+    for each in (learner, plain):
+        each.learn(tinted([1, 2], 24, spread=HARD + 30), epochs=1)
+        each.calibrate(tinted([1, 2], 10, seed=1), rate=0.1)
+    for name in ("similarities", "losses", "unknown_rate"):
+        kept, expected = (
+            tensors_of(learner)[f"fallback.calibration.{name}"],
+            tensors_of(plain)[f"head.calibration.{name}"],
+        )
+        assert torch.equal(kept, expected)
 
 
 @pytest.mark.parametrize("count", [1, 16])

@@ -121,7 +121,7 @@ def test_what_is_frozen_stays_frozen(life, name):
         elif each in ("prompts.tokens", "prompts.routes.keys", "head.bias"):
             assert torch.equal(new[: len(old)], old)
             assert not torch.equal(new[len(old) :], old)
-        elif each == "head.means" and "c-prompt" not in name:  # they follow prompts that move
+        elif each == "head.means":  # they follow prompts that move
             assert torch.equal(new[:2], old) == (name != "cps with statistics")
         elif "dual" in name and each in ("prompts.keys", "prompts.prompts"):
             assert torch.equal(new[:, :1], old)

@@ -1,6 +1,8 @@
 import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -72,6 +74,16 @@ def test_an_added_method_may_not_take_a_name_that_is_in_use():
         add_method("cps", "", like="coda")
     with pytest.raises(SettingError, match="Give Unnamed a `name`"):
         add_method("new", "", like="coda", loss=Unnamed())
+
+
+def test_an_added_method_must_fit_in_a_model_file():
+    @dataclass(frozen=True)
+    class Listed(CrossEntropy):
+        name: ClassVar[str] = "listed"
+        blocks: tuple[int, ...] = (1, 2)
+
+    with pytest.raises(SettingError, match=r"cannot hold loss\.blocks"):
+        add_method("new", "", like="coda", loss=Listed())
 
 
 def test_every_method_is_documented():

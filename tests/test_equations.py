@@ -230,3 +230,14 @@ def test_tome_follows_the_supplements_table():
     assert [Merged(drop=n / 10).pairs(paper) for n in range(8)] == [0, 6, 9, 12, 15, 19, 26, 38]
     assert Merged(drop=0.4).pairs(finer) == round(15 * 256 / 196)
     assert Merged(drop=0.1).removed_share(paper) == pytest.approx(6 * 5.5 / 197)
+
+
+def test_features_without_prompts_are_read_as_those_with_them_are(vit, weights, known):
+    def unprompted(method, **settings):
+        return classifier_of(method, vit, settings)[1].network.unprompted(vit, known["images"])[0]
+
+    image = known["images"][0]
+    assert_close(
+        unprompted("c-prompt"), textbook.class_tokens(weights, image)[-1], atol=1e-4, rtol=1e-4
+    )
+    assert_close(unprompted("coda-tome"), textbook.feature(weights, image, pairs=1))

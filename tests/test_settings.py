@@ -50,6 +50,7 @@ def test_a_wrong_setting_is_refused_with_what_would_do(settings, advice):
         ("c-prompt", {"tokens": "merged"}, "ordinary tokens"),
         ("c-prompt", {"head": "statistics"}, "loss=cross-entropy"),
         ("c-prompt", {"prompts.second_block": 13}, "at most 12"),
+        ("slda", {"tokens": "critical"}, "tokens=all"),
         ("ft", {"head": "statistics"}, "out of date"),
         ("er", {"head": "masked-linear"}, "head=linear"),
         ("slda", {"loss": "distillation"}, "trained head"),

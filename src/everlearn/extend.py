@@ -7,7 +7,7 @@ from typing import Any
 from everlearn.errors import require
 from everlearn.losses.base import CrossEntropy, Objective
 from everlearn.methods.catalogue import METHODS, Method, recipe_of
-from everlearn.methods.settings import Value, configured, kinds_of
+from everlearn.methods.settings import Value, configured, kinds_of, settings_of
 from everlearn.prompts.base import Pool, PromptKind, Prompts
 from everlearn.tokens.sampling import SomePatches
 
@@ -42,4 +42,9 @@ def add_method(
             f"There is already {slot}={part.name}. Give {type(part).__name__} a `name` of its own.",
         )
     recipe = configured(replace(recipe_of(like), **parts), settings or {})
+    for setting, value in settings_of(recipe).items():
+        require(
+            isinstance(value, Value),
+            f"A model file cannot hold {setting}={value!r}. Make it a number, a bool or text.",
+        )
     METHODS[name] = Method(summary, recipe)

@@ -1,6 +1,7 @@
 """The one public object."""
 
 import logging
+import math
 import os
 import time
 from collections import Counter, deque
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from difflib import get_close_matches
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import cast
@@ -51,7 +53,7 @@ log = logging.getLogger(__name__)
 
 
 class Learner:
-    """An image classifier that learns new classes task by task, and keeps no images.
+    """An image classifier that learns new classes task by task, by default keeping no images.
 
     `backbone` is a Hugging Face name or a local folder or file. It, `method`, `size` and
     `settings` are fixed for the model's life and saved with it. `device`, `memory` (a cap on the
@@ -206,9 +208,13 @@ class Learner:
         classifier = self._model.classifier.copy()
         plan = classifier.plan(len(given.images), self._reader.memory(given.images, training=False))
         task, skipped = self._readable(given, progress)
-        self._require_any_known(task.labels)
-        views = self._reader.test_views(task.images, {})
         classes = [numbers.get(name) for name in task.labels]
+        if (taught := len(classes) - classes.count(None)) < (needed := math.ceil(1 / rate)):
+            raise EverlearnError(
+                f"A rate of {rate:g} needs {needed} images of known classes, and there are "
+                f"{taught}. Add images, or raise the rate."
+            )
+        views = partial(self._reader.plain_views, task.images)
         report = recalibrate(classifier, plan, views, classes, float(rate), progress)
         self._model = self._model.changed("calibrating", self._model.card, classifier)
         return replace(report, skipped=skipped)

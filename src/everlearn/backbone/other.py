@@ -96,7 +96,7 @@ def _load(name: str, setting: str) -> tuple[Any, str]:
         import timm
     except ImportError as error:
         raise EverlearnError(
-            f"{setting}={name} needs timm. Install it: pip install 'everlearn[timm]'."
+            f"{setting}={name} needs timm. Install it: pip install timm."
         ) from error
     try:
         _, weights = locate(name, vet=lambda folder: None, flag=setting)

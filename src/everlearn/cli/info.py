@@ -26,7 +26,7 @@ def info(model: options.Model, json: options.Json = False) -> None:
         ]
     )
     if card.settings.get("replay") == "reservoir":
-        say(f"This file keeps up to {card.settings['replay.images']} of the images taught.")
+        say(f"This file keeps images: up to {card.settings['replay.images']}, and more to undo.")
     say()
     say_table([(name, str(value)) for name, value in card.settings.items()])
     say()

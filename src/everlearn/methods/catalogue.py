@@ -79,7 +79,7 @@ METHODS = {
     ),
     "ft": Method("Fine-tuning of every weight, which forgets. Stores the backbone.", _FINE_TUNING),
     "er": Method(
-        "Fine-tuning with replay. Keeps up to 2,000 of your images in the model file.",
+        "Fine-tuning with replay. Keeps thousands of your images in the model file.",
         replace(_FINE_TUNING, replay=Reservoir()),
     ),
     "lwf": Method(

@@ -12,6 +12,7 @@ from everlearn.prompts.base import NoPrompts
 from everlearn.prompts.coda import Coda
 from everlearn.prompts.consistent import Consistent
 from everlearn.tokens.merging import Merged
+from everlearn.tokens.sampling import SomePatches
 
 
 def check_combination(recipe: Recipe, depth: int) -> None:
@@ -21,6 +22,13 @@ def check_combination(recipe: Recipe, depth: int) -> None:
         not (recipe.query == OWN and tokens.queries),
         f"tokens={tokens.name} scores patches in a query pass, and with prompts.query=own there "
         "is none. Use tokens=uniform or tokens=merged.",
+    )
+    require(
+        not isinstance(tokens, SomePatches)
+        or not isinstance(prompts, NoPrompts)
+        or recipe.training.backbone,
+        f"tokens={tokens.name} drops patches while prompts or the backbone train, and here neither "
+        "does. Use tokens=all.",
     )
     if isinstance(prompts, Consistent):
         require(

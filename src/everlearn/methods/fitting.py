@@ -119,7 +119,7 @@ class Fitter:
         self.epochs = self.trainer.run(work.plans, sources, work.reader, work.progress).epochs
         self.head.moments = earlier
         after = self._read(work, self.head, views)
-        if earlier.images:
+        if earlier.images and self.network.prompts.drifts:
             after.follow_drift(before)
         return after
 

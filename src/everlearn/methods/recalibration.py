@@ -1,8 +1,6 @@
 """Replacing a statistics head's calibration with that of images from the field."""
 
-import logging
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -16,13 +14,11 @@ from everlearn.streams import chunks
 
 CHUNK = 16
 
-log = logging.getLogger(__name__)
-
 
 def recalibrate(
     classifier: Classifier,
     plan: Plan,
-    views: Iterable[Pixels],
+    views: Callable[[], Iterable[Pixels]],
     labels: Sequence[int | None],
     rate: float,
     progress: OnProgress,
@@ -30,25 +26,31 @@ def recalibrate(
     """Images labelled None are of untaught classes. They set nothing, and are only counted."""
     head, fallback = classifier.network.head, classifier.network.fallback
     assert isinstance(head, StatisticsHead)
-    parts, done = [], 0
-    for chunk in chunks(zip(classifier.features(plan, views), labels, strict=True), CHUNK):
-        features = torch.stack([each for each, _ in chunk])
-        numbers = torch.tensor([label or 0 for _, label in chunk], device=features.device)
-        known = torch.tensor([label is not None for _, label in chunk], device=features.device)
-        parts.append(head.scored(features, numbers)._replace(known=known))
-        progress("calibrating", done := done + len(chunk), len(labels))
-    scored = Scored.joined(parts)
+
+    def score(head: StatisticsHead, *, prompted: bool) -> Scored:
+        parts, done = [], 0
+        found = classifier.features(plan, views(), prompted=prompted)
+        for chunk in chunks(zip(found, labels, strict=True), CHUNK):
+            features = torch.stack([each for each, _ in chunk])
+            numbers = torch.tensor([label or 0 for _, label in chunk], device=features.device)
+            known = torch.tensor([label is not None for _, label in chunk], device=features.device)
+            parts.append(head.scored(features, numbers)._replace(known=known))
+            progress("calibrating", done := done + len(chunk), len(labels))
+        return Scored.joined(parts)
+
+    def reset(head: StatisticsHead, scored: Scored) -> None:
+        head.calibration.add(scored, old_weight=0)
+        head.calibration.unknown_rate = head.calibration.unknown_rate.new_tensor(rate)
+
+    scored = score(head, prompted=True)
     taught, untaught = scored.similarities[scored.known], scored.similarities[~scored.known]
 
     def unknown(similarities: torch.Tensor) -> float:
         return float((similarities < head.calibration.threshold()).double().mean())
 
     before = unknown(taught)
-    head.calibration.add(scored, old_weight=0)
-    head.calibration.unknown_rate = head.calibration.unknown_rate.new_tensor(rate)
-    if fallback is not None:
-        fallback.calibration.unknown_rate = head.calibration.unknown_rate
-    if len(taught) < (needed := math.ceil(1 / rate)):
-        log.warning("A rate of %g needs %d images or more, so it will be lower.", rate, needed)
+    reset(head, scored)
+    if fallback is not None:  # it takes over if the prompts are ever dropped
+        reset(fallback, score(fallback, prompted=False))
     rejected = unknown(untaught) if len(untaught) else None
     return CalibrationReport(rate, len(taught), before, unknown(taught), rejected, [])

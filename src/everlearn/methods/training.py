@@ -204,7 +204,11 @@ class Trainer:
 
         if (replay := self.network.replay) is not None:
             replay.add(self.task.labels, read, self.key.rng("reservoir"))
-            log.warning("This model keeps %d of your images in its file.", len(replay.labels))
+            log.warning(
+                "This model keeps %d of your images in its file, and in its undo copy any that "
+                "this task pushed out.",
+                len(replay.labels),
+            )
 
     def _warn_if_idle(self) -> None:
         training, trained = self.recipe.training, self.network.trained()

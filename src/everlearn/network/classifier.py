@@ -91,11 +91,8 @@ class Classifier:
 
         @torch.no_grad()
         def features(views: Sequence[Pixels]) -> Tensor:
-            network, vit, pixels = self.network, self.vit, self.pixels(views)
-            if prompted:
-                found = network.features(vit, pixels)
-            else:
-                found = network.head.read(vit(vit.embed(pixels)))
+            read = self.network.features if prompted else self.network.unprompted
+            found = read(self.vit, self.pixels(views))
             if not is_finite(found):
                 raise EverlearnError(
                     "Features are not finite. Nothing was changed. Check the backbone's weights."

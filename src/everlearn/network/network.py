@@ -141,10 +141,12 @@ class Network(nn.Module):
 
     def prompted(self, vit: ViT, given: Input, tasks: Tensor | None = None) -> Pass:
         """`tasks` is given in training alone. Without it, each image chooses by its query."""
-        queries, kind = Queries(given.query, tasks), self.parts.tokens
-        merge = kind.first_merge(vit.shape, given.tokens) if isinstance(kind, Merged) else None
-        encoding = vit(given.tokens, self.prompts(queries), self.prompts.joining(queries), merge)
-        return Pass(self.head.read(self._as_read(encoding)), queries)
+        queries = Queries(given.query, tasks)
+        return Pass(self._read(vit, given.tokens, self.prompts, queries), queries)
+
+    def unprompted(self, vit: ViT, pixels: Tensor) -> Tensor:
+        """`features`, as they would be with no prompts."""
+        return self._read(vit, vit.embed(pixels), Prompts(), Queries(None))
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: each.cpu().contiguous().numpy() for name, each in self.state_dict().items()}
@@ -168,6 +170,12 @@ class Network(nn.Module):
             blank.data = tensor.to(blank.device)
         for part in self._by_class():
             part.restored(classes)
+
+    def _read(self, vit: ViT, tokens: Tensor, prompts: Prompts, queries: Queries) -> Tensor:
+        kind = self.parts.tokens
+        merge = kind.first_merge(vit.shape, tokens) if isinstance(kind, Merged) else None
+        encoding = vit(tokens, prompts(queries), prompts.joining(queries), merge)
+        return self.head.read(self._as_read(encoding))
 
     def _as_read(self, encoding: Encoding) -> Encoding:
         return (

@@ -30,7 +30,7 @@ class Reservoir:
 
 
 class StoredImages(nn.Module):
-    """Every image ever taught is as likely to be here as any other."""
+    """Every image taught is as likely to be here as any other, until `keep` makes room."""
 
     images: Tensor
     labels: Tensor

@@ -36,6 +36,8 @@ class Queries:
 class Prompts(nn.Module):
     unnormed: ClassVar[bool] = False
     """Whether features and query are taken before the final LayerNorm."""
+    drifts: ClassVar[bool] = True
+    """Whether training a task changes the features of earlier tasks' images."""
     joining_tokens = 0
     """How many `joining` adds in all."""
 

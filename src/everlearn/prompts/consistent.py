@@ -46,6 +46,7 @@ class TaskTokens(Prompts):
     """`tokens` is [tasks, 2, L, D]: a set for the first block, and one for a later block."""
 
     unnormed = True
+    drifts = False
 
     def __init__(self, settings: Consistent, width: int) -> None:
         super().__init__()

@@ -36,11 +36,12 @@ def best_matches(keys: Tensor, pairs: int) -> Matches:
 
 def summed(rows: Tensor, matches: Matches) -> Tensor:
     """[B, T, E] -> the even rows that are left, then the odd ones with their matches added."""
-    targets = matches.targets[..., None].expand(-1, -1, rows.shape[-1])
     even, odd = rows[:, ::2], rows[:, 1::2]
     # Indexing, because `gather` would keep all the rows for the backward pass.
     images = torch.arange(len(rows), device=rows.device)[:, None]
-    odd = odd.scatter_add(1, targets, even[images, matches.sources])
+    # A product, as `scatter_add` sums in no fixed order on a GPU.
+    takes = torch.arange(odd.shape[1], device=rows.device)[:, None] == matches.targets[:, None]
+    odd = odd.baddbmm(takes.to(rows), even[images, matches.sources])
     return torch.cat([even[images, matches.kept], odd], dim=1)
 
 
