@@ -25,12 +25,10 @@ from everlearn.images.reader import Reader
 from everlearn.keyed import Key
 from everlearn.meters.memory import peak_bytes
 from everlearn.methods.catalogue import DEFAULT_METHOD
-from everlearn.methods.fitting import Fitter
 from everlearn.methods.recalibration import recalibrate
 from everlearn.methods.recipe import Recipe
 from everlearn.methods.settings import Value, configured
-from everlearn.methods.teachers import teacher_for
-from everlearn.methods.training import Trainer
+from everlearn.methods.teachers import Teacher, teacher_for
 from everlearn.model import Model
 from everlearn.network.classifier import Answer
 from everlearn.results import (
@@ -271,7 +269,7 @@ class Learner:
         known = set(self._model.card.classes)
         return [name for name in dict.fromkeys(labels) if name not in known]
 
-    def _trainer(self, recipe: Recipe, labels: Sequence[str], key: Key) -> Trainer | Fitter:
+    def _trainer(self, recipe: Recipe, labels: Sequence[str], key: Key) -> Teacher:
         known = self._model.card.classes
         numbers = {name: number for number, name in enumerate(known + self._new_among(labels))}
         task = Task(key, [numbers[name] for name in labels], len(known))

@@ -104,6 +104,7 @@ def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
         )
         for step, (seconds, peak) in zip(steps, timings, strict=True)
     ]
-    counted = dense_multiply_adds(classifier.vit, partial(predict, Plan(1), 1))
-    dense = counted if classifier.network.other is None else None
+    dense = None
+    if classifier.network.other is None:
+        dense = dense_multiply_adds(classifier.vit, partial(predict, Plan(1), 1))
     return Profile(str(device), torch.get_num_threads(), size, costs, matmul_gflops(device), dense)

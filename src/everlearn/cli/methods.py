@@ -20,16 +20,15 @@ def methods(
     from everlearn.methods.settings import CHOSEN, kinds_of, settings_of
 
     known = all_methods()
-    listed = {
-        name: {"settings": settings_of(recipe_of(name)), "summary": known[name].summary}
-        for name in names or known
-    }
+    listed = {name: settings_of(recipe_of(name)) for name in names or known}
     if json:
-        say_json(listed)
+        say_json(
+            {name: {"settings": listed[name], "summary": known[name].summary} for name in listed}
+        )
         return
-    for name in listed:
+    for name, settings in listed.items():
         say(f"{name}: {known[name].summary}")
-        pairs = " ".join(f"{key}={value}" for key, value in settings_of(recipe_of(name)).items())
+        pairs = " ".join(f"{key}={value}" for key, value in settings.items())
         for line in wrap(pairs, 96, break_on_hyphens=False):
             say(f"    {line}")
         say()

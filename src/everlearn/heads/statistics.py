@@ -79,8 +79,11 @@ class StatisticsHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, F] -> logits before calibration [B, C]."""
+        return self._logits(features, self.whitened.similarities(features))
+
+    def _logits(self, features: Tensor, similarities: Tensor) -> Tensor:
         if self.settings.score == "cosine":
-            return COSINE_SCALE * self.whitened.similarities(features)
+            return COSINE_SCALE * similarities
         if self.settings.score == "plain-cosine":
             cosines = F.normalize(features, dim=-1) @ F.normalize(self.means, dim=-1).T
             return COSINE_SCALE * cosines.masked_fill(self.whitened.absent, ABSENT)
@@ -88,10 +91,11 @@ class StatisticsHead(nn.Module):
 
     def answer(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The best class, its probability, and whether the image is unlike it, each [B]."""
-        logits = FACTORS[self.calibration.best_factor()] * self(features)
+        similarities = self.whitened.similarities(features)
+        logits = FACTORS[self.calibration.best_factor()] * self._logits(features, similarities)
         scores, classes = logits.softmax(dim=-1).max(dim=-1)
-        similarities = self.whitened.similarities(features).gather(1, classes[:, None])[:, 0]
-        return classes, scores, similarities < self.calibration.threshold()
+        to_best = similarities.gather(1, classes[:, None])[:, 0]
+        return classes, scores, to_best < self.calibration.threshold()
 
     def loss(self, features: Tensor, labels: Tensor, task_classes: Tensor) -> Tensor:
         """Mean cross-entropy among all classes. The head stays fixed, and only features move."""
@@ -99,7 +103,8 @@ class StatisticsHead(nn.Module):
 
     def scored(self, features: Tensor, labels: Tensor) -> Scored:
         similarities = self.whitened.similarities(features)
-        return Scored.of(self(features), similarities, labels, known=self.counts[labels] > 0)
+        logits = self._logits(features, similarities)
+        return Scored.of(logits, similarities, labels, known=self.counts[labels] > 0)
 
     def adopt(self, moments: Moments, held_out: Scored) -> None:
         """End a task, with its images added and what those held out showed."""

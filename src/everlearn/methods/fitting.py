@@ -58,7 +58,9 @@ class Fitter:
         statistics = sum(buffer.nbytes for buffer in self.network.buffers())
         held = min(len(self.labels), LARGEST_SAMPLE + CHUNK) * views * len(self.head.scatter)
         head_bytes = STATISTICS_COPIES * (statistics + held * FLOAT)
-        return self.trainer.plan_with_features(views * len(self.labels), head_bytes, reading_bytes)
+        return self.trainer.plan(
+            reading_bytes, views=views * len(self.labels), head_bytes=head_bytes
+        )
 
     def run(
         self,

@@ -10,20 +10,29 @@ from everlearn.heads.projection import ProjectionHead
 from everlearn.images.decode import Source
 from everlearn.images.reader import Reader
 from everlearn.methods.findings import Findings
-from everlearn.methods.recipe import FEATURES, Stage
+from everlearn.methods.recipe import FEATURES, Recipe, Stage
 from everlearn.methods.training import Trainer
+from everlearn.network.classifier import Classifier
 from everlearn.results import OnProgress
+from everlearn.task import Task
 
 
-class Solver(Trainer):
+class Solver:
+    """Stands in for `Trainer` where the head is a projection."""
+
+    def __init__(self, recipe: Recipe, classifier: Classifier, task: Task) -> None:
+        self.classifier, self.task = classifier, task
+        self.trainer = Trainer(recipe, classifier, task)
+
     @property
     def head(self) -> ProjectionHead:
-        assert isinstance(self.network.head, ProjectionHead)
-        return self.network.head
+        assert isinstance(self.classifier.network.head, ProjectionHead)
+        return self.classifier.network.head
 
     def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
-        images = len(self.labels)
-        return self.plan_with_features(images, self.head.fitting_bytes(images), reading_bytes)
+        images = len(self.task.labels)
+        head_bytes = self.head.fitting_bytes(images)
+        return self.trainer.plan(reading_bytes, views=images, head_bytes=head_bytes)
 
     def run(
         self,
@@ -32,12 +41,12 @@ class Solver(Trainer):
         reader: Reader,
         progress: OnProgress,
     ) -> Findings:
-        findings = super().run(plans, sources, reader, progress)
-        features = self.head.sums.new_empty(len(sources), self.vit.shape.width)
+        findings = self.trainer.run(plans, sources, reader, progress)
+        features = self.head.sums.new_empty(len(sources), self.classifier.vit.shape.width)
         with closing(reader.plain_views(sources)) as views:
             for image, found in enumerate(self.classifier.features(plans[FEATURES], views)):
                 features[image] = found
                 progress("features", image + 1, len(sources))
-        labels = torch.tensor(self.labels, device=features.device)
-        self.head.add(features, labels, self.key.rng("sample"))
+        labels = torch.tensor(self.task.labels, device=features.device)
+        self.head.add(features, labels, self.task.key.rng("sample"))
         return findings

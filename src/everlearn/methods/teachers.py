@@ -17,6 +17,8 @@ from everlearn.network.classifier import Classifier
 from everlearn.network.network import Network
 from everlearn.task import Task
 
+Teacher = Trainer | Fitter | Solver
+
 
 def untaught(recipe: Recipe, vit: ViT, normalisation: Normalisation, engine: Engine) -> Classifier:
     """It takes the ViT over."""
@@ -30,7 +32,7 @@ def untaught(recipe: Recipe, vit: ViT, normalisation: Normalisation, engine: Eng
     return classifier
 
 
-def teacher_for(recipe: Recipe, before: Classifier, task: Task) -> Trainer | Fitter:
+def teacher_for(recipe: Recipe, before: Classifier, task: Task) -> Teacher:
     """It works on a copy of the classifier."""
     if recipe.training.single_task and task.key.task > 1:
         raise EverlearnError(
@@ -48,4 +50,6 @@ def teacher_for(recipe: Recipe, before: Classifier, task: Task) -> Trainer | Fit
         )
     if isinstance(head, Statistics):
         return Fitter(recipe, classifier, task)
-    return (Solver if isinstance(head, Projection) else Trainer)(recipe, classifier, task)
+    if isinstance(head, Projection):
+        return Solver(recipe, classifier, task)
+    return Trainer(recipe, classifier, task)

@@ -72,37 +72,30 @@ class Trainer:
             stage for stage in recipe.stages() if any(parts[name] for name in stage.trained)
         ]
 
-    def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
-        """How each stage will run. Raises if one cannot."""
-        replay = self.network.replay
-        plans = self.engine.plan(
-            self.vit,
-            self._workloads(),
-            rehearse=self._rehearse,
-            tensor_bytes=self._reserved_bytes(),
-            host_bytes=reading_bytes + (replay.bytes_with(len(self.task.labels)) if replay else 0),
-        )
-        return dict(zip(self.stages, plans, strict=True))
+    def plan(self, reading_bytes: int, *, views: int = 0, head_bytes: int = 0) -> dict[Stage, Plan]:
+        """How each stage will run. Raises if one cannot.
 
-    def plan_with_features(
-        self, views: int, head_bytes: int, reading_bytes: int
-    ) -> dict[Stage, Plan]:
-        """As `plan`, for a head that is then worked out from the features of so many views."""
+        A head that is worked out afterwards takes `head_bytes`, and the features of so many views.
+        """
+        workloads, replay = self._workloads(), self.network.replay
+        if views:
+            workloads[FEATURES] = self.classifier.workload(views)
 
         def rehearse(vit: ViT) -> None:
             self._rehearse(vit)
-            self.classifier.rehearse(vit)
+            if views:
+                self.classifier.rehearse(vit)
 
         plans = self.engine.plan(
             self.vit,
-            [*self._workloads(), self.classifier.workload(views)],
+            list(workloads.values()),
             rehearse=rehearse,
             tensor_bytes=self._reserved_bytes() + head_bytes,
-            host_bytes=reading_bytes,
+            host_bytes=reading_bytes + (replay.bytes_with(len(self.task.labels)) if replay else 0),
         )
-        return dict(zip([*self.stages, FEATURES], plans, strict=True))
+        return dict(zip(workloads, plans, strict=True))
 
-    def _workloads(self) -> list[Workload]:
+    def _workloads(self) -> dict[Stage, Workload]:
         batch = min(self.recipe.training.batch, len(self.task.labels)) * (2 if self.stored else 1)
         plain = self.classifier.workload(batch)
 
@@ -117,7 +110,7 @@ class Trainer:
                 other_bytes=max(plain.other_bytes, self.objective.other_bytes),
             )
 
-        return [workload(stage) for stage in self.stages]
+        return {stage: workload(stage) for stage in self.stages}
 
     def _reserved_bytes(self) -> int:
         """For the penalty's backward pass, and the trained weights' copy, gradient and moments."""
