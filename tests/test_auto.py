@@ -127,7 +127,7 @@ def test_the_file_grows_with_classes_and_not_with_images(backbone, tmp_path):
         learner.learn(tinted(classes, count))
         learner.save(path)
         sizes.append(path.stat().st_size)
-    a_mean, a_record = 64 * 4, 400
+    a_mean, a_record = 96 * 4, 400
     assert sizes[2] - sizes[1] < a_mean + a_record + 8000  # the undo copy's histogram, at most
     assert sizes[4] - sizes[2] < 21 * a_mean + 3 * a_record + 8000
 

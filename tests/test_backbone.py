@@ -53,10 +53,10 @@ def assert_matches_transformers(backbone, model, size):
     with torch.no_grad():
         theirs = model.base_model(images(size), output_hidden_states=True, **resize)
     ours = encode(backbone, size)
-    middle = theirs.hidden_states[2 * model.config.num_hidden_layers // 3]
-    patches = middle[:, -((size // model.config.patch_size) ** 2) :]
+    thirds = [theirs.hidden_states[n * model.config.num_hidden_layers // 3] for n in (1, 2)]
+    patches = torch.stack(thirds, dim=1)[:, :, -((size // model.config.patch_size) ** 2) :]
     assert_close(ours.class_token, theirs.last_hidden_state[:, 0], atol=1e-4, rtol=0)
-    assert_close(ours.mean_patch, patches.mean(1), atol=1e-4, rtol=1e-4)
+    assert_close(ours.mean_patches, patches.mean(2), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -190,8 +190,8 @@ class Encoding:
     """[B, D], after the final LayerNorm."""
     unnormed: Tensor
     """[B, D], the class token before it."""
-    mean_patch: Tensor
-    """[B, D], after two thirds of the blocks, where colour and texture are still plain to read."""
+    mean_patches: Tensor
+    """[B, 2, D], after one and two thirds of the blocks, where colour and texture still show."""
     patches: Tensor
     """[B, N, D], as they enter the last block."""
     attention: Tensor
@@ -252,19 +252,20 @@ class ViT(nn.Module):
     ) -> Encoding:
         """`joining` has tokens [B, J, D] that enter behind the class token, by block index."""
         # Merging leaves only the class token in its place.
-        first, middle = 1 if merge else self.shape.special, 2 * self.shape.depth // 3
+        first, means = 1 if merge else self.shape.special, []
+        thirds = (self.shape.depth // 3, 2 * self.shape.depth // 3)
         for index in range(self.shape.depth):
             if joining and index in joining:
                 tokens = torch.cat([tokens[:, :1], joining[index], tokens[:, 1:]], dim=1)
                 first += joining[index].shape[1]
-            if index == middle:
-                mean_patch = tokens[:, first:].mean(dim=1)
+            means += [tokens[:, first:].mean(dim=1) for third in thirds if third == index]
             if index < len(self.blocks):
                 tokens = self.blocks[index](tokens, prefixes(index, tokens), merge)
                 merge = merge and merge.following()
         token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens), merge)
         patches, attention = tokens[:, first:], attention[..., first:]
-        return Encoding(self.norm(token), token, mean_patch, patches, attention, self.last_block)
+        mean_patches = torch.stack(means, dim=1)
+        return Encoding(self.norm(token), token, mean_patches, patches, attention, self.last_block)
 
     def class_token_after(self, blocks: int, tokens: Tensor) -> Tensor:
         """[B, D] from a plain pass cut short. Only the last block's goes through the final norm."""

@@ -19,6 +19,8 @@ COSINE_SCALE = 16
 LINEAR_SCALE = 1 / 16
 # Scores shift as a model grows. At this power, its latest quarter of images carries most weight.
 AGEING = 3
+# Mean patches vary less between images than class tokens do, so shrinkage would drown them.
+PATCH_LENGTH = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Statistics:
     views: Annotated[int, Meta(ge=1, le=8)] = 2
 
     def build(self, shape: Architecture) -> "StatisticsHead":
-        return StatisticsHead(self, shape.width * (2 if self.features == "joined" else 1))
+        return StatisticsHead(self, shape.width * (3 if self.features == "joined" else 1))
 
 
 class StatisticsHead(nn.Module):
@@ -74,8 +76,8 @@ class StatisticsHead(nn.Module):
     def read(self, encoding: Encoding) -> Tensor:
         if self.settings.features == "class":
             return encoding.class_token
-        halves = torch.stack([encoding.class_token, encoding.mean_patch], dim=1)
-        return F.normalize(halves, dim=-1).flatten(1)
+        patches = PATCH_LENGTH * F.normalize(encoding.mean_patches, dim=-1).flatten(1)
+        return torch.cat([F.normalize(encoding.class_token, dim=-1), patches], dim=1)
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, F] -> logits before calibration [B, C]."""

@@ -39,6 +39,10 @@ class Whitened:
         lifted = lengths.hypot(self.lift)
         self.scales, self.offsets = gains * lengths / self.lengths / lifted, self.lift**2 / lifted
 
+    def __deepcopy__(self, memo: object) -> "Whitened":
+        """It never changes, so copies of a head share it."""
+        return self
+
     def similarities(self, features: Tensor) -> Tensor:
         """[B, F] -> the cosine to each class's mean [B, C].
 
