@@ -9,13 +9,13 @@ import pytest
 import timm
 import torch
 import transformers
-from conftest import write_backbone
+from conftest import tinted, write_backbone
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors.torch import save_file
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
-from everlearn import EverlearnError, SettingError
+from everlearn import EverlearnError, Learner, SettingError
 from everlearn.backbone.config import HALVES, IMAGENET
 from everlearn.backbone.load import load_backbone
 from everlearn.backbone.locate import PAPER_BACKBONES
@@ -78,6 +78,26 @@ def test_features_match_transformers(kind, size, tmp_path):
     model = shaken(kind(kind.config_class(**SMALL)))
     model.save_pretrained(tmp_path)
     assert_matches_transformers(tmp_path, model, size)
+
+
+def test_a_backbone_that_trains_takes_the_gradients_of_its_own_library(tmp_path):
+    model = shaken(transformers.Dinov2Model(transformers.Dinov2Config(**SMALL)))
+    model.save_pretrained(tmp_path / "vit")
+    vit = load_backbone(str(tmp_path / "vit"), trains=True).vit.requires_grad_()
+    vit(vit.embed(images(48))).class_token[:, 0].sum().backward()
+    model.requires_grad_()(images(48)).last_hidden_state[:, 0, 0].sum().backward()
+    theirs = dict(model.named_parameters())
+    first = next(name for name in theirs if "layer_scale2" in name).split("layer_scale2")[0]
+    for ours, name in [("weight", "mlp.fc2.weight"), ("scale", "layer_scale2.lambda1")]:
+        gradient = getattr(vit.blocks[0].contract, ours).grad
+        assert_close(gradient, theirs[first + name].grad, atol=1e-5, rtol=1e-3)
+
+    learner, task = Learner(tmp_path / "vit", method="ft"), tinted([1, 2], 3)
+    learner.learn(task, epochs=1)
+    learner.rename("1", "one")
+    learner.save(tmp_path / "model")
+    assert Learner.load(tmp_path / "model").predict(task[0]) == learner.predict(task[0])
+    assert learner.undo() == "renaming 1 to one"
 
 
 @pytest.mark.parametrize("size", [224, 112])

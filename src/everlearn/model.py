@@ -37,7 +37,7 @@ class Model:
         engine: Engine,
     ) -> "Model":
         recipe = configured(recipe_of(method), settings)
-        loaded = load_backbone(backbone, size)
+        loaded = load_backbone(backbone, size, trains=recipe.training.backbone)
         scaling = NONE if recipe.images.normalisation == "none" else loaded.normalisation
         classifier = untaught(recipe, loaded.vit, scaling, engine)
         images, other = (

@@ -46,8 +46,11 @@ class Backbone:
     normalisation: Normalisation
 
 
-def load_backbone(backbone: str, size: int | None = None) -> Backbone:
-    """Load a hub name, folder or file. By default, at its own size but no larger than 224."""
+def load_backbone(backbone: str, size: int | None = None, *, trains: bool = False) -> Backbone:
+    """Load a hub name, folder or file. By default, at its own size but no larger than 224.
+
+    Unless it trains, any LayerScale is folded into the layer before it.
+    """
     with _refusing(backbone):
         name, path = locate(backbone)
         config = read_config(path.parent)
@@ -57,7 +60,7 @@ def load_backbone(backbone: str, size: int | None = None) -> Backbone:
         if config is None:
             width = checkpoint.tensors["class_token"].shape[-1]
             config = usual_config(width, timm=checkpoint.timm, layer_scale=scaled)
-        vit = _assemble(checkpoint, config, size)
+        vit = _assemble(checkpoint, config, size, trains)
     if config.normalisation is None:
         log.warning(
             f"{backbone} does not say how to normalise pixels; assuming mean {usual.mean} and "
@@ -78,7 +81,7 @@ def reload_backbone(backbone: str, sha256: str, config: Config, size: int) -> Ba
                 f"{checkpoint.sha256[:12]}, not {sha256[:12]}. "
                 "Give --backbone the place where the original weights are."
             )
-        vit = _assemble(checkpoint, config, size)
+        vit = _assemble(checkpoint, config, size, trains=False)
     return Backbone(name, sha256, vit, config.antialias, config.normalisation)
 
 
@@ -89,8 +92,10 @@ def stored_backbone(
     assert config.normalisation is not None
     width, inputs = shapes["embed.projection.weight"]
     (hidden,), (special, _) = shapes["last_block.expand.bias"], shapes["embed.special"]
-    patch, depth = math.isqrt(inputs // 3), config.depth
-    shape = Architecture(size, patch, width, depth, config.heads, hidden, special, config.eps)
+    patch, scaled = math.isqrt(inputs // 3), "last_block.output.scale" in shapes
+    shape = Architecture(
+        size, patch, width, config.depth, config.heads, hidden, special, config.eps, scaled
+    )
     return Backbone(name, sha256, ViT.unfilled(shape), config.antialias, config.normalisation)
 
 
@@ -131,7 +136,7 @@ def _checked_size(size: int, patch: int) -> int:
     return size
 
 
-def _assemble(checkpoint: Checkpoint, config: Config, size: int | None) -> ViT:
+def _assemble(checkpoint: Checkpoint, config: Config, size: int | None, trains: bool) -> ViT:
     """Fill a ViT from a checkpoint, whose tensors are used up."""
     tensors = checkpoint.tensors
     projection = tensors["embed.projection.weight"]
@@ -145,12 +150,13 @@ def _assemble(checkpoint: Checkpoint, config: Config, size: int | None) -> ViT:
     tensors["embed.projection.weight"] = projection.flatten(1)
     tensors["embed.special"] = special
     tensors["embed.positions"] = _resized(grid, size // patch, config.antialias).flatten(0, 1)
-    if checkpoint.layer_scale:
+    scaled = checkpoint.layer_scale and trains
+    if checkpoint.layer_scale and not trains:
         _fold_layer_scale(tensors, config.depth)
 
     hidden = len(tensors["blocks.0.expand.weight"])
     shape = Architecture(
-        size, patch, width, config.depth, config.heads, hidden, len(special), config.eps
+        size, patch, width, config.depth, config.heads, hidden, len(special), config.eps, scaled
     )
     with torch.device("meta"):
         vit = ViT.unfilled(shape)

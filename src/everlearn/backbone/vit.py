@@ -49,6 +49,7 @@ class Architecture:
     hidden: int
     special: int = 1
     eps: float = 1e-6
+    layer_scale: bool = False
 
     @property
     def patches(self) -> int:
@@ -62,6 +63,17 @@ class Architecture:
 class _Linear(nn.Linear):
     def reset_parameters(self) -> None:
         """Left unset for a checkpoint to fill. On torch 2.5, drawing them would import sympy."""
+
+
+class _ScaledLinear(_Linear):
+    """With its LayerScale apart. Folded in, a small scale would make each update far too large."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.scale = nn.Parameter(torch.empty(outputs))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return super().forward(rows) * self.scale
 
 
 class Embedding(nn.Module):
@@ -87,17 +99,17 @@ class Layers(nn.Module):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.heads = shape.heads
+        self.heads, closing = shape.heads, _ScaledLinear if shape.layer_scale else _Linear
         self.attention_norm = nn.LayerNorm(shape.width, shape.eps)
         # Apart rather than fused: attention saves its query for the backward pass, and a view of a
         # fused output would keep the keys and values alive beside their prefixed copies.
         self.query = _Linear(shape.width, shape.width)
         self.key = _Linear(shape.width, shape.width)
         self.value = _Linear(shape.width, shape.width)
-        self.output = _Linear(shape.width, shape.width)
+        self.output = closing(shape.width, shape.width)
         self.mlp_norm = nn.LayerNorm(shape.width, shape.eps)
         self.expand = _Linear(shape.width, shape.hidden)
-        self.contract = _Linear(shape.hidden, shape.width)
+        self.contract = closing(shape.hidden, shape.width)
 
     def by_head(self, tokens: Tensor) -> Tensor:
         """[B, T, D] -> [B, H, T, D/H]"""

@@ -24,19 +24,27 @@ def profile(
     json: options.Json = False,
 ) -> None:
     """Measure the time and memory of training and inference here."""
+    from everlearn.backbone.config import NONE
     from everlearn.backbone.load import load_backbone, random_vit
     from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.bench import profile as bench
     from everlearn.engine.engine import Engine
     from everlearn.methods.catalogue import DEFAULT_METHOD, recipe_of
     from everlearn.methods.settings import configured
+    from everlearn.methods.teachers import untaught
 
     method = DEFAULT_METHOD if method is None else method
     backbone = DEFAULT_BACKBONE if backbone is None else backbone
     recipe = configured(recipe_of(method), options.parse_settings(settings))
     engine = Engine(device, memory, precision)
-    vit = random_vit(backbone, size) if random_weights else load_backbone(backbone, size).vit
-    result = bench.profile(recipe, vit, engine, repeats)
+    vit = (
+        random_vit(backbone, size)
+        if random_weights
+        else load_backbone(backbone, size, trains=recipe.training.backbone).vit
+    )
+    classifier = untaught(recipe, vit, NONE, engine)
+    del vit  # at a narrower precision, its weights are no longer needed
+    result = bench.profile(recipe, classifier, repeats)
     if json:
         say_json({"method": method, "backbone": backbone, **vars(result)})
         return

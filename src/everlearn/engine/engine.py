@@ -61,9 +61,10 @@ class Engine:
         if (peak := peak_bytes(self.device)) > self._peak_before_loading:
             self._loading_peak = peak
 
-    def fastest(self, vit: ViT) -> ViT:
-        """A plain ViT on the same weights, in the form that runs fastest here."""
-        return onednn.fused(vit) if self.device.type == "cpu" and onednn.usable() else vit
+    def fastest(self, vit: ViT, *, trains: bool) -> ViT:
+        """A plain ViT in the form that runs fastest here. One that trains stays as it is."""
+        fuses = not trains and self.device.type == "cpu" and onednn.usable()
+        return onednn.fused(vit) if fuses else vit
 
     def plan(
         self,

@@ -27,7 +27,8 @@ def untaught(recipe: Recipe, vit: ViT, normalisation: Normalisation, engine: Eng
     if recipe.query is not None and recipe.query not in (BACKBONE, OWN):
         other = OtherNetwork(recipe.query, "prompts.query", vit.shape.width, normalisation, device)
     network = Network(recipe, vit.to(device), trains_vit=recipe.training.backbone, other=other)
-    classifier = Classifier(network.to(device), engine.fastest(vit), normalisation, engine)
+    vit = engine.fastest(vit, trains=recipe.training.backbone)
+    classifier = Classifier(network.to(device), vit, normalisation, engine)
     engine.loaded()
     return classifier
 

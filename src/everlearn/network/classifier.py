@@ -43,7 +43,7 @@ class Classifier:
         return self.with_network(self.network.copy())
 
     def with_network(self, network: Network) -> "Classifier":
-        vit = self.vit if network.backbone is None else self.engine.fastest(network.backbone)
+        vit = self.vit if network.backbone is None else network.backbone
         return replace(self, network=network, vit=vit)
 
     def grown(self, task: Task) -> "Classifier":
