@@ -7,6 +7,7 @@ class order. `everlearn learn` and `eval` give the same figures; this only saves
 import argparse
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -18,21 +19,33 @@ def labelled(split, classes):
     return files, [file.parent.name for file in files]
 
 
+def accuracy(learner, tests):
+    results = list(map(learner.evaluate, tests))
+    right = sum(result.accuracy * result.images for result in results)
+    return round(right / sum(result.images for result in results), 4)
+
+
 def run(args, seed):
     settings = dict(pair.split("=") for pair in args.set)
-    learner = Learner(method=args.method, size=args.size, settings=settings)
-    reports, right, images = [], 0, 0
+    learner = Learner(
+        method=args.method, size=args.size, settings=settings, precision=args.precision
+    )
+    reports = []
     orders = {data: (data / "order.txt").read_text("utf-8").split() for data in args.data}
     for (data, order), tasks in zip(orders.items(), args.tasks, strict=True):
         for classes in np.array_split(order, tasks):
             task = labelled(data / "train", classes)
             reports.append(learner.learn(task, epochs=args.epochs, seed=seed))
-    for data, order in orders.items():
-        result = learner.evaluate(labelled(data / args.split, order))
-        right, images = right + result.accuracy * result.images, images + result.images
+    tests = [labelled(data / args.split, order) for data, order in orders.items()]
+    accuracies = {"accuracy": accuracy(learner, tests)}
+    if args.also_score_in:
+        with TemporaryDirectory() as folder:
+            learner.save(path := Path(folder) / "model")
+            other = Learner.load(path, precision=args.also_score_in)
+        accuracies[f"accuracy in {args.also_score_in}"] = accuracy(other, tests)
     return {
         "seed": seed,
-        "accuracy": round(right / images, 4),
+        **accuracies,
         "seconds": round(sum(report.seconds for report in reports), 1),
         "images": sum(report.images for report in reports),
         "peak_memory_bytes": reports[-1].peak_memory_bytes,
@@ -48,6 +61,8 @@ if __name__ == "__main__":
     parser.add_argument("--method", default="auto")
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--epochs", type=int)
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--also-score-in", metavar="PRECISION")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()

@@ -7,13 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import classifier_of, task_of
+from conftest import QUICK, classifier_of, task_of, tinted
 from torch.testing import assert_close
 
+from everlearn import Learner
 from everlearn.engine import onednn
 from everlearn.engine.lanes import in_lanes
 from everlearn.engine.optimisers import Adam, Optimiser, Sgd
 from everlearn.engine.plans import Plan
+from everlearn.images import reader
+from everlearn.images.decode import decode
 from everlearn.keyed import Key
 from everlearn.methods.catalogue import METHODS, recipe_of
 from everlearn.methods.recipe import Training
@@ -105,6 +108,22 @@ def test_lanes_keep_order_and_leave_torchs_thread_count_alone():
     assert list(in_lanes(2, threads, range(9))) == [(job, max(1, before // 2)) for job in range(9)]
     with ThreadPoolExecutor(1) as new_thread:
         assert threads() == new_thread.submit(threads).result() == (None, before)
+
+
+def test_reused_views_are_the_first_epochs_own(backbone, tensors_of, monkeypatch):
+    def run(views):
+        settings = QUICK | {"training.reused_views": views}
+        learner, passes = Learner(backbone, method="cps", settings=settings), []
+        with monkeypatch.context() as patch:
+            patch.setattr(reader, "decode", lambda *given: passes.append(1) or decode(*given))
+            learner.learn(tinted([0, 1], 6))
+        return tensors_of(learner), len(passes) // 12
+
+    (paper, all_passes), (each_once, _), (one, passes) = run(0), run(3), run(1)
+    assert_close(each_once, paper)
+    assert passes == all_passes - 2
+    assert torch.equal(one["prompts.current.keys"], paper["prompts.current.keys"])
+    assert not torch.equal(one["head.weight"], paper["head.weight"])
 
 
 def test_stages():

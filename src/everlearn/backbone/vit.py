@@ -7,7 +7,7 @@ Shapes, here and throughout the package:
     F features that a head reads                           V views of an image
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -94,6 +94,32 @@ class Embedding(nn.Module):
         return torch.cat([special, self.projection(patches) + self.positions], dim=1)
 
 
+def by_head(tokens: Tensor, heads: int) -> Tensor:
+    """[B, T, D] -> [B, H, T, D/H]"""
+    return tokens.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def attend(
+    projected: Iterable[Tensor], heads: int, prefix: Tensor | None, merge: Merge | None = None
+) -> Tensor:
+    """Queries, keys and values, each [B, T, D] -> the mixed values [B, T, D]."""
+    queries, keys, values = projected
+    if merge is not None:
+        merge.match(by_head(keys, heads))
+    if prefix is not None:
+        prefix_keys, prefix_values = prefix.to(keys).chunk(2, dim=1)
+        keys = torch.cat([prefix_keys, keys], dim=1)
+        values = torch.cat([prefix_values, values], dim=1)
+    bias = None
+    if merge is not None:
+        sizes = merge.sizes.log().to(keys)
+        bias = F.pad(sizes, (keys.shape[1] - queries.shape[1], 0))[:, None, None]
+    mixed = F.scaled_dot_product_attention(
+        by_head(queries, heads), by_head(keys, heads), by_head(values, heads), bias
+    )
+    return mixed.transpose(1, 2).flatten(2)
+
+
 class Layers(nn.Module):
     """The weights of a transformer block."""
 
@@ -111,10 +137,6 @@ class Layers(nn.Module):
         self.expand = _Linear(shape.width, shape.hidden)
         self.contract = closing(shape.hidden, shape.width)
 
-    def by_head(self, tokens: Tensor) -> Tensor:
-        """[B, T, D] -> [B, H, T, D/H]"""
-        return tokens.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-
     def mlp(self, tokens: Tensor) -> Tensor:
         return self.contract(F.gelu(self.expand(self.mlp_norm(tokens))))
 
@@ -125,33 +147,10 @@ class Block(Layers):
     def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
         normed = self.attention_norm(tokens)
         projected = (layer(normed) for layer in (self.query, self.key, self.value))
-        tokens = tokens + self.output(self.attend(*projected, prefix=prefix, merge=merge))
+        tokens = tokens + self.output(attend(projected, self.heads, prefix, merge))
         if merge is not None:
             tokens = merge(tokens)
         return tokens + self.mlp(tokens)
-
-    def attend(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        *,
-        prefix: Tensor | None,
-        merge: Merge | None = None,
-    ) -> Tensor:
-        if merge is not None:
-            merge.match(self.by_head(keys))
-        if prefix is not None:
-            prefix_keys, prefix_values = prefix.chunk(2, dim=1)
-            keys = torch.cat([prefix_keys, keys], dim=1)
-            values = torch.cat([prefix_values, values], dim=1)
-        bias = None
-        if merge is not None:
-            bias = F.pad(merge.sizes.log(), (keys.shape[1] - queries.shape[1], 0))[:, None, None]
-        mixed = F.scaled_dot_product_attention(
-            self.by_head(queries), self.by_head(keys), self.by_head(values), bias
-        )
-        return mixed.transpose(1, 2).flatten(2)
 
 
 class LastBlock(Layers):
@@ -178,7 +177,7 @@ class LastBlock(Layers):
             attention = logits.softmax(-1)
             mixed = self.mix_values(attention, normed)
         else:
-            keys, values = self.by_head(prefix).chunk(2, dim=2)
+            keys, values = by_head(prefix, self.heads).chunk(2, dim=2)
             logits = torch.cat([torch.einsum("bhe,bhle->bhl", query, keys), logits], dim=-1)
             to_prefix, attention = logits.softmax(-1).tensor_split([keys.shape[2]], dim=-1)
             mixed = self.mix_values(attention, normed)

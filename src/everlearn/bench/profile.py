@@ -40,6 +40,7 @@ class StepCost:
 @dataclass(frozen=True)
 class Profile:
     device: str
+    precision: str
     threads: int
     size: int
     steps: list[StepCost]
@@ -105,4 +106,12 @@ def profile(recipe: Recipe, untaught: Classifier, repeats: int) -> Profile:
     dense = None
     if classifier.network.other is None:
         dense = dense_multiply_adds(classifier.vit, partial(predict, Plan(1), 1))
-    return Profile(str(device), torch.get_num_threads(), size, costs, matmul_gflops(device), dense)
+    return Profile(
+        str(device),
+        engine.precision,
+        torch.get_num_threads(),
+        size,
+        costs,
+        matmul_gflops(device),
+        dense,
+    )

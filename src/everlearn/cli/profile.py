@@ -49,7 +49,8 @@ def profile(
         say_json({"method": method, "backbone": backbone, **vars(result)})
         return
     weights = " (random weights)" if random_weights else ""
-    say(f"{method} on {backbone}{weights} at size {result.size}, {result.device}, {precision}")
+    running = f"{result.device}, {result.precision}"
+    say(f"{method} on {backbone}{weights} at size {result.size}, {running}")
     say()
     rows = [("step", "images", "at a time", "time", "working memory", "process peak")]
     rows += [

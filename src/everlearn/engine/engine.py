@@ -1,20 +1,24 @@
 """Fitting work to a device and its memory."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from everlearn.backbone.vit import ViT
 from everlearn.engine import onednn
 from everlearn.engine.plans import GPU, Plan, Workload, candidates, choose, cpu_shares
+from everlearn.engine.precision import FULL, NARROW, narrowed, obstacle
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.meters.memory import free_bytes, peak_bytes, release_freed_memory, used_bytes
 from everlearn.meters.units import MIB, format_bytes, parse_bytes
 
-PRECISIONS = ("float32",)
+PRECISIONS = (FULL, *NARROW)
 # The heap outgrows its live tensors by the holes between them; the spare is for the buffers and
 # the code that the maths library and the decoders first touch mid-run.
 HEAP_GROWTH = 1.6
@@ -23,6 +27,8 @@ LANE_BUFFERS = 12 * MIB
 # Two starts of one command differ a little, and the cap that we suggest must hold for the next.
 START_JITTER = 6 * MIB
 LESS_MEMORY = "Close other programs, or use a smaller size or backbone."
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -37,13 +43,13 @@ def computing() -> Iterator[None]:
 
 class Engine:
     def __init__(
-        self, device: str = "auto", memory: int | str | None = None, precision: str = "float32"
+        self, device: str = "auto", memory: int | str | None = None, precision: str = FULL
     ) -> None:
         require(
             precision in PRECISIONS,
             f"There is no precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.",
         )
-        self.device = _device(device)
+        self.device, self.precision = _device(device), precision
         self.cap = None if memory is None else parse_bytes(memory)
         self._peak_before_loading, self._loading_peak = peak_bytes(self.device), 0
         self._first_used: int | None = None
@@ -63,8 +69,21 @@ class Engine:
 
     def fastest(self, vit: ViT, *, trains: bool) -> ViT:
         """A plain ViT in the form that runs fastest here. One that trains stays as it is."""
+        if self.precision != FULL:
+            reason = "the backbone trains" if trains else obstacle(self.precision, self.device)
+            if reason is None:
+                return narrowed(vit, self.precision)
+            log.warning("Running in %s and not in %s, as %s.", FULL, self.precision, reason)
+            self.precision = FULL
         fuses = not trains and self.device.type == "cpu" and onednn.usable()
         return onednn.fused(vit) if fuses else vit
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """On a GPU through pinned memory, so that the host does not wait for earlier work."""
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def plan(
         self,
@@ -95,12 +114,16 @@ class Engine:
             _require_free(host_bytes, free_bytes(torch.device("cpu")))
 
         def peaks_of_plans(work: Workload) -> dict[Plan, float]:
+            # Larger micro-batches would double what a backward pass takes, so they need a cap.
+            larger = self.precision == "int8" and (self.cap or not work.has_backward(vit.shape))
             return {
                 plan: fixed
                 + HEAP_GROWTH * (plan.tensor_bytes + plan.lanes * work.lane_bytes)
                 + (plan.lanes - 1) * LANE_BUFFERS
                 for processor in self.processors
-                for plan in candidates(vit.shape, processor, work)
+                for plan in candidates(
+                    vit.shape, processor.in_int8() if larger else processor, work
+                )
             }
 
         options = [peaks_of_plans(work) for work in workloads]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.backbone.vit import Block, Merge, ViT
+from everlearn.backbone.vit import Block, Merge, ViT, attend
 
 
 @cache
@@ -42,7 +42,7 @@ class _FusedBlock(nn.Module):
             return block(tokens, prefix, merge)
         normed = block.attention_norm(tokens)
         projected = (_linear(layer, normed) for layer in (block.query, block.key, block.value))
-        tokens = _added(tokens, block.output, block.attend(*projected, prefix=prefix))
+        tokens = _added(tokens, block.output, attend(projected, block.heads, prefix))
         return _added(tokens, block.contract, _linear(block.expand, block.mlp_norm(tokens), "gelu"))
 
 

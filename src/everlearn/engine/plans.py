@@ -6,7 +6,7 @@ rounding of a run. `everlearn profile` checks them against the clock.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from everlearn.backbone.vit import Architecture
 from everlearn.streams import chunks
@@ -27,6 +27,10 @@ class Workload:
     """The tokens of all an image's prompted passes, over those of one plain pass."""
     other_bytes: int = 0
     """What one image takes in another network."""
+
+    def has_backward(self, shape: Architecture) -> bool:
+        """Through the blocks, and not through a head alone."""
+        return self.saved_bytes > shape.tokens * shape.width * FLOAT
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,10 @@ class Processor:
     """Tokens in a micro-batch past which it gets no faster, as it outgrows the caches."""
     waiting: float = 1
     """The slowdown from cores that share each operation."""
+
+    def in_int8(self) -> "Processor":
+        """There are twice the operations, and each is sooner done."""
+        return replace(self, overhead=3 * self.overhead, saturation=2 * self.saturation)
 
     def time(self, batch: int, micro_batch: int, tokens: int) -> float:
         """How long the busiest lane takes, where a device that lost nothing would take 1."""

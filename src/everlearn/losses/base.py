@@ -47,7 +47,7 @@ class Objective:
     """What one image takes in a network of the loss's own."""
 
     def __init__(self, classifier: Classifier, task: Task) -> None:
-        self.network, self.task = classifier.network, task
+        self.network, self.engine, self.task = classifier.network, classifier.engine, task
         self.device, self.shape = classifier.engine.device, classifier.vit.shape
         self.classes = torch.tensor(task.classes, device=self.device)
         self.weights: list[Tensor] = []
@@ -63,7 +63,7 @@ class Objective:
 
     def input(self, vit: ViT, examples: Examples) -> Input:
         drawn = [rng.gumbel(size=self.shape.patches) for rng in examples.rngs("patches")]
-        noise = torch.from_numpy(np.array(drawn, np.float32)).to(self.device)
+        noise = self.engine.upload(np.array(drawn, np.float32))
         return self.network.input(vit, examples.pixels, examples.sampler, noise)
 
     def run(self, vit: ViT, given: Input) -> Pass:

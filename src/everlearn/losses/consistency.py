@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from msgspec import Meta
@@ -58,7 +59,7 @@ class _Consistent(Objective):
         terms = [self.settings.smoothing(logits[:, rows], best) for rows in self.earlier_heads]
 
         drawn = [rng.integers(self.tasks) for rng in examples.rngs("task")]
-        under_any = self.network.prompted(vit, given, examples.labels.new_tensor(drawn))
+        under_any = self.network.prompted(vit, given, self.engine.upload(np.array(drawn)))
         return (
             self.usual_loss(seen, examples)
             + self.settings.weight * sum(terms) / max(1, len(terms))

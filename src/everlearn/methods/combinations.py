@@ -53,6 +53,11 @@ def check_combination(recipe: Recipe, depth: int) -> None:
             "Stored images are of other tasks' classes, which only head=linear trains on, and "
             "which prompts=consistent have no current keys for. Change those, or use replay=none.",
         )
+    require(
+        not (recipe.training.reused_views and isinstance(loss, Distillation | Consistency)),
+        f"loss={loss.name} trains the head on more than one feature of an image. Use "
+        "training.reused_views=0, or loss=cross-entropy.",
+    )
     if isinstance(loss, Distillation):
         require(
             isinstance(head, Linear),

@@ -25,6 +25,7 @@ class Training:
     schedule: Literal["quarter-cosine", "delayed", "half-cosine"] = "quarter-cosine"
     clip: Annotated[float, Meta(ge=0)] = 1.0
     prompt_share: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    reused_views: Annotated[int, Meta(ge=0)] = 0
     backbone: bool = False
     single_task: bool = False
 
@@ -43,6 +44,8 @@ class Stage:
     tokens: Sampler
     trained: tuple[str, ...]
     """The parts that learn."""
+    reused_views: int = 0
+    """If not 0, only so many epochs see new views, and the others reuse their features."""
 
 
 FEATURES = Stage("features", range(1), AllPatches(), ())
@@ -69,8 +72,9 @@ class Recipe(Parts):
         epochs, first = self.training.epochs, "backbone" if self.training.backbone else "prompts"
         only_head = first == "prompts" and isinstance(self.prompts, NoPrompts)
         switch = 0 if only_head else floor_share(self.training.prompt_share, epochs)
+        reused = min(self.training.reused_views, epochs - switch)
         stages = [
             Stage(first, range(switch), self.tokens, (first, "head")),
-            Stage("head", range(switch, epochs), AllPatches(), ("head",)),
+            Stage("head", range(switch, epochs), AllPatches(), ("head",), reused),
         ]
         return [stage for stage in stages if stage.epochs]

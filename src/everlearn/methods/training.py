@@ -1,18 +1,20 @@
 """The one training loop."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from itertools import cycle, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from everlearn.backbone.vit import ViT
 from everlearn.engine.lanes import in_lanes
 from everlearn.engine.optimisers import Optimiser
-from everlearn.engine.plans import Plan, Workload
+from everlearn.engine.plans import FLOAT, Plan, Workload
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import Pixels, Source
@@ -113,10 +115,12 @@ class Trainer:
         return {stage: workload(stage) for stage in self.stages}
 
     def _reserved_bytes(self) -> int:
-        """For the penalty's backward pass, and the trained weights' copy, gradient and moments."""
+        """For the penalty's backward pass, the trained weights' copies, and reused features."""
         trained = sum(weight.nbytes for stage in self.stages[:1] for weight in self._weights(stage))
         penalty = self._saved_bytes(self.network.prompts.penalty)
-        return 4 * penalty + (2 + self.recipe.optimiser.moments) * trained + self.network.nbytes
+        copies = (2 + self.recipe.optimiser.moments) * trained + self.network.nbytes
+        views = sum(stage.reused_views + 1 for stage in self.stages if stage.reused_views)
+        return 4 * penalty + copies + views * len(self.labels) * self.vit.shape.width * FLOAT
 
     def _rehearse(self, vit: ViT) -> None:
         for stage in self.stages[:1]:
@@ -134,21 +138,43 @@ class Trainer:
         reader: Reader,
         progress: OnProgress,
     ) -> Findings:
-        training, done, images = self.recipe.training, 0, [*sources, *self.stored]
+        training, images = self.recipe.training, [*sources, *self.stored]
         epochs = sum(len(stage.epochs) for stage in self.stages)
         self._warn_if_idle()
+
+        def views_of(epoch: int, order: Iterable[int]) -> Generator[Pixels, None, None]:
+            return reader.training_views(
+                (images[image], self.key.rng("crop", epoch, image)) for image in order
+            )
+
+        def fresh_steps(stage: Stage, batches: list[Batch]) -> Iterator[Batch]:
+            order = (image for batch in batches for image in batch.images)
+            with closing(views_of(batches[0].epoch, order)) as views:
+                for batch in batches:
+                    self.step(stage, plans[stage], batch, views)
+                    yield batch
+
+        @cache
+        def features_of(stage: Stage, epoch: int) -> Tensor:
+            with closing(views_of(epoch, range(len(images)))) as views:
+                return torch.stack(list(self.classifier.features(plans[stage], views)))
+
+        def reusing_steps(stage: Stage, batches: list[Batch]) -> Iterator[Batch]:
+            view = stage.epochs.index(batches[0].epoch) % stage.reused_views
+            features = features_of(stage, stage.epochs[view])
+            for batch in batches:
+                self._head_step(stage, batch, features)
+                yield batch
+
+        done = 0
         for stage in self.stages:
             release_freed_memory()  # another plan may not reuse what the last one freed
             for epoch in stage.epochs:
                 batches = batches_of(len(sources), training, epoch, self.key, len(self.stored))
-                order = [image for batch in batches for image in batch.images]
-                draws = ((images[image], self.key.rng("crop", epoch, image)) for image in order)
-                activity = f"epoch {epoch + 1}/{epochs}, {stage.name}"
-                with closing(reader.training_views(draws)) as views:
-                    for batch in batches:
-                        self.step(stage, plans[stage], batch, views)
-                        done += len(batch.images)
-                        progress(activity, done, len(order) * epochs)
+                total = epochs * sum(len(batch.images) for batch in batches)
+                for batch in (reusing_steps if stage.reused_views else fresh_steps)(stage, batches):
+                    done += len(batch.images)
+                    progress(f"epoch {epoch + 1}/{epochs}, {stage.name}", done, total)
                 self._require_finite(epoch)
         self.network.train_only(())
         self._store(sources, reader)
@@ -176,6 +202,13 @@ class Trainer:
         if "prompts" in stage.trained and (penalty := self.network.prompts.penalty()) is not None:
             penalty.backward()
 
+    def _head_step(self, stage: Stage, batch: Batch, features: Tensor) -> None:
+        """On features [images, F] that were worked out before."""
+        weights, labels = self._weights(stage), self._labels_of(batch.images)
+        rows = features[self.engine.upload(np.array(batch.images))]
+        self.objective.head.loss(rows, labels, self.objective.classes).backward()
+        self.optimiser.step(weights, self.recipe.training.rate_in(batch.epoch))
+
     def _weights(self, stage: Stage) -> list[Tensor]:
         """Those that the stage trains. All others are frozen."""
         return self.network.train_only(stage.trained) + self.objective.weights
@@ -183,10 +216,16 @@ class Trainer:
     def _loss(
         self, vit: ViT, stage: Stage, batch: Batch, images: Sequence[int], views: Sequence[Pixels]
     ) -> Tensor:
-        labels = torch.tensor([self.labels[image] for image in images], device=self.engine.device)
-        pixels, whole = self.classifier.pixels(views), len(batch.images)
+        pixels, labels, whole = (
+            self.classifier.pixels(views),
+            self._labels_of(images),
+            len(batch.images),
+        )
         examples = Examples(pixels, labels, whole, stage.tokens, self.key, batch.epoch, images)
         return self.objective(vit, examples)
+
+    def _labels_of(self, images: Sequence[int]) -> Tensor:
+        return self.engine.upload(np.array([self.labels[image] for image in images], np.int64))
 
     def _blank_loss(self, vit: ViT, stage: Stage) -> Tensor:
         return self._loss(vit, stage, Batch(0, [0]), [0], [self.classifier.blank_view()])

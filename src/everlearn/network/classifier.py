@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from everlearn.backbone.config import Normalisation
 from everlearn.backbone.vit import ViT
 from everlearn.engine.engine import Engine
+from everlearn.engine.graphs import Graphed
 from everlearn.engine.lanes import in_lanes
 from everlearn.engine.plans import Plan, Workload
 from everlearn.errors import EverlearnError
@@ -55,9 +57,8 @@ class Classifier:
 
     def pixels(self, views: Sequence[Pixels]) -> Tensor:
         """Decoded images -> normalised [B, 3, size, size] on the device."""
-        device, scaling = self.engine.device, self.normalisation
-        mean, std = 255 * torch.tensor([scaling.mean, scaling.std], device=device)[..., None, None]
-        planes = torch.from_numpy(np.stack(views)).to(device).permute(0, 3, 1, 2)
+        mean, std = self._scaling
+        planes = self.engine.upload(np.stack(views)).permute(0, 3, 1, 2)
         return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
     def blank_view(self) -> Pixels:
@@ -106,9 +107,22 @@ class Classifier:
             self._best([self.blank_view()])
             self._rehearsed = True
 
+    @cached_property
+    def _scaling(self) -> Tensor:
+        scaling = np.array([self.normalisation.mean, self.normalisation.std], np.float32)
+        return self.engine.upload(255 * scaling[..., None, None])
+
+    @cached_property
+    def _settled_features(self) -> Callable[[Tensor], Tensor]:
+        """`network.features`, once the network has stopped changing."""
+        features = partial(self.network.features, self.vit)
+        # A graph holds memory of its own, which no plan allows for.
+        graphs = self.engine.device.type == "cuda" and self.engine.cap is None
+        return Graphed(features) if graphs else features
+
     @torch.no_grad()
     def _best(self, views: Sequence[Pixels]) -> list[Answer]:
-        columns = self.network.head.answer(self.network.features(self.vit, self.pixels(views)))
+        columns = self.network.head.answer(self._settled_features(self.pixels(views)))
         return list(map(Answer, *(column.tolist() for column in columns)))
 
     def _each(

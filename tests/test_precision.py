@@ -1,0 +1,191 @@
+"""Narrow precisions against the plain ViT, and what a GPU needs that a CPU can check."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import QUICK, classifier_of, task_of, tinted
+from sklearn.datasets import load_sample_images
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from everlearn import Learner
+from everlearn.backbone.load import load_backbone
+from everlearn.engine import graphs, precision
+from everlearn.engine.int8 import Int8Linear
+from everlearn.engine.plans import Plan
+from everlearn.engine.precision import NARROW, narrowed, obstacle
+from everlearn.methods.catalogue import METHODS
+from everlearn.methods.training import Batch, Trainer
+
+
+@pytest.fixture(autouse=True)
+def never_slower(monkeypatch):
+    monkeypatch.setattr(precision, "_slowdown", lambda *works: 1)
+    obstacle.cache_clear()
+    yield
+    obstacle.cache_clear()
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def least_cosine(first, second):
+    return F.cosine_similarity(first, second, dim=-1).min()
+
+
+@pytest.mark.parametrize("inputs", [64, 65, 1536])
+@pytest.mark.parametrize("after_gelu", [False, True])
+def test_int8_products_hold_for_tokens_of_any_size_and_never_overflow(inputs, after_gelu):
+    weight = torch.cat([normal(30, inputs), torch.ones(1, inputs), torch.zeros(1, inputs)])
+    sizes = torch.logspace(0 if after_gelu else -20, 20, 8)[:, None]
+    rows = torch.cat([normal(8, inputs, seed=1) * sizes, weight.sign(), -torch.ones(1, inputs)])
+    rows = F.gelu(rows) if after_gelu else rows
+    ours = Int8Linear(weight, torch.zeros(32), after_gelu)(rows).double()
+    exact = rows.double() @ weight.double().T
+    assert ((ours - exact).norm(dim=-1) <= 0.03 * exact.norm(dim=-1)).all()
+
+
+def test_int8_keeps_a_token_that_is_not_finite_so_and_apart():
+    layer, rows = Int8Linear(normal(4, 8), normal(4)), normal(3, 8)
+    clean = layer(rows)
+    rows[0, 0], rows[1, 0] = torch.nan, torch.inf
+    assert layer(rows).isfinite().all(dim=-1).tolist() == [False, False, True]
+    assert torch.equal(layer(rows)[2], clean[2])
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_features_and_gradients_are_close_to_float32s(vit, known, name):
+    def run(vit):
+        prefix = known["coda.prompts"][0, :4].clone().requires_grad_()
+        features = vit(vit.embed(known["images"]), lambda *_: prefix).class_token
+        return features, torch.autograd.grad((features @ normal(32)).sum(), prefix)[0].flatten(1)
+
+    for ours, plain in zip(run(narrowed(vit, name)), run(vit), strict=True):
+        assert ours.dtype == torch.float32
+        assert not torch.equal(ours, plain)
+        assert least_cosine(ours, plain) > 0.99
+
+
+def test_int8_on_the_default_backbone_is_close_and_frees_the_float_weights():
+    photos = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 64 - 2
+    pixels = F.interpolate(photos, (112, 112), mode="area")
+    vit = load_backbone("facebook/dinov2-small", 112).vit
+    ours, plain = narrowed(vit, "int8"), vit(vit.embed(pixels)).class_token
+    weight = weakref.ref(vit.blocks[0].expand.weight)
+    del vit
+    gc.collect()
+    assert weight() is None
+    features = ours(ours.embed(pixels)).class_token
+    assert least_cosine(features, plain) > 0.99
+    assert least_cosine(features[1:], ours(ours.embed(pixels[1:])).class_token) > 0.995
+
+
+@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("method", ["auto", "cps", "coda-tome", "os-prompt++"])
+def test_a_model_learned_at_one_precision_is_right_at_another(backbone, method, name, tmp_path):
+    tests = tinted([0, 1], 4, seed=1)
+    for learned, used in [(name, "float32"), ("float32", name)]:
+        learner = Learner(backbone, method=method, settings=QUICK, precision=learned)
+        learner.learn(tinted([0, 1], 8), epochs=3)
+        learner.save(tmp_path / "model")
+        other = Learner.load(tmp_path / "model", precision=used)
+        assert other.evaluate(tests).accuracy == 1
+        assert other.predict(tests[0]) != learner.predict(tests[0])
+
+
+def saturating(weight, bias):
+    return lambda rows: F.linear(rows, weight, bias).clamp(max=10)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "reason"),
+    [
+        ("ncm", lambda patch: patch.setattr(torch.ops, "onednn", object()), "cannot run it"),
+        ("ncm", lambda patch: patch.setitem(NARROW, "int8", saturating), "come out wrong"),
+        ("ncm", lambda patch: patch.setattr(precision, "_slowdown", lambda *_: 30), "slower"),
+        ("ft", lambda patch: None, "the backbone trains"),
+    ],
+)
+def test_a_precision_that_will_not_do_gives_way_to_float32_with_a_notice(
+    backbone, monkeypatch, caplog, method, fault, reason
+):
+    def answers(**running):
+        learner, task = Learner(backbone, method=method, **running), tinted([0, 1], 2)
+        learner.learn(task, epochs=1)
+        return learner.predict(task[0])
+
+    fault(monkeypatch)
+    assert answers(precision="int8") == answers()
+    assert "Running in float32 and not in int8" in caplog.text
+    assert reason in caplog.text
+
+
+class NoWaiting(TorchDispatchMode):
+    """Fails on the operations whose result a host must wait for on a GPU."""
+
+    operations = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        self.operations += 1
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        if operation is torch.ops.aten.index.Tensor:
+            assert all(each is None or each.dtype != torch.bool for each in arguments[1])
+        else:
+            assert waits.isdisjoint(operation.tags), operation
+        return operation(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "joint"])
+def test_no_step_waits_for_the_device(vit, method):
+    recipe, classifier = classifier_of(method, vit, {"head.width": 8} if method == "ranpac" else {})
+    task = task_of(1) if method == "auto" else task_of(2, [2, 3], known=2)
+    grown = (classifier if method == "auto" else classifier.grown(task_of(1))).grown(task)
+    trainer, views = Trainer(recipe, grown, task), [grown.blank_view()] * 2
+    with NoWaiting() as mode:
+        for stage in trainer.stages:
+            trainer.step(stage, Plan(2), Batch(0, [0, 1]), iter(views))
+        grown.network.features(grown.vit, grown.pixels(views))
+    assert mode.operations > 100
+
+
+def broken(function, slot):
+    raise RuntimeError("no capture")
+
+
+@pytest.mark.parametrize(
+    ("record", "notice"),
+    [
+        (lambda function, slot: function, ""),
+        (lambda function, slot: lambda given: function(slot), "its results differ"),
+        (broken, "no capture"),
+    ],
+)
+def test_a_graph_is_recorded_once_and_only_trusted_if_right(monkeypatch, caplog, record, notice):
+    sizes = []
+
+    def recording(function, slot):
+        sizes.append(len(slot))
+        return record(function, slot)
+
+    monkeypatch.setattr(graphs, "record", recording)
+    graphed = graphs.Graphed(torch.exp)
+    for seed, size in enumerate([1, 2, 1, 2, 1, 1, 9, 9, 9]):
+        assert_close(graphed(normal(size, 3, seed=seed)), normal(size, 3, seed=seed).exp())
+    assert sizes == [1]
+    assert notice in caplog.text
+    assert bool(notice) == bool(caplog.text)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+def test_a_gpu_replays_single_images(backbone, name, caplog):
+    learner = Learner(backbone, method="cps", settings=QUICK, device="cuda", precision=name)
+    images, labels = tinted([0, 1], 8)
+    learner.learn(images, labels)
+    assert [learner.predict(image)[0].label for image in images] == labels
+    assert "CUDA graph" not in caplog.text
