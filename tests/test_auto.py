@@ -72,6 +72,24 @@ def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
     assert torch.equal(prefixes[0], prefixes[1])
 
 
+@pytest.mark.parametrize(("gain", "verdict"), [(3, "kept"), (1, "dropped")])
+def test_prompts_that_lose_the_first_task_answer_nothing_until_they_win_the_second(
+    backbone, judge, gain, verdict, tmp_path
+):
+    learner, tests = Learner(backbone), tinted(range(4), 10, seed=9)
+    plain = Learner(backbone, settings={"prompts": "none", "tokens": "all"})
+    first, second = (tinted([at, at + 1], 24, at, HARD + 30) for at in (0, 2))
+    judge(-2, gain)
+    report = learner.learn(first, epochs=1)
+    assert (report.prompts, report.held_out_images) == ("set aside", 48)
+    assert report.held_out_accuracy == plain.learn(first).held_out_accuracy
+    assert learner.calibrate(tests) == plain.calibrate(tests)
+    learner.save(tmp_path / "model")
+    assert Learner.load(tmp_path / "model").predict(tests[0]) == plain.predict(tests[0])
+    assert learner.learn(second).prompts == verdict
+    assert learner.evaluate(tests).accuracy > 0.4
+
+
 def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_of):
     def prefixes(replaced):
         images, labels = tinted([1, 2], 24, spread=HARD + 30)
@@ -90,7 +108,8 @@ def test_real_prompts_win_where_images_are_strange_to_the_backbone(tmp_path):
     images, labels = ([each for task in tasks for each in task[half]] for half in (0, 1))
     accuracy = {}
     for method in ("auto", "slda"):
-        learner = Learner(method=method, size=28, settings={"tokens": "all"})
+        settings = {"tokens": "all", "head.features": "class"}
+        learner = Learner(method=method, size=28, settings=settings)
         report = learner.learn(images, labels, epochs=6)
         accuracy[report.prompts] = learner.evaluate(tmp_path / "test").accuracy
     assert accuracy["kept"] > accuracy[None]

@@ -8,7 +8,7 @@ from typing import Literal
 OnProgress = Callable[[str, int, int], None]
 """Called with what is going on, the images done and the images in all."""
 
-Verdict = Literal["kept", "dropped", "not needed", "too few images"]
+Verdict = Literal["kept", "set aside", "dropped", "not needed", "too few images"]
 """What became of prompts that are kept only while they help."""
 
 MOST_CONFUSED = 10

@@ -14,6 +14,8 @@ from everlearn.store.atomic import check_writable
 
 VERDICTS: dict[Verdict, str] = {
     "kept": "Prompts are in use: they beat plain features on the images held out so far.",
+    "set aside": "Prompts are not in use: plain features did better on the images held out. The "
+    "next task tries them once more.",
     "dropped": "Prompts were dropped: plain features did better on the images held out so far.",
     "not needed": "No prompts were trained: plain features got every held-out image right.",
     "too few images": "No prompts were trained: judging them takes a first task of two classes "

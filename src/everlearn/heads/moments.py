@@ -56,6 +56,10 @@ class Moments(NamedTuple):
     def kept(self, classes: list[int]) -> "Moments":
         return self._replace(counts=self.counts[classes], means=self.means[classes])
 
+    def leading(self, features: int) -> "Moments":
+        scatter = self.scatter[:features, :features]
+        return self._replace(means=self.means[:, :features], scatter=scatter)
+
     def _joined(self, classes: Tensor, other: "Moments") -> "Moments":
         """`other` has a row for each of these classes."""
         old, new = self.counts[classes, None], other.counts[:, None]

@@ -36,6 +36,8 @@ class Statistics:
 
 
 class StatisticsHead(nn.Module):
+    """It reads the leading `features` of those that its settings name."""
+
     counts: Tensor
     means: Tensor
     scatter: Tensor
@@ -77,7 +79,8 @@ class StatisticsHead(nn.Module):
         if self.settings.features == "class":
             return encoding.class_token
         patches = PATCH_LENGTH * F.normalize(encoding.mean_patches, dim=-1).flatten(1)
-        return torch.cat([F.normalize(encoding.class_token, dim=-1), patches], dim=1)
+        joined = torch.cat([F.normalize(encoding.class_token, dim=-1), patches], dim=1)
+        return joined[:, : len(self.scatter)]
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, F] -> logits before calibration [B, C]."""

@@ -56,7 +56,8 @@ class Fitter:
     def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
         views = self.head.settings.views
         statistics = sum(buffer.nbytes for buffer in self.network.buffers())
-        held = min(len(self.labels), LARGEST_SAMPLE + CHUNK) * views * len(self.head.scatter)
+        features = len((self.network.fallback or self.head).scatter)
+        held = min(len(self.labels), LARGEST_SAMPLE + CHUNK) * views * features
         head_bytes = STATISTICS_COPIES * (statistics + held * FLOAT)
         return self.trainer.plan(
             reading_bytes, views=views * len(self.labels), head_bytes=head_bytes
@@ -111,12 +112,15 @@ class Fitter:
         rival = plain.scored([UNSEEN]) if trains else plain_scored
         saved = fallback.calibration.loss_of(rival) - self.head.calibration.loss_of(scored)
         prompts.lead = prompts.lead + saved
-        return self._findings(scored, "kept") if prompts.lead > 0 else fall_back("dropped")
+        if prompts.lead > 0:
+            return self._findings(scored, "kept")
+        # The first verdict rests on a quarter of one task, and the next on all of another.
+        return self._findings(plain_scored, "set aside") if first else fall_back("dropped")
 
     def _trained(self, work: _Work, before: Folded, views: int) -> Folded:
         """The features once the prompts have trained, against a head fixed on those from before."""
         earlier = self.head.moments
-        self.head.moments = before.moments(without=UNSEEN)
+        self.head.moments = before.moments(without=UNSEEN).leading(len(earlier.scatter))
         sources = [work.sources[image] for image in self.seen]
         self.epochs = self.trainer.run(work.plans, sources, work.reader, work.progress).epochs
         self.head.moments = earlier
@@ -144,8 +148,10 @@ class Fitter:
             labels, answers = scored.labels[chosen].tolist(), scored.answers[chosen].tolist()
             return list(zip(labels, answers, strict=True))
 
-        calibration = self.head.calibration
-        if len(self.head.counts) < 2 or not calibration.similarities.any():
+        head = self.network.answering
+        assert isinstance(head, StatisticsHead)
+        calibration = head.calibration
+        if len(head.counts) < 2 or not calibration.similarities.any():
             return Findings(self.epochs, prompts=verdict)
         # As close to another class as half of known images are to their own.
         lookalike = ~scored.known & (scored.similarities >= calibration.quantile(0.5))

@@ -24,12 +24,12 @@ def recalibrate(
     progress: OnProgress,
 ) -> CalibrationReport:
     """Images labelled None are of untaught classes. They set nothing, and are only counted."""
-    head, fallback = classifier.network.head, classifier.network.fallback
+    network, head = classifier.network, classifier.network.answering
     assert isinstance(head, StatisticsHead)
 
-    def score(head: StatisticsHead, *, prompted: bool) -> Scored:
+    def score(head: StatisticsHead) -> Scored:
         parts, done = [], 0
-        found = classifier.features(plan, views(), prompted=prompted)
+        found = classifier.features(plan, views(), prompted=head is network.head)
         for chunk in chunks(zip(found, labels, strict=True), CHUNK):
             features = torch.stack([each for each, _ in chunk])
             numbers = torch.tensor([label or 0 for _, label in chunk], device=features.device)
@@ -42,7 +42,7 @@ def recalibrate(
         head.calibration.add(scored, old_weight=0)
         head.calibration.unknown_rate = head.calibration.unknown_rate.new_tensor(rate)
 
-    scored = score(head, prompted=True)
+    scored = score(head)
     taught, untaught = scored.similarities[scored.known], scored.similarities[~scored.known]
 
     def unknown(similarities: torch.Tensor) -> float:
@@ -50,7 +50,8 @@ def recalibrate(
 
     before = unknown(taught)
     reset(head, scored)
-    if fallback is not None:  # it takes over if the prompts are ever dropped
-        reset(fallback, score(fallback, prompted=False))
+    for other in (network.head, network.fallback):  # which a later task may hand over to
+        if isinstance(other, StatisticsHead) and other is not head:
+            reset(other, score(other))
     rejected = unknown(untaught) if len(untaught) else None
     return CalibrationReport(rate, len(taught), before, unknown(taught), rejected, [])

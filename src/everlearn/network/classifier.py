@@ -104,7 +104,9 @@ class Classifier:
 
     def rehearse(self, vit: ViT) -> None:
         if not self._rehearsed:  # once is enough, and a camera asks for one image at a time
-            self._best([self.blank_view()])
+            with torch.no_grad():
+                pixels = self.pixels([self.blank_view()])
+                self.network.head.answer(self.network.features(self.vit, pixels))
             self._rehearsed = True
 
     @cached_property
@@ -114,15 +116,17 @@ class Classifier:
 
     @cached_property
     def _settled_features(self) -> Callable[[Tensor], Tensor]:
-        """`network.features`, once the network has stopped changing."""
-        features = partial(self.network.features, self.vit)
+        """Those that the answering head reads, once the network has stopped changing."""
+        network = self.network
+        read = network.features if network.answering is network.head else network.unprompted
+        features = partial(read, self.vit)
         # A graph holds memory of its own, which no plan allows for.
         graphs = self.engine.device.type == "cuda" and self.engine.cap is None
         return Graphed(features) if graphs else features
 
     @torch.no_grad()
     def _best(self, views: Sequence[Pixels]) -> list[Answer]:
-        columns = self.network.head.answer(self._settled_features(self.pixels(views)))
+        columns = self.network.answering.answer(self._settled_features(self.pixels(views)))
         return list(map(Answer, *(column.tolist() for column in columns)))
 
     def _each(

@@ -70,13 +70,15 @@ class Network(nn.Module):
         self.parts, self.other = parts, other
         self.backbone = vit if trains_vit else None
         self.prompts = parts.prompts.build(vit.shape)
-        self.head = parts.head.build(vit.shape)
+        self.head: Head = parts.head.build(vit.shape)
         self.replay = parts.replay.build(vit.shape.size)
         self.fallback: StatisticsHead | None = None
         """The same classes by plain features, kept for as long as prompts are on trial."""
         if parts.prompts_on_trial:
-            assert isinstance(parts.head, Statistics)
-            self.fallback = parts.head.build(vit.shape)
+            assert isinstance(self.head, StatisticsHead)
+            # Prompts do best on the class token alone, and leave the patches nothing to add.
+            self.fallback = self.head
+            self.head = StatisticsHead(self.head.settings, vit.shape.width)
 
     def copy(self) -> "Network":
         """The copy shares every tensor, so a part must replace its tensors and not change them."""
@@ -99,6 +101,14 @@ class Network(nn.Module):
         assert self.fallback is not None
         self.prompts.drop()
         self.head, self.fallback = self.fallback, None
+
+    @property
+    def answering(self) -> Head:
+        """The head that predicts: the fallback, unless the prompts on trial lead."""
+        if self.fallback is None:
+            return self.head
+        assert isinstance(self.prompts, SharedPrompts)
+        return self.head if self.prompts.lead > 0 else self.fallback
 
     def trained(self) -> dict[str, list[nn.Parameter]]:
         """The weights that the current task may change, by part."""
@@ -142,19 +152,21 @@ class Network(nn.Module):
     def prompted(self, vit: ViT, given: Input, tasks: Tensor | None = None) -> Pass:
         """`tasks` is given in training alone. Without it, each image chooses by its query."""
         queries = Queries(given.query, tasks)
-        return Pass(self._read(vit, given.tokens, self.prompts, queries), queries)
+        encoding = self._encode(vit, given.tokens, self.prompts, queries)
+        return Pass(self.head.read(encoding), queries)
 
     def unprompted(self, vit: ViT, pixels: Tensor) -> Tensor:
-        """`features`, as they would be with no prompts."""
-        return self._read(vit, vit.embed(pixels), Prompts(), Queries(None))
+        """Features with no prompts, as the fallback reads them if there is one."""
+        encoding = self._encode(vit, vit.embed(pixels), Prompts(), Queries(None))
+        return (self.fallback or self.head).read(encoding)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: each.cpu().contiguous().numpy() for name, each in self.state_dict().items()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]], classes: int) -> None:
         """Fill a new network, or raise ValueError. Its empty axes are those that grow."""
-        if not any(name.startswith("fallback.") for name in arrays):
-            self.fallback = None
+        if self.fallback is not None and "fallback.scatter" not in arrays:
+            self.fall_back()
         empty = self.state_dict(keep_vars=True)
         if odd := empty.keys() ^ arrays.keys():
             raise ValueError(f"tensor {min(odd)} is missing or unexpected")
@@ -171,11 +183,10 @@ class Network(nn.Module):
         for part in self._by_class():
             part.restored(classes)
 
-    def _read(self, vit: ViT, tokens: Tensor, prompts: Prompts, queries: Queries) -> Tensor:
+    def _encode(self, vit: ViT, tokens: Tensor, prompts: Prompts, queries: Queries) -> Encoding:
         kind = self.parts.tokens
         merge = kind.first_merge(vit.shape, tokens) if isinstance(kind, Merged) else None
-        encoding = vit(tokens, prompts(queries), prompts.joining(queries), merge)
-        return self.head.read(self._as_read(encoding))
+        return self._as_read(vit(tokens, prompts(queries), prompts.joining(queries), merge))
 
     def _as_read(self, encoding: Encoding) -> Encoding:
         return (
