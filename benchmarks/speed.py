@@ -1,0 +1,121 @@
+"""Time a whole `cps` task, and one image through `auto`, beside a textbook CPS-Prompt.
+
+All run in turns, on the same random weights and made-up JPEGs. A shared machine's speed drifts, so
+the figure to trust is the median of each round's ratio.
+"""
+
+import argparse
+import json
+import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import textbook
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from everlearn import Learner
+from everlearn.meters.speed import matmul_gflops
+
+SHAPES = {"vit-tiny": (192, 16), "dinov2-small": (384, 14)}
+CLASSES = 4
+
+
+def write_backbone(folder, vit):
+    save_file(vit.state_dict(), folder / "model.safetensors")
+    config = {
+        "architecture": "vit_tiny_patch16_224",
+        "model_args": {"num_heads": vit.cls_token.shape[-1] // 64},
+        "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.5] * 3},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_photos(folder, count):
+    rng, files = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(count)]
+    for file in files:
+        Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype="uint8")).resize((640, 480)).save(
+            file
+        )
+    return files, [number % CLASSES for number in range(count)]
+
+
+def floor_seconds(args):
+    """Of the matrix products that a task cannot do without, at this machine's float32 rate."""
+    width, patch = SHAPES[args.shape]
+    patches = (textbook.SIZE // patch) ** 2
+
+    def blocks(tokens, attention_products=2):
+        return (textbook.DEPTH - 1) * tokens * width * (12 * width + attention_products * tokens)
+
+    whole, kept = blocks(patches + 1), 1 + patches - int(textbook.DROP * patches)
+    prompting = int(textbook.PROMPT_SHARE * args.epochs)
+    an_image = (
+        args.epochs * (patches * width * 3 * patch**2 + whole)
+        + prompting * (blocks(kept) + blocks(kept, attention_products=4))
+        + (args.epochs - prompting) * whole
+    )
+    return 2 * args.images * an_image / matmul_gflops(torch.device(args.device)) / 1e9
+
+
+def contenders(args, folder):
+    """By name: what learns the task, and what predicts one image. The baseline is first."""
+    vit = textbook.ViT(*SHAPES[args.shape])
+    write_backbone(folder, vit)
+    files, labels = write_photos(folder, args.images)
+    plain = textbook.CpsPrompt(vit, CLASSES).to(args.device)
+    tasks = {"textbook": partial(plain.learn, files, torch.tensor(labels), args.epochs)}
+    images = {"textbook": partial(plain.predict, files[0])}
+    for precision in args.precisions:
+        new = partial(Learner, folder, device=args.device, precision=precision)
+        cps, auto = new(method="cps"), new(method="auto")
+        auto.learn(files[:CLASSES], labels[:CLASSES])
+
+        def first_task(cps=cps):
+            cps.learn(files, labels, epochs=args.epochs)
+            cps.undo()
+
+        tasks[precision], images[precision] = first_task, partial(auto.predict, files[0])
+    return tasks, images
+
+
+def race(title, works, rounds):
+    def seconds(work):
+        time.sleep(0.02)  # until the last one's threads have stopped spinning
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    times = np.array([list(map(seconds, works.values())) for _ in range(rounds)])
+    print(title)
+    for name, own in zip(works, times.T, strict=True):
+        least, median, most = np.quantile(times[:, 0] / own, [0, 0.5, 1])
+        print(f"  {name:10}{np.median(own):8.3f} s{median:7.2f}x  ({least:.2f} to {most:.2f})")
+
+
+def arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="vit-tiny")
+    parser.add_argument("--precisions", nargs="+", default=["float32", "int8"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--images", type=int, default=32)
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5)
+    return parser.parse_args()
+
+
+def main(args, contenders=contenders):
+    with TemporaryDirectory() as folder:
+        tasks, images = contenders(args, Path(folder))
+        race(f"A task of {args.images} images and {args.epochs} epochs", tasks, args.rounds)
+        print(f"  {'floor':10}{floor_seconds(args):8.3f} s")
+        race("One image", images, 10 * args.rounds)
+
+
+if __name__ == "__main__":
+    main(arguments())

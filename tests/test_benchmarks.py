@@ -1,0 +1,34 @@
+"""The speed benchmark runs, and its baseline does the same work as everlearn."""
+
+import subprocess
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+import torch
+from conftest import classifier_of, task_of, write_backbone
+from torch.testing import assert_close
+
+from everlearn.backbone.load import load_backbone
+
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+
+
+def test_the_baseline_computes_what_everlearn_does(tmp_path):
+    spec = spec_from_file_location("baseline", BENCHMARKS / "textbook.py")
+    spec.loader.exec_module(textbook := module_from_spec(spec))
+    torch.manual_seed(0)
+    theirs, images = textbook.CpsPrompt(textbook.ViT(128, 56), 2), torch.randn(2, 3, 224, 224)
+    vit = load_backbone(str(write_backbone(tmp_path, theirs.vit.state_dict()))).vit
+    ours = classifier_of("cps", vit)[1].grown(task_of(1))
+    ours.network.prompts.current.load_state_dict(dict(theirs.named_parameters(recurse=False)))
+    features = ours.network.features(ours.vit, images)
+    assert_close(features, theirs.features(images), atol=1e-4, rtol=0)
+    assert_close(vit(vit.embed(images)).patch_scores, theirs.vit(images)[1], atol=1e-4, rtol=0)
+
+
+def test_the_benchmark_prints_every_contender():
+    words = ["--images", "4", "--epochs", "1", "--rounds", "1", "--precisions", "float32"]
+    printed = subprocess.check_output([sys.executable, BENCHMARKS / "speed.py", *words], text=True)
+    names = [line.split()[0] for line in printed.splitlines() if line.startswith(" ")]
+    assert names == ["textbook", "float32", "floor", "textbook", "float32"]
