@@ -3,7 +3,9 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,11 @@ from safetensors.torch import load, load_file, save_file
 from everlearn import Learner
 from everlearn.backbone.config import HALVES
 from everlearn.backbone.load import load_backbone
+from everlearn.cli import app
 from everlearn.engine.engine import Engine
+from everlearn.images.decode import decode
+from everlearn.images.sources import as_source
+from everlearn.images.views import Views
 from everlearn.keyed import Key
 from everlearn.methods.catalogue import recipe_of
 from everlearn.methods.settings import configured
@@ -30,6 +36,10 @@ COLOURS = {
     "yellow": (230, 220, 30),
 }
 QUICK = {"training.epochs": 5, "training.rate": 0.03, "training.batch": 8}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--faults", type=int, default=8, help="how many kills and failed writes")
 
 
 def write_colours(folder, names, count=8, seed=0):
@@ -53,6 +63,16 @@ def tinted(classes, count, seed=0, spread=10):
             images.append(np.clip(pixels, 0, 255).astype(np.uint8))
             labels.append(str(name))
     return images, labels
+
+
+def picture(width, height):
+    noise = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def seen(image, size=56, **settings):
+    """Its test view."""
+    return decode(as_source(image), partial(Views(**settings).for_testing, size), size).astype(int)
 
 
 def everlearn(*words, check=True, **environment):
@@ -137,12 +157,24 @@ def model(taught_once, tmp_path):
 
 
 @pytest.fixture
+def run(monkeypatch, capsys):
+    """The command in this process: its status, stdout and stderr."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["everlearn", *map(str, words)])
+        return app.run(), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
 def tensors_of(tmp_path):
     """What a learner would save, its undo copy aside."""
 
     def tensors(learner):
-        learner.save(tmp_path / "probe.safetensors")
-        saved = load((tmp_path / "probe.safetensors").read_bytes())
+        learner.save(probe := tmp_path / "probe.safetensors")
+        saved = load(probe.read_bytes())
+        probe.unlink()
         return {name: tensor for name, tensor in saved.items() if not name.startswith("undo.")}
 
     return tensors

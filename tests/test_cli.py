@@ -5,16 +5,7 @@ import sys
 import pytest
 from conftest import write_colours
 
-from everlearn.cli import app, demo, terminal
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["everlearn", *map(str, words)])
-        return app.run(), *capsys.readouterr()
-
-    return run
+from everlearn.cli import demo, terminal
 
 
 def test_the_contract_as_json(run, backbone, photos, tmp_path, monkeypatch):
@@ -89,6 +80,36 @@ def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     assert run("undo", model)[0] == 1
 
 
+def test_a_flat_folder_takes_a_label_and_a_near_twin_gets_a_warning(
+    run, backbone, photos, tmp_path
+):
+    model, red = tmp_path / "model", photos / "first" / "red"
+    assert run("learn", model, red, "--label", "Red apple", "--backbone", backbone)[0] == 0
+    assert run("learn", model, red / "0.png", "--label", "Red apple")[2].count("differs") == 0
+    assert "100.0% on 8 images" in run("eval", model, red, "--label", "Red apple")[1]
+    twin = "'red_apple' differs from 'Red apple' only in case or spacing"
+    assert twin in run("learn", model, red, "--label", "red_apple")[2]
+    assert "differs from 'Red apple'" in run("rename", model, "red_apple", "REDAPPLE")[2]
+    assert "Did you mean" in run("forget", model, "red apple")[2]
+
+
+@pytest.mark.parametrize("command", ["learn", "eval", "predict", "calibrate"])
+def test_a_bad_file_is_counted_or_with_strict_an_error(run, command, backbone, tmp_path):
+    model, data = tmp_path / "model", write_colours(tmp_path / "data", ["red", "blue"], 10)
+    run("learn", model, data, "--backbone", backbone)
+    (data / "red" / "empty.jpg").touch()
+    before = model.read_bytes()
+    code, _, err = run(command, model, data, "--strict")
+    assert (code, "Error: 1 of 21" in err, model.read_bytes()) == (1, True, before)
+    code, out, err = run(command, model, data, "--json")
+    assert (code, "1 of 21" in err, "it is empty" in out) == (0, True, True)
+
+
+def test_no_name_acts_on_the_terminal(capsys):
+    terminal.say("a\x1b]0;b\x07\u202ec\r\n[bold]\x9b")
+    assert capsys.readouterr().out == "a\\x1b]0;b\\x07\\u202ec\\r\\n[bold]\\x9b\n"
+
+
 def test_a_name_that_the_terminal_cannot_show_is_spelled_out(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     terminal.say("crème")
@@ -109,6 +130,11 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatc
     [
         ("learn MODEL nowhere", 1, "no folder or file"),
         ("learn MODEL empty", 1, "no images"),
+        ("learn MODEL junk/a", 1, "--label NAME"),
+        ("learn MODEL junk/a/1.jpg", 1, "--label NAME"),
+        ("learn MODEL nowhere --label a", 1, "no folder or file"),
+        ("learn MODEL MODEL", 1, "not UTF-8"),
+        ("learn MODEL MODEL --encoding klingon", 2, "no encoding"),
         ("learn MODEL junk", 1, "no images"),
         ("learn MODEL DATA --method coda", 2, "--method cps"),
         ("learn MODEL DATA --size 16", 2, "--size 32"),
@@ -159,7 +185,8 @@ def test_bad_input_gets_one_line_and_changes_nothing(
         (tmp_path / "junk" / name / "1.jpg").write_text("hello")
 
     def files():
-        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+        paths = (path for path in tmp_path.rglob("*") if path.suffix != ".lock")
+        return {path: path.is_file() and path.read_bytes() for path in paths}
 
     before, places = files(), {"MODEL": model, "DATA": photos / "second", "VIT": backbone}
     code, out, err = run(*(places.get(word, word) for word in words.split()))

@@ -3,22 +3,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from conftest import picture, seen
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from everlearn import SettingError
 from everlearn.images import reader
-from everlearn.images.decode import UnreadableImage, as_source, decode, decoding_bytes
+from everlearn.images.decode import decode, decoding_bytes
 from everlearn.images.views import Views
-
-
-def picture(width, height):
-    noise = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
-    return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
-
-
-def seen(source, size=56, **settings):
-    return decode(source, partial(Views(**settings).for_testing, size), size).astype(int)
 
 
 @pytest.mark.parametrize("shape", [(300, 200), (97, 211), (32, 32), (1, 1), (500, 3)])
@@ -64,39 +55,6 @@ def test_a_large_turned_photo_is_reduced_and_upright(orientation, tmp_path):
         assert opened.size == (1200, 800)
     assert np.abs(seen(path) - seen(upright)).mean() < 1.5
     assert decoding_bytes(path, Views(), 56, training=False) < upright.nbytes / 10
-
-
-@pytest.mark.parametrize("suffix", [".png", ".tiff", ".webp"])
-def test_other_formats_are_turned_upright_too(suffix, tmp_path):
-    exif, path, upright = Image.Exif(), tmp_path / f"photo{suffix}", picture(120, 80)
-    exif[0x0112] = 6
-    upright.rotate(90, expand=True).save(path, exif=exif, lossless=True)
-    assert np.array_equal(seen(path), seen(upright))
-
-
-def test_transparency_lies_over_white_and_grey_becomes_rgb():
-    assert (seen(Image.new("RGBA", (9, 9), (0, 0, 0, 0))) == 255).all()
-    assert (seen(Image.new("L", (9, 9), 77)) == np.full((56, 56, 3), 77)).all()
-
-
-@pytest.mark.parametrize("suffix", [".jpg", ".png"])
-def test_a_cut_file_is_unreadable_and_not_padded(suffix, tmp_path):
-    path = tmp_path / f"photo{suffix}"
-    picture(200, 200).save(path)
-    path.write_bytes(path.read_bytes()[:-900])
-    with pytest.raises(UnreadableImage, match="truncated"):
-        seen(path)
-
-
-def test_sixteen_bit_grey_is_refused_and_not_turned_white():
-    with pytest.raises(UnreadableImage, match="more than 8 bits"):
-        seen(Image.fromarray(np.full((9, 9), 4000, np.uint16)))
-
-
-@pytest.mark.parametrize("image", [np.zeros((9, 9, 3)), np.zeros((3, 9, 9), np.uint8), None, 5])
-def test_doubtful_images_are_refused_with_the_form_expected(image):
-    with pytest.raises(SettingError, match="RGB"):
-        as_source(image)
 
 
 def test_opened_images_are_counted_without_being_decoded(tmp_path):

@@ -42,7 +42,9 @@ def test_the_smallest_cap_is_named_and_then_met(tmp_path):
     for number in range(4):
         (tmp_path / "data" / f"{number % 2}").mkdir(parents=True, exist_ok=True)
         noise = Image.fromarray(rng.integers(256, size=(30, 40, 3), dtype=np.uint8))
-        noise.resize((2000, 1500)).save(tmp_path / "data" / f"{number % 2}" / f"{number}.jpg")
+        noise.resize((8000, 6000) if number else (2000, 1500)).save(
+            tmp_path / "data" / f"{number % 2}" / f"{number}.jpg"
+        )
     learn = ["learn", tmp_path / "model", tmp_path / "data", "--method", "cps", "--epochs", 3]
     learn += ["--device", "cpu", "--json", "--memory"]
 

@@ -1,24 +1,33 @@
 import errno
 import json
 import os
+import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import write_backbone
+import torch
+from conftest import tinted, write_backbone
 from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
 
 from everlearn import EverlearnError, Learner
-from everlearn.store.model_file import read_card
+from everlearn.meters.tensors import live_peak_bytes
+from everlearn.meters.units import MIB
+from everlearn.store.model_file import ModelFiles, read_card
+from everlearn.store.sealed import read_sealed, write_sealed
 
 
 def rewrite(path, card=None, tensors=None, version="1"):
-    with safe_open(path, "np") as file:
-        metadata = file.metadata()
-    card = json.dumps(json.loads(metadata["everlearn.card"]) | (card or {}))
-    metadata |= {"everlearn.format": version, "everlearn.card": card}
-    save_file(load_file(path) | (tensors or {}), path, metadata)
+    """With a checksum to match, as a careful forger would."""
+    metadata, arrays = read_sealed(path)
+    old = json.loads(metadata["everlearn.card"])
+    new = {
+        name: old[name] | value if isinstance(value, dict) else value
+        for name, value in (card or {}).items()
+    }
+    metadata |= {"everlearn.format": version, "everlearn.card": json.dumps(old | new)}
+    write_sealed(path, metadata, arrays | (tensors or {}))
 
 
 def test_the_file_holds_a_card_and_the_learned_tensors_alone(model, backbone):
@@ -76,6 +85,9 @@ def test_other_weights_under_the_same_name_are_an_error(weights, tmp_path):
         ({"card": {"method": "future"}}, "newer"),
         ({"card": {"classes": 3}}, "damaged"),
         ({"card": {"classes": ["only"]}}, "damaged"),
+        ({"card": {"classes": ["twin", "twin"]}}, "one name"),
+        ({"card": {"backbone": {"depth": 10**9}}}, "backbone"),
+        ({"card": {"preprocessing": {"size": 2**20}}}, "Size"),
         ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
         ({"tensors": {"head.bias": np.full(2, np.nan, np.float32)}}, "head.bias"),
         ({"tensors": {"head.weight": np.zeros((), np.float32)}}, "head.weight"),
@@ -108,7 +120,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(model, backbone, ca
     with pytest.raises(EverlearnError, match="No space left"):
         learner.save(model)
     assert model.read_bytes() == before
-    assert list(model.parent.iterdir()) == [model]
+    assert [path for path in model.parent.iterdir() if path.suffix != ".lock"] == [model]
 
 
 def test_saving_keeps_a_link_and_the_permissions(model, backbone, tmp_path):
@@ -132,3 +144,60 @@ def test_a_damaged_undo_copy_spoils_only_undo(model):
     with pytest.raises(EverlearnError, match="undo copy is damaged"):
         learner.undo()
     assert learner.classes == ["green", "red"]
+
+
+def test_any_flipped_bit_cut_or_addition_is_refused(model):
+    whole, rng = model.read_bytes(), random.Random(0)
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for trial in range(600):
+        data, place = bytearray(whole), rng.randrange(header if trial % 2 else len(whole))
+        if trial % 10:
+            data[place] ^= 1 << rng.randrange(8)
+        else:
+            data[place:] = rng.choice([b"", bytes(len(whole) - place), whole[place:] + b"\0"])
+        model.write_bytes(data)
+        with pytest.raises(EverlearnError, match="damaged"):
+            ModelFiles().read(model)
+
+
+@pytest.mark.parametrize(
+    ("method", "card"),
+    [
+        ("l2p", {"settings": {"prompts.size": 1000, "prompts.length": 256, "prompts.blocks": 12}}),
+        ("ft", {"backbone": {"depth": 10**9}}),
+        ("ft", {"backbone": {"heads": 0}}),
+        ("ft", {"preprocessing": {"size": 2048}}),
+    ],
+)
+def test_a_card_cannot_ask_for_more_memory_than_its_tensors_take(method, card, backbone, tmp_path):
+    def refused():
+        with pytest.raises(EverlearnError, match="damaged"):
+            Learner.load(tmp_path / "model")
+
+    Learner(backbone, method=method).save(tmp_path / "model")
+    rewrite(tmp_path / "model", card)
+    assert live_peak_bytes(refused, torch.device("cpu")) < 2 * MIB
+
+
+FORMAT_1 = Path(__file__).parent / "data" / "format-1"
+PREDICTIONS = json.loads((FORMAT_1 / "predictions.json").read_text())
+
+
+@pytest.mark.parametrize("name", PREDICTIONS)
+def test_a_file_of_format_1_predicts_as_it_did_and_can_be_taught_on(name, backbone):
+    """These files must never be made anew."""
+    learner = Learner.load(FORMAT_1 / f"{name}.safetensors", backbone=backbone, device="cpu")
+    answers = learner.predict(np.load(FORMAT_1 / "images.npy"))
+    assert [[each.label, each.score, each.unknown] for each in answers] == [
+        [label, pytest.approx(score, abs=1e-3), unknown]
+        for label, score, unknown in PREDICTIONS[name]
+    ]
+    assert learner.undo() == "learning task 2"
+    assert learner.learn(tinted([5, 6], 2), epochs=1).task == 2
+
+
+def test_a_loaded_model_no_longer_depends_on_its_file(model, photos):
+    learner = Learner.load(model)
+    expected = learner.predict(photos / "test")
+    model.write_bytes(bytes(model.stat().st_size))
+    assert learner.predict(photos / "test") == expected

@@ -2,6 +2,10 @@
 
 from numbers import Integral
 
+NOT_FINITE = (
+    "The features or statistics are not finite. Nothing was changed. Check the backbone's weights."
+)
+
 
 class EverlearnError(Exception):
     """Data, weights, a model file or the machine does not allow what was asked."""

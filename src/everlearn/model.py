@@ -4,20 +4,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from everlearn.backbone.config import NONE, Config, Normalisation
 from everlearn.backbone.load import Backbone, load_backbone, reload_backbone, stored_backbone
 from everlearn.backbone.vit import ViT
 from everlearn.engine.engine import Engine
-from everlearn.errors import EverlearnError, SettingError
+from everlearn.errors import NOT_FINITE, EverlearnError, SettingError
+from everlearn.images.reader import Reader
 from everlearn.methods.catalogue import recipe_of
 from everlearn.methods.recipe import Recipe
 from everlearn.methods.settings import Value, configured, settings_of
 from everlearn.methods.teachers import untaught
 from everlearn.network.classifier import Classifier
-from everlearn.network.network import Network
+from everlearn.network.network import Network, is_finite
 from everlearn.store.card import BackboneRecord, Card, Preprocessing
-from everlearn.store.model_file import damaged, read_model, write_model
-from everlearn.store.undo import Arrays, Undo
+from everlearn.store.model_file import Stored
+from everlearn.store.sealed import Arrays, damaged
+from everlearn.store.undo import Undo
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,16 @@ class Model:
         return cls(card, recipe, classifier)
 
     @classmethod
-    def read(cls, path: Path, backbone: str | None, engine: Engine) -> "Model":
-        card, arrays, undo = read_model(path)
+    def of(cls, stored: Stored, path: Path, backbone: str | None, engine: Engine) -> "Model":
+        card, arrays, undo = stored
         recipe = stored_recipe(path, card)
         try:
             name = card.backbone.name if backbone is None else backbone
             loaded = _recorded_backbone(name, card, recipe, arrays)
+            # Tried without memory first, so that settings take no more of it than the file has.
+            with torch.device("meta"):
+                blank = Network(recipe, loaded.vit, trains_vit=recipe.training.backbone)
+            blank.require_fit(arrays, len(card.classes))
             classifier = untaught(recipe, loaded.vit, loaded.normalisation, engine)
             classifier.network.restore(arrays, len(card.classes))
         except (ValueError, KeyError) as error:
@@ -67,11 +75,18 @@ class Model:
         engine.loaded()
         return cls(replace(card, backbone=_record(loaded)), recipe, classifier, undo)
 
-    def write(self, path: Path) -> None:
-        write_model(path, self.card, self.classifier.network.arrays(), self.undo)
+    @property
+    def reader(self) -> Reader:
+        threads = self.classifier.engine.decoding_threads
+        return Reader(self.recipe.images, self.card.preprocessing.size, threads)
+
+    def stored(self) -> Stored:
+        return Stored(self.card, self.classifier.network.arrays(), self.undo)
 
     def changed(self, change: str, card: Card, classifier: Classifier) -> "Model":
         """The model after a change, able to take it back."""
+        if not all(map(is_finite, classifier.network.state_dict().values())):
+            raise EverlearnError(NOT_FINITE)
         before, after = self.classifier.network.arrays(), classifier.network.arrays()
         undo = Undo.of(change, self.card, before, after)
         classifier.previous = None
@@ -115,5 +130,9 @@ def _recorded_backbone(name: str, card: Card, recipe: Recipe, arrays: Arrays) ->
     )
     if not recipe.training.backbone:
         return reload_backbone(name, was.sha256, config, images.size)
-    shapes = {each.removeprefix("backbone."): array.shape for each, array in arrays.items()}
+    shapes = {
+        each.removeprefix("backbone."): array.shape
+        for each, array in arrays.items()
+        if each.startswith("backbone.")
+    }
     return stored_backbone(was.name, was.sha256, config, images.size, shapes)

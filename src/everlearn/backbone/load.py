@@ -96,6 +96,13 @@ def stored_backbone(
     shape = Architecture(
         size, patch, width, config.depth, config.heads, hidden, special, config.eps, scaled
     )
+    if not (0 < config.depth < len(shapes) and config.heads > 0 and patch and width and hidden):
+        raise ValueError("its backbone has an impossible shape")
+    _checked_size(size, patch)
+    with torch.device("meta"):
+        expected = {each: tuple(of.shape) for each, of in ViT.unfilled(shape).state_dict().items()}
+    if expected != shapes or width % config.heads:
+        raise ValueError("its backbone's tensors do not fit its card")
     return Backbone(name, sha256, ViT.unfilled(shape), config.antialias, config.normalisation)
 
 
@@ -143,6 +150,8 @@ def _assemble(checkpoint: Checkpoint, config: Config, size: int | None, trains: 
     width, patch = projection.shape[0], projection.shape[-1]
     if config.heads < 1 or width % config.heads:
         raise Unsupported(f"{config.heads} heads do not divide its width of {width}")
+    if f"blocks.{config.depth - 1}.expand.weight" not in tensors:
+        raise Unsupported(f"it lacks block {config.depth}")
     special, grid = _special_and_grid(tensors)
     if size is None:
         size = min(len(grid), USUAL_SIZE // patch) * patch

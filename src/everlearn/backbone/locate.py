@@ -16,6 +16,7 @@ PAPER_BACKBONES = {
 }
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
+HUB_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def locate(
     `vet` is given the folder with the configuration, and may refuse it before the long download.
     """
     path = Path(backbone).expanduser().absolute()
-    if backbone and path.exists():
+    if backbone and (path.is_dir() or path.is_file()):
         return str(path), _weights_in(path) if path.is_dir() else path
     if backbone.startswith((".", "/", "~")) or backbone.endswith(WEIGHTS_SUFFIXES):
         raise EverlearnError(
@@ -65,7 +66,7 @@ def _cached(repository: str) -> Path | None:
 
 
 def _download(repository: str, vet: Callable[[Path], object]) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     def fetch_if_present(name: str) -> Path | None:
@@ -76,6 +77,8 @@ def _download(repository: str, vet: Callable[[Path], object]) -> Path:
         except EntryNotFoundError:
             return None
 
+    # A download retries for minutes, so one request first shows whether the hub is there at all.
+    get_hf_file_metadata(hf_hub_url(repository, CONFIG), timeout=HUB_SECONDS)
     # Weights come last, so that weights in the cache mean that everything else is there too.
     config = Path(hf_hub_download(repository, CONFIG))
     vet(config.parent)

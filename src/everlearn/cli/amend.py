@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from everlearn.cli import options
 from everlearn.cli.terminal import counted, say, say_json, show_progress
-from everlearn.store.atomic import check_writable
+from everlearn.store.atomic import locked
 
 if TYPE_CHECKING:
     from everlearn.learner import Learner
@@ -63,6 +63,9 @@ def calibrate(
         float,
         Option(help="The share of known classes' images to call unknown.", metavar="SHARE"),
     ] = 0.05,
+    label: options.Label = None,
+    encoding: options.Encoding = None,
+    strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
@@ -72,9 +75,9 @@ def calibrate(
     """Reset "unknown" and scores from field images that were not learned."""
     from everlearn.images.find import find_labelled
 
-    labelled = find_labelled(data)
+    labelled = find_labelled(data, label, encoding)
     with _amending(model, backbone, device, memory, precision) as learner, show_progress() as bar:
-        report = learner.calibrate(labelled, rate=rate, progress=bar)
+        report = learner.calibrate(labelled, rate=rate, strict=strict, progress=bar)
     if json:
         say_json(report)
         return
@@ -94,15 +97,14 @@ def _amending(
     memory: str | None = None,
     precision: str = "float32",
 ) -> Iterator["Learner"]:
-    check_writable(model)
-
     from everlearn.learner import Learner
 
-    learner = Learner.load(
-        model, backbone=backbone, device=device, memory=memory, precision=precision
-    )
-    yield learner
-    learner.save(model)
+    with locked(model):
+        learner = Learner.load(
+            model, backbone=backbone, device=device, memory=memory, precision=precision
+        )
+        yield learner
+        learner.save(model)
 
 
 def _report(done: str, model: Path, learner: "Learner", json: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
@@ -10,6 +11,8 @@ import typer
 from everlearn.cli import amend, demo, info, learn, methods, predict, profile
 from everlearn.cli.terminal import note, show_log
 from everlearn.errors import EverlearnError, SettingError
+
+INTERRUPTED = 130
 
 # Plain help: Rich's takes longer to import than everything else here.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -43,10 +46,13 @@ def everlearn(
 
 def run() -> int:
     """Run the command line, and return its exit status."""
+    warnings.filterwarnings("ignore", module="PIL")  # we say ourselves what is wrong with an image
     try:
         with show_log():
             app(prog_name="everlearn")
     except SystemExit as end:
+        if end.code == INTERRUPTED:
+            note("Interrupted. The model file is whole, and the same `learn` resumes its task.")
         return int(end.code or 0)
     except (EverlearnError, OSError) as error:
         note(f"Error: {error}")

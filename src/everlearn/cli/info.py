@@ -6,9 +6,10 @@ from everlearn.cli.terminal import say, say_json, say_table
 
 def info(model: options.Model, json: options.Json = False) -> None:
     """Show a model's classes, method, backbone and history."""
-    from everlearn.store.model_file import FORMAT, read_card, read_last_change
+    from everlearn.store.model_file import FORMAT, ModelFiles
 
-    card, change = read_card(model), read_last_change(model)
+    card, _, undo = ModelFiles().read(model)
+    change = undo.record.change if undo else None
     if json:
         backbone = {"backbone": card.backbone.name, "backbone_sha256": card.backbone.sha256}
         summary = {"format": FORMAT, "tasks": len(card.history)}

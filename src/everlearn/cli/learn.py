@@ -10,7 +10,7 @@ from everlearn.cli.terminal import counted, say, say_json, show_progress
 from everlearn.errors import require
 from everlearn.meters.units import format_bytes
 from everlearn.results import Verdict
-from everlearn.store.atomic import check_writable
+from everlearn.store.atomic import check_writable, locked
 
 VERDICTS: dict[Verdict, str] = {
     "kept": "Prompts are in use: they beat plain features on the images held out so far.",
@@ -26,6 +26,9 @@ VERDICTS: dict[Verdict, str] = {
 def learn(
     model: options.Model,
     data: options.Data,
+    label: options.Label = None,
+    encoding: options.Encoding = None,
+    strict: options.Strict = False,
     method: options.Method = None,
     backbone: options.Backbone = None,
     size: options.Size = None,
@@ -43,33 +46,36 @@ def learn(
     """Learn one task, creating MODEL if it is absent.
 
     The model remembers its method, backbone, size and settings. A later call may repeat them,
-    and may give --backbone a new place for the same weights.
+    and may give --backbone a new place for the same weights. The same command resumes a task
+    that was interrupted.
     """
     from everlearn.images.find import find_labelled
 
     check_writable(model)
-    changes, task = options.parse_settings(settings), find_labelled(data)
+    changes, task = options.parse_settings(settings), find_labelled(data, label, encoding)
 
     from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.learner import Learner
     from everlearn.methods.catalogue import DEFAULT_METHOD
 
     running = {"device": device, "precision": precision}
-    if model.exists():
-        _require_no_contradiction(model, method, size, changes)
-        learner = Learner.load(model, backbone=backbone, memory=memory, **running)
-    else:
-        learner = Learner(
-            DEFAULT_BACKBONE if backbone is None else backbone,
-            method=DEFAULT_METHOD if method is None else method,
-            size=size,
-            settings=changes,
-            memory=memory,
-            **running,
-        )
-    with show_progress() as progress:
-        report = learner.learn(task, epochs=epochs, seed=seed, progress=progress)
-    learner.save(model)
+    with locked(model):  # from before it is read, so that a second writer builds on the first
+        if model.exists():
+            learner = Learner.load(model, backbone=backbone, memory=memory, **running)
+            _require_no_contradiction(model, method, size, changes)
+        else:
+            learner = Learner(
+                DEFAULT_BACKBONE if backbone is None else backbone,
+                method=DEFAULT_METHOD if method is None else method,
+                size=size,
+                settings=changes,
+                memory=memory,
+                **running,
+            )
+        with show_progress() as progress:
+            report = learner.learn(
+                task, epochs=epochs, seed=seed, strict=strict, save_to=model, progress=progress
+            )
     if json:
         say_json(report)
         return

@@ -12,6 +12,15 @@ Data = Annotated[
     str,
     Argument(help="A folder of class folders, or a CSV list of path and label.", metavar="DATA"),
 ]
+Label = Annotated[
+    str | None,
+    Option(help="The class of every image in DATA, a folder or one image.", metavar="NAME"),
+]
+Encoding = Annotated[
+    str | None,
+    Option(help="A list's code page, such as cp1251, if it is not Unicode.", metavar="NAME"),
+]
+Strict = Annotated[bool, Option("--strict", help="Fail if any image cannot be read.")]
 
 Method = Annotated[
     str | None, Option(help="Default: auto. `everlearn methods` lists them.", metavar="NAME")

@@ -14,6 +14,7 @@ from everlearn.results import Prediction
 def predict(
     model: options.Model,
     paths: Annotated[list[Path], Argument(help="Image files or folders.", metavar="PATH...")],
+    strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
@@ -23,7 +24,8 @@ def predict(
     """Name the class of each image, or say that it is unknown."""
     from everlearn.images.find import existing, find_images
 
-    images = find_images(map(existing, paths))
+    # Among several, a file that has gone is reported in its place like any that cannot be read.
+    images = find_images(paths if len(paths) > 1 else existing(paths[0]))
 
     from everlearn.learner import Learner
 
@@ -41,12 +43,18 @@ def predict(
     if unreadable == len(predictions):
         raise EverlearnError("There are no images that can be read. Check the paths.")
     if unreadable:
-        note(f"Warning: {unreadable} of {len(predictions)} files could not be read.")
+        count = f"{unreadable} of {len(predictions)} files could not be read."
+        if strict:
+            raise EverlearnError(f"{count} Replace or remove them, or leave out --strict.")
+        note(f"Warning: {count}")
 
 
 def evaluate(
     model: options.Model,
     data: options.Data,
+    label: options.Label = None,
+    encoding: options.Encoding = None,
+    strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
@@ -56,7 +64,7 @@ def evaluate(
     """Measure accuracy on labelled images, matching classes by name."""
     from everlearn.images.find import find_labelled
 
-    labelled = find_labelled(data)
+    labelled = find_labelled(data, label, encoding)
 
     from everlearn.learner import Learner
 
@@ -64,9 +72,7 @@ def evaluate(
         model, backbone=backbone, device=device, memory=memory, precision=precision
     )
     with show_progress() as progress:
-        result = learner.evaluate(labelled, progress=progress)
-    for each in result.skipped:
-        note(f"Warning: Skipped {each.path}: {each.reason}.")
+        result = learner.evaluate(labelled, strict=strict, progress=progress)
     if result.untaught:
         note(f"Warning: Left out classes that were never taught: {', '.join(result.untaught)}.")
     if json:

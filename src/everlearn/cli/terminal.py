@@ -12,7 +12,8 @@ from datetime import timedelta
 
 from everlearn.results import OnProgress
 
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# With the line separators, and the marks that reverse the text after them.
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 SECONDS_BETWEEN_LINES = 10
 
 

@@ -14,7 +14,7 @@ from everlearn.engine import onednn
 from everlearn.engine.plans import GPU, Plan, Workload, candidates, choose, cpu_shares
 from everlearn.engine.precision import FULL, NARROW, narrowed, obstacle
 from everlearn.engine.recompute import recomputing
-from everlearn.errors import EverlearnError, SettingError, require
+from everlearn.errors import NOT_FINITE, EverlearnError, SettingError, require
 from everlearn.meters.memory import free_bytes, peak_bytes, release_freed_memory, used_bytes
 from everlearn.meters.units import MIB, format_bytes, parse_bytes
 
@@ -33,12 +33,14 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def computing() -> Iterator[None]:
-    """Shield work from the caller's gradient mode, and explain a lack of memory."""
+    """Shield work from the caller's gradient mode, and explain what torch may fail with."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
             yield
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise EverlearnError(f"The device ran out of memory. {LESS_MEMORY}") from error
+    except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
+        raise EverlearnError(NOT_FINITE) from error
 
 
 class Engine:

@@ -1,11 +1,13 @@
 """Adam and SGD, with clipping. Using `torch.optim` imports torch's compiler, about 150 MiB."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
+import numpy as np
 import torch
 from msgspec import Meta
+from numpy.typing import NDArray
 from torch import Tensor
 
 BETAS = (0.9, 0.999)
@@ -70,3 +72,21 @@ class Optimiser:
             self.states[weight].steps += 1
             self.rule.update(weight, gradient, self.states[weight], rate)
             weight.grad = None
+
+    def arrays(self, weights: Sequence[Tensor]) -> dict[str, NDArray[Any]]:
+        """Each of these weights that was updated, and its state, by its place among them."""
+        arrays = {}
+        for place, weight in enumerate(weights):
+            if (state := self.states.get(weight)) is not None:
+                arrays[f"{place}.steps"] = np.array(state.steps)
+                for number, tensor in enumerate([weight.detach(), *state.moments]):
+                    arrays[f"{place}.{number}"] = tensor.cpu().contiguous().numpy()
+        return arrays
+
+    def restore(self, weights: Sequence[Tensor], arrays: Mapping[str, NDArray[Any]]) -> None:
+        """The reverse of `arrays`."""
+        for place, weight in enumerate(weights):
+            if f"{place}.steps" in arrays:
+                stored = (arrays[f"{place}.{number}"] for number in range(1 + self.rule.moments))
+                weight.data, *moments = (torch.from_numpy(each).to(weight) for each in stored)
+                self.states[weight] = _State(moments, int(arrays[f"{place}.steps"]))

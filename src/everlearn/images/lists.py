@@ -1,89 +1,141 @@
 """List files: a column of image paths and a column of labels, as spreadsheets save them."""
 
-import codecs
 import csv
 import io
+import logging
 import os
 import re
-from itertools import dropwhile
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from everlearn.errors import EverlearnError, cause_of
+from everlearn.errors import EverlearnError
+from everlearn.images.text import read_text
 
-IMAGE_NAME = re.compile(
-    r"\.(jpe?g|jfif|png|webp|bmp|tiff?|gif|p[bgp]m|avif|hei[cf])$", re.IGNORECASE
-)
+IMAGE_NAME = re.compile(r"\.(jp[eg]|jpeg|jfif|png|webp|bmp|tiff?|gif|p[bgp]m|avif|hei[cf])$", re.I)
 FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,3}$|\w[/\\]\w")
+LABEL_HEADING = re.compile(r"(label|class|category|species)(s|es|[ _]?name)?", re.I)
 DELIMITERS = ",\t;|"
+SAMPLE_ROWS = 200
 
-Row = tuple[int, list[str]]
-"""A line number and the cells there that are not empty."""
+log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[int, str]
+    """Those that are not empty, by column."""
 
 
 def looks_like_image(name: str) -> bool:
     return bool(IMAGE_NAME.search(name))
 
 
-def read_list(path: Path) -> list[tuple[Path, str]]:
+def read_list(path: Path, encoding: str | None = None) -> list[tuple[Path, str]]:
     """Each image's path, taken from the list's own folder, and its label."""
+    if looks_like_image(path.name):
+        raise EverlearnError(f"{path} is one image. Name its class with --label NAME.")
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
+        raise EverlearnError(f"{path} is a spreadsheet. Save it as CSV UTF-8.")
+    entries = list(_List(path, read_text(path, encoding)).entries())
+    labels = dict(entries)
+    if twice := [file for file, label in entries if labels[file] != label]:
+        log.warning("%s gives %d image(s) a second label, such as %s.", path, len(twice), twice[0])
+    return entries
 
-    def is_image(cell: str) -> bool:
-        return looks_like_image(cell) or os.path.isfile(_resolved(path, cell))  # noqa: PTH113
 
-    def has_image(row: Row) -> bool:
-        return any(map(is_image, row[1]))
+@dataclass(frozen=True)
+class _List:
+    path: Path
+    text: str
 
-    def is_entry(row: Row) -> bool:
-        return len(row[1]) == 2 and has_image(row)
+    def entries(self) -> Iterator[tuple[Path, str]]:
+        delimiter = max(DELIMITERS, key=self._fit)
+        rows = list(self._rows(delimiter))
+        paths = self._path_column(rows[:SAMPLE_ROWS])
+        start = next(at for at, row in enumerate(rows) if not self._is_heading(row, paths))
+        labels, width = self._label_column(rows[:start], rows[start:], paths)
+        for line, cells in rows[start:]:
+            file, label = cells.get(paths, ""), cells.get(labels, "")
+            # A line break in a cell is nearly always a quote that was never closed.
+            whole = label and max(cells) < width and not {"\n", "\r"} & {*file, *label}
+            if not (whole and self._is_image(file)):
+                raise EverlearnError(
+                    f"Line {line} of {self.path} must hold an image's path and its label, "
+                    f"not {str(list(cells.values()))[:200]}."
+                )
+            yield self._resolved(file), label
 
-    text = _text(path)
-    tables = [_rows(path, text, delimiter) for delimiter in DELIMITERS]
-    rows = max(tables, key=lambda rows: (sum(map(is_entry, rows)), sum(map(has_image, rows))))
-    if not any(map(has_image, rows)):
-        raise EverlearnError(
-            f"{path} is not a list of images. Give a folder of class folders, "
-            "or a CSV file with two columns: path and label."
-        )
-    column = max((0, 1), key=lambda at: sum(is_entry(row) and is_image(row[1][at]) for row in rows))
+    def _fit(self, delimiter: str) -> tuple[int, ...]:
+        """The first rows in which it finds a file beside more, a name beside more, and a name."""
+        try:
+            rows = [list(row.cells.values()) for row in islice(self._rows(delimiter), SAMPLE_ROWS)]
+        except EverlearnError:
+            return ()
+        split = [cells for cells in rows if len(cells) > 1]
+        tests = [(split, self._exists), (split, self._is_image), (rows, self._is_image)]
+        return tuple(sum(any(map(test, cells)) for cells in among) for among, test in tests)
 
-    def is_heading(row: Row) -> bool:
-        cells = row[1]
-        names_a_file = len(cells) == 2 and FILE_NAME.search(cells[column])
-        return not names_a_file and not has_image(row)
-
-    rows = list(dropwhile(is_heading, rows))
-    for line, cells in rows:
-        if len(cells) != 2 or not is_image(cells[column]):
+    def _path_column(self, sample: list[Row]) -> int:
+        cells = [(at, cell) for row in sample for at, cell in row.cells.items()]
+        found = Counter(at for at, cell in cells if self._exists(cell))
+        named = Counter(at for at, cell in cells if self._is_image(cell))
+        if not named:
             raise EverlearnError(
-                f"Line {line} of {path} must hold just an image's path and its label, not {cells}."
+                f"{self.path} is not a list of images. Give a folder of class folders, "
+                "or a CSV file with two columns: path and label."
             )
-    return [(_resolved(path, cells[column]), cells[1 - column]) for _, cells in rows]
+        return max(named, key=lambda at: (found[at], named[at]))
 
+    def _is_heading(self, row: Row, paths: int) -> bool:
+        if any(map(self._is_image, row.cells.values())):
+            return False
+        return len(row.cells) != 2 or not FILE_NAME.search(row.cells.get(paths, ""))
 
-def _resolved(path: Path, cell: str) -> Path:
-    return path.parent / cell.replace("\\", "/")
+    def _label_column(self, headings: list[Row], rows: list[Row], paths: int) -> tuple[int, int]:
+        """With the table's width. Among several columns, only a heading can say which."""
+        header = headings[-1].cells if headings else {}
+        named = [at for at, cell in header.items() if at != paths and LABEL_HEADING.fullmatch(cell)]
+        if len(named) == 1 and paths in header:
+            return named[0], max(header) + 1
+        others = sorted(rows[0].cells.keys() - {paths})
+        if len(others) > 1:
+            raise EverlearnError(
+                f"Line {rows[0].line} of {self.path} has several columns that could be the label. "
+                "Head just one of them `label`, and quote any label that holds the delimiter."
+            )
+        labels = others[0] if others else paths + 1
+        return labels, max(paths, labels) + 1
 
+    def _is_image(self, cell: str) -> bool:
+        return looks_like_image(cell) or self._exists(cell)
 
-def _text(path: Path) -> str:
-    try:
-        if looks_like_image(path.name):
-            return ""
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeError as error:
-        # Guessing a code page could misspell class names without a sign.
-        raise EverlearnError(f"{path} is not UTF-8 text. Save the list as CSV UTF-8.") from error
-    except OSError as error:
-        raise EverlearnError(f"Cannot read {path}: {cause_of(error)}.") from error
+    def _exists(self, cell: str) -> bool:
+        return os.path.isfile(self._resolved(cell))  # noqa: PTH113 (pathlib fails on long names)
 
+    def _resolved(self, cell: str) -> Path:
+        """A name from macOS may spell its accents the other way."""
+        name = cell.replace("\\", "/")
+        forms = (
+            []
+            if name.isascii()
+            else [name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
+        )
+        files = (self.path.parent / form for form in forms)
+        return next(filter(os.path.exists, files), self.path.parent / name)
 
-def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in row if cell.strip()]) for row in reader]
-    except csv.Error as error:
-        raise EverlearnError(
-            f"Line {reader.line_num} of {path} is not CSV ({error}). Correct it."
-        ) from error
-    return [row for row in rows if row[1]]
+    def _rows(self, delimiter: str) -> Iterator[Row]:
+        lines = io.StringIO(self.text, newline="")
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        try:
+            for row in reader:
+                if cells := {at: cell.strip() for at, cell in enumerate(row) if cell.strip()}:
+                    yield Row(reader.line_num, cells)
+        except csv.Error as error:
+            raise EverlearnError(
+                f"Line {reader.line_num} of {self.path} is not CSV ({error}). Correct it."
+            ) from error

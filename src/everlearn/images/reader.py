@@ -8,14 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from everlearn.images.decode import (
-    Pixels,
-    Source,
-    UnreadableImage,
-    decode,
-    decoding_bytes,
-    lasting_bytes,
-)
+from everlearn.images.decode import decode, decoding_bytes, lasting_bytes
+from everlearn.images.opening import UnreadableImage
+from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import View, Views
 from everlearn.results import Skipped
 from everlearn.streams import Job, Result, map_ahead

@@ -1,8 +1,8 @@
 """A task for a statistics head: training the prompts, judging them, and adding the images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,15 +10,14 @@ from torch import Tensor
 from everlearn.engine.plans import FLOAT, Plan
 from everlearn.heads.calibration import Scored
 from everlearn.heads.statistics import StatisticsHead
-from everlearn.images.decode import Source
-from everlearn.images.reader import Reader
 from everlearn.methods.findings import Findings
 from everlearn.methods.folds import CHUNK, FOLDS, LARGEST_SAMPLE, Folded, folds_of
 from everlearn.methods.recipe import FEATURES, Recipe, Stage
 from everlearn.methods.training import Trainer
+from everlearn.methods.work import Work
 from everlearn.network.classifier import Classifier
 from everlearn.prompts.shared import SharedPrompts
-from everlearn.results import OnProgress, Verdict
+from everlearn.results import Verdict
 from everlearn.streams import chunks
 from everlearn.task import Task
 
@@ -27,14 +26,6 @@ UNSEEN = FOLDS[-1]
 FEWEST_TO_JUDGE = 10
 # Copies of a head's statistics alive at once, while a fold's are whitened.
 STATISTICS_COPIES = 6
-
-
-@dataclass(frozen=True)
-class _Work:
-    plans: dict[Stage, Plan]
-    sources: Sequence[Source]
-    reader: Reader
-    progress: OnProgress
 
 
 class Fitter:
@@ -63,14 +54,7 @@ class Fitter:
             reading_bytes, views=views * len(self.labels), head_bytes=head_bytes
         )
 
-    def run(
-        self,
-        plans: dict[Stage, Plan],
-        sources: Sequence[Source],
-        reader: Reader,
-        progress: OnProgress,
-    ) -> Findings:
-        work = _Work(plans, sources, reader, progress)
+    def run(self, work: Work) -> Findings:
         if self.network.fallback is not None:
             return self._trial(work, self.network.fallback)
         views, trains = self.head.settings.views, bool(self.network.prompts.trained())
@@ -85,7 +69,7 @@ class Fitter:
         self.head.adopt(features.moments(), scored)
         return self._findings(scored)
 
-    def _trial(self, work: _Work, fallback: StatisticsHead) -> Findings:
+    def _trial(self, work: Work, fallback: StatisticsHead) -> Findings:
         """Learn the task both ways, and keep the prompts only while they lead."""
         prompts, first = self.network.prompts, self.key.task == 1
         assert isinstance(prompts, SharedPrompts)
@@ -117,19 +101,19 @@ class Fitter:
         # The first verdict rests on a quarter of one task, and the next on all of another.
         return self._findings(plain_scored, "set aside") if first else fall_back("dropped")
 
-    def _trained(self, work: _Work, before: Folded, views: int) -> Folded:
+    def _trained(self, work: Work, before: Folded, views: int) -> Folded:
         """The features once the prompts have trained, against a head fixed on those from before."""
         earlier = self.head.moments
         self.head.moments = before.moments(without=UNSEEN).leading(len(earlier.scatter))
         sources = [work.sources[image] for image in self.seen]
-        self.epochs = self.trainer.run(work.plans, sources, work.reader, work.progress).epochs
+        self.epochs = self.trainer.run(replace(work, sources=sources)).epochs
         self.head.moments = earlier
         after = self._read(work, self.head, views)
         if earlier.images and self.network.prompts.drifts:
             after.follow_drift(before)
         return after
 
-    def _read(self, work: _Work, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
+    def _read(self, work: Work, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
         activity = "features" if prompted else "features without prompts"
         rngs = (self.key.rng("views", image=image) for image in range(len(work.sources)))
 

@@ -1,7 +1,7 @@
 """Trying a head on images that it has not learned, with one pass over them and bounded memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from everlearn.heads.calibration import Scored
 from everlearn.heads.moments import Moments
 from everlearn.heads.statistics import StatisticsHead
+from everlearn.network.classifier import stacked
 from everlearn.streams import chunks
 
 FOLDS = range(4)
@@ -40,16 +41,16 @@ class Folded:
     def __init__(
         self,
         head: StatisticsHead,
-        features: Iterable[Tensor],
+        features: Iterator[Tensor],
         labels: Sequence[int],
         folds: Sequence[int],
     ) -> None:
         """`features` has the views [V, F] of each image, the test view first."""
         self.head, self._earlier, sample = head, head.moments, []
         self._rest: Moments | None = None
-        for chunk in chunks(zip(features, labels, folds, strict=True), CHUNK):
-            views = torch.stack([each for each, _, _ in chunk])
-            classes, places = torch.tensor([row[1:] for row in chunk], device=views.device).T
+        for chunk in chunks(zip(labels, folds, strict=True), CHUNK):
+            views = stacked(features, len(chunk))
+            classes, places = torch.tensor(chunk, device=views.device).T
             if (outside := places == OUTSIDE).any():
                 rest = self._rest or Moments(*map(torch.zeros_like, self._earlier))
                 self._rest = rest.added(views[outside], classes[outside])

@@ -7,7 +7,7 @@ import torch
 from everlearn.engine.plans import Plan
 from everlearn.heads.calibration import Scored
 from everlearn.heads.statistics import StatisticsHead
-from everlearn.images.decode import Pixels
+from everlearn.images.sources import Pixels
 from everlearn.network.classifier import Classifier
 from everlearn.results import CalibrationReport, OnProgress
 from everlearn.streams import chunks

@@ -1,19 +1,16 @@
 """A task for a projection head: training any prompts, then solving for the head."""
 
-from collections.abc import Sequence
 from contextlib import closing
 
 import torch
 
 from everlearn.engine.plans import Plan
 from everlearn.heads.projection import ProjectionHead
-from everlearn.images.decode import Source
-from everlearn.images.reader import Reader
 from everlearn.methods.findings import Findings
 from everlearn.methods.recipe import FEATURES, Recipe, Stage
 from everlearn.methods.training import Trainer
+from everlearn.methods.work import Work
 from everlearn.network.classifier import Classifier
-from everlearn.results import OnProgress
 from everlearn.task import Task
 
 
@@ -34,19 +31,13 @@ class Solver:
         head_bytes = self.head.fitting_bytes(images)
         return self.trainer.plan(reading_bytes, views=images, head_bytes=head_bytes)
 
-    def run(
-        self,
-        plans: dict[Stage, Plan],
-        sources: Sequence[Source],
-        reader: Reader,
-        progress: OnProgress,
-    ) -> Findings:
-        findings = self.trainer.run(plans, sources, reader, progress)
+    def run(self, work: Work) -> Findings:
+        findings, sources = self.trainer.run(work), work.sources
         features = self.head.sums.new_empty(len(sources), self.classifier.vit.shape.width)
-        with closing(reader.plain_views(sources)) as views:
-            for image, found in enumerate(self.classifier.features(plans[FEATURES], views)):
+        with closing(work.reader.plain_views(sources)) as views:
+            for image, found in enumerate(self.classifier.features(work.plans[FEATURES], views)):
                 features[image] = found
-                progress("features", image + 1, len(sources))
+                work.progress("features", image + 1, len(sources))
         labels = torch.tensor(self.task.labels, device=features.device)
         self.head.add(features, labels, self.task.key.rng("sample"))
         return findings

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 import numpy as np
 import torch
@@ -17,17 +16,17 @@ from everlearn.engine.optimisers import Optimiser
 from everlearn.engine.plans import FLOAT, Plan, Workload
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError
-from everlearn.images.decode import Pixels, Source
 from everlearn.images.reader import Reader
+from everlearn.images.sources import Pixels, Source
 from everlearn.keyed import Key
 from everlearn.losses.base import Examples
 from everlearn.meters.memory import release_freed_memory
 from everlearn.meters.tensors import saved_bytes
 from everlearn.methods.findings import Findings
 from everlearn.methods.recipe import FEATURES, Recipe, Stage, Training
-from everlearn.network.classifier import Classifier
+from everlearn.methods.work import LastEpoch, Work
+from everlearn.network.classifier import Classifier, stacked
 from everlearn.network.network import is_finite
-from everlearn.results import OnProgress
 from everlearn.streams import chunks
 from everlearn.task import Task
 
@@ -69,6 +68,8 @@ class Trainer:
         self.labels = [*task.labels, *([] if replay is None else replay.labels.tolist())]
         self.objective = recipe.loss.build(classifier, task)
         self.optimiser = Optimiser(recipe.optimiser, recipe.training.clip)
+        self._reused: dict[int, Tensor] = {}
+        self._loss_sum = torch.zeros((), device=self.engine.device)  # read once an epoch
         parts = self.network.trained()
         self.stages = [
             stage for stage in recipe.stages() if any(parts[name] for name in stage.trained)
@@ -119,7 +120,7 @@ class Trainer:
         trained = sum(weight.nbytes for stage in self.stages[:1] for weight in self._weights(stage))
         penalty = self._saved_bytes(self.network.prompts.penalty)
         copies = (2 + self.recipe.optimiser.moments) * trained + self.network.nbytes
-        views = sum(stage.reused_views + 1 for stage in self.stages if stage.reused_views)
+        views = sum(stage.reused_views for stage in self.stages)
         return 4 * penalty + copies + views * len(self.labels) * self.vit.shape.width * FLOAT
 
     def _rehearse(self, vit: ViT) -> None:
@@ -131,54 +132,30 @@ class Trainer:
             wanted = [weight for weight in weights if weight.requires_grad]
             torch.autograd.grad(self._blank_loss(vit, stage), wanted, allow_unused=True)
 
-    def run(
-        self,
-        plans: dict[Stage, Plan],
-        sources: Sequence[Source],
-        reader: Reader,
-        progress: OnProgress,
-    ) -> Findings:
-        training, images = self.recipe.training, [*sources, *self.stored]
-        epochs = sum(len(stage.epochs) for stage in self.stages)
+    def run(self, work: Work) -> Findings:
+        epochs = [(stage, epoch) for stage in self.stages for epoch in stage.epochs]
         self._warn_if_idle()
-
-        def views_of(epoch: int, order: Iterable[int]) -> Generator[Pixels, None, None]:
-            return reader.training_views(
-                (images[image], self.key.rng("crop", epoch, image)) for image in order
-            )
-
-        def fresh_steps(stage: Stage, batches: list[Batch]) -> Iterator[Batch]:
-            order = (image for batch in batches for image in batch.images)
-            with closing(views_of(batches[0].epoch, order)) as views:
-                for batch in batches:
-                    self.step(stage, plans[stage], batch, views)
-                    yield batch
-
-        @cache
-        def features_of(stage: Stage, epoch: int) -> Tensor:
-            with closing(views_of(epoch, range(len(images)))) as views:
-                return torch.stack(list(self.classifier.features(plans[stage], views)))
-
-        def reusing_steps(stage: Stage, batches: list[Batch]) -> Iterator[Batch]:
-            view = stage.epochs.index(batches[0].epoch) % stage.reused_views
-            features = features_of(stage, stage.epochs[view])
-            for batch in batches:
-                self._head_step(stage, batch, features)
-                yield batch
-
-        done = 0
-        for stage in self.stages:
-            release_freed_memory()  # another plan may not reuse what the last one freed
-            for epoch in stage.epochs:
-                batches = batches_of(len(sources), training, epoch, self.key, len(self.stored))
-                total = epochs * sum(len(batch.images) for batch in batches)
-                for batch in (reusing_steps if stage.reused_views else fresh_steps)(stage, batches):
-                    done += len(batch.images)
-                    progress(f"epoch {epoch + 1}/{epochs}, {stage.name}", done, total)
-                self._require_finite(epoch)
+        finished = self._resume(work.last_epoch) if epochs else 0
+        if finished:
+            log.info("Resuming after epoch %d of %d.", finished, len(epochs))
+        for number, (stage, epoch) in enumerate(epochs[finished:], finished):
+            if epoch == stage.epochs[0]:
+                release_freed_memory()  # another plan may not reuse what the last one freed
+            training, stored = self.recipe.training, len(self.stored)
+            batches = batches_of(len(work.sources), training, epoch, self.key, stored)
+            images = sum(len(batch.images) for batch in batches)
+            activity, done = f"epoch {epoch + 1}/{len(epochs)}, {stage.name}", number * images
+            steps = self._reusing_steps if stage.reused_views else self._fresh_steps
+            for batch in steps(work, stage, batches):
+                done += len(batch.images)
+                work.progress(activity, done, images * len(epochs))
+            self._require_finite(epoch)
+            if work.last_epoch is not None:
+                state = self.optimiser.arrays(self._all_weights())
+                work.last_epoch.write({**state, "epochs": np.array(number + 1)})
         self.network.train_only(())
-        self._store(sources, reader)
-        return Findings(epochs)
+        self._store(work.sources, work.reader)
+        return Findings(len(epochs))
 
     def step(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
         self.accumulate(stage, plan, batch, views)
@@ -189,25 +166,58 @@ class Trainer:
         weights = self._weights(stage)
         vit = recomputing(self.vit) if plan.recompute else self.vit
 
-        def gradients(micro_batch: list[tuple[int, Pixels]]) -> Sequence[Tensor]:
+        def gradients(micro_batch: list[tuple[int, Pixels]]) -> tuple[Tensor, ...]:
             images, decoded = zip(*micro_batch, strict=True)
             loss = self._loss(vit, stage, batch, images, decoded)
             share = len(images) / len(batch.images)
-            return torch.autograd.grad(loss * share, weights, materialize_grads=True)
+            found = torch.autograd.grad(loss * share, weights, materialize_grads=True)
+            return loss.detach(), *found
 
         micro_batches = chunks(zip(batch.images, views, strict=False), plan.micro_batch)
-        for parts in in_lanes(plan.lanes, gradients, micro_batches):
+        for loss, *parts in in_lanes(plan.lanes, gradients, micro_batches):
+            self._loss_sum += loss
             for weight, part in zip(weights, parts, strict=True):
                 weight.grad = part.contiguous() if weight.grad is None else weight.grad.add_(part)
         if "prompts" in stage.trained and (penalty := self.network.prompts.penalty()) is not None:
             penalty.backward()
 
-    def _head_step(self, stage: Stage, batch: Batch, features: Tensor) -> None:
-        """On features [images, F] that were worked out before."""
-        weights, labels = self._weights(stage), self._labels_of(batch.images)
-        rows = features[self.engine.upload(np.array(batch.images))]
-        self.objective.head.loss(rows, labels, self.objective.classes).backward()
-        self.optimiser.step(weights, self.recipe.training.rate_in(batch.epoch))
+    def _resume(self, last_epoch: LastEpoch | None) -> int:
+        """Take up the epochs that an interrupted run finished, and return how many."""
+        if last_epoch is None or (arrays := last_epoch.read()) is None:
+            return 0
+        self.optimiser.restore(self._all_weights(), arrays)
+        return int(arrays["epochs"])
+
+    def _fresh_steps(self, work: Work, stage: Stage, batches: list[Batch]) -> Iterator[Batch]:
+        order = (image for batch in batches for image in batch.images)
+        with closing(self._views(work, batches[0].epoch, order)) as views:
+            for batch in batches:
+                self.step(stage, work.plans[stage], batch, views)
+                yield batch
+
+    def _reusing_steps(self, work: Work, stage: Stage, batches: list[Batch]) -> Iterator[Batch]:
+        """Of the head alone, on the features of one of the stage's first epochs."""
+        epoch, weights = batches[0].epoch, self._weights(stage)
+        earlier = stage.epochs[stage.epochs.index(epoch) % stage.reused_views]
+        if earlier not in self._reused:
+            with closing(self._views(work, earlier, range(len(self.labels)))) as views:
+                features = self.classifier.features(work.plans[stage], views)
+                self._reused[earlier] = stacked(features, len(self.labels))
+        for batch in batches:
+            rows = self._reused[earlier][self.engine.upload(np.array(batch.images))]
+            labels = self._labels_of(batch.images)
+            self.objective.head.loss(rows, labels, self.objective.classes).backward()
+            self.optimiser.step(weights, self.recipe.training.rate_in(epoch))
+            yield batch
+
+    def _views(self, work: Work, epoch: int, order: Iterable[int]) -> Generator[Pixels, None, None]:
+        images = [*work.sources, *self.stored]
+        draws = ((images[image], self.key.rng("crop", epoch, image)) for image in order)
+        return work.reader.training_views(draws)
+
+    def _all_weights(self) -> list[Tensor]:
+        """Those that any stage trains, in an order that every run of the task agrees on."""
+        return [*chain(*self.network.trained().values()), *self.objective.weights]
 
     def _weights(self, stage: Stage) -> list[Tensor]:
         """Those that the stage trains. All others are frozen."""
@@ -255,8 +265,8 @@ class Trainer:
         return saved_bytes(forward, [*self.vit.parameters(), *self.network.parameters()])
 
     def _require_finite(self, epoch: int) -> None:
-        if not all(map(is_finite, self.optimiser.states)):
+        if not all(map(is_finite, [self._loss_sum, *self.optimiser.states])):
             raise EverlearnError(
-                f"Training broke down in epoch {epoch + 1}: the weights are no longer finite. "
+                f"Training broke down in epoch {epoch + 1}: the loss or weights are not finite. "
                 "Nothing was changed. Check the backbone's weights and the learning rate."
             )

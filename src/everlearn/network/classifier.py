@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ from everlearn.engine.engine import Engine
 from everlearn.engine.graphs import Graphed
 from everlearn.engine.lanes import in_lanes
 from everlearn.engine.plans import Plan, Workload
-from everlearn.errors import EverlearnError
-from everlearn.images.decode import Pixels
+from everlearn.errors import NOT_FINITE, EverlearnError
+from everlearn.images.sources import Pixels
 from everlearn.network.network import Network, is_finite
 from everlearn.streams import Result, chunks
 from everlearn.task import Task
@@ -93,12 +94,7 @@ class Classifier:
         @torch.no_grad()
         def features(views: Sequence[Pixels]) -> Tensor:
             read = self.network.features if prompted else self.network.unprompted
-            found = read(self.vit, self.pixels(views))
-            if not is_finite(found):
-                raise EverlearnError(
-                    "Features are not finite. Nothing was changed. Check the backbone's weights."
-                )
-            return found
+            return _finite(read(self.vit, self.pixels(views)))
 
         return self._each(plan, features, views)
 
@@ -126,7 +122,7 @@ class Classifier:
 
     @torch.no_grad()
     def _best(self, views: Sequence[Pixels]) -> list[Answer]:
-        columns = self.network.answering.answer(self._settled_features(self.pixels(views)))
+        columns = self.network.answering.answer(_finite(self._settled_features(self.pixels(views))))
         return list(map(Answer, *(column.tolist() for column in columns)))
 
     def _each(
@@ -134,3 +130,22 @@ class Classifier:
     ) -> Iterator[Result]:
         for results in in_lanes(plan.lanes, work, chunks(views, plan.micro_batch)):
             yield from results
+
+
+def _finite(features: Tensor) -> Tensor:
+    if not is_finite(features):
+        raise EverlearnError(NOT_FINITE)
+    return features
+
+
+def stacked(rows: Iterator[Tensor], count: int) -> Tensor:
+    """The next `count`, copied as they come.
+
+    Each small tensor that is kept between passes splits a freed block of the heap, which the next
+    pass then cannot reuse. A list of features was seen to take 400 KB an image that way.
+    """
+    first = next(rows)
+    stack = first.new_empty(count, *first.shape)
+    for place, row in zip(range(count), chain([first], rows), strict=False):
+        stack[place] = row
+    return stack

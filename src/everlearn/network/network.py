@@ -163,11 +163,11 @@ class Network(nn.Module):
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: each.cpu().contiguous().numpy() for name, each in self.state_dict().items()}
 
-    def restore(self, arrays: Mapping[str, NDArray[Any]], classes: int) -> None:
-        """Fill a new network, or raise ValueError. Its empty axes are those that grow."""
+    def require_fit(self, arrays: Mapping[str, NDArray[Any]], classes: int) -> None:
+        """Raise ValueError unless they could fill this new network, whose empty axes may grow."""
         if self.fallback is not None and "fallback.scatter" not in arrays:
             self.fall_back()
-        empty = self.state_dict(keep_vars=True)
+        empty = self.state_dict()
         if odd := empty.keys() ^ arrays.keys():
             raise ValueError(f"tensor {min(odd)} is missing or unexpected")
         grown = {"head": classes, "fallback": classes}
@@ -179,7 +179,12 @@ class Network(nn.Module):
                 shape = tuple(side or length for side in shape)
             if (tensor.shape, tensor.dtype) != (shape, blank.dtype) or not is_finite(tensor):
                 raise ValueError(f"tensor {name} is not finite {blank.dtype} of shape {shape}")
-            blank.data = tensor.to(blank.device)
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]], classes: int) -> None:
+        """Fill a new network, or raise ValueError."""
+        self.require_fit(arrays, classes)
+        for name, blank in self.state_dict(keep_vars=True).items():
+            blank.data = torch.from_numpy(arrays[name]).to(blank.device)
         for part in self._by_class():
             part.restored(classes)
 

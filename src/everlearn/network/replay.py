@@ -9,7 +9,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from everlearn.images.decode import Pixels
+from everlearn.images.sources import Pixels
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Replacing a file so that a reader, or a power cut, finds the old one or the new one whole."""
 
+import logging
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,6 +9,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of
+
+log = logging.getLogger(__name__)
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """A hidden file that belongs to this one, by whichever link it was named."""
+    target = _real(path)
+    return target.with_name(f".{target.name.removeprefix('.')}.{suffix}")
 
 
 def check_writable(path: Path) -> None:
@@ -21,11 +29,33 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def write_atomically(path: Path, write: Callable[[Path], None]) -> None:
-    """`write` makes the new file, in a folder of its own that also takes its temporary files."""
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Be its only writer. A thread may lock it again, and a process that dies lets go."""
+    from filelock import FileLock, Timeout  # here, as it is slow to import and `--help` needs none
+
+    check_writable(path)
     with _explained(path):
-        target = _real(path)
-        drafts = target.with_name(f".everlearn-{secrets.token_hex(6)}.tmp")
+        lock = FileLock(beside(path, "lock"), is_singleton=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            log.info("Waiting for another writer to finish with %s.", path)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_atomically(path: Path, write: Callable[[Path], None]) -> None:
+    """`write` makes the new file, in a folder of its own that also takes its temporary files.
+
+    The caller holds the model's lock.
+    """
+    with _explained(path):
+        target, drafts = _real(path), beside(path, "tmp")
+        shutil.rmtree(drafts, ignore_errors=True)  # what a killed writer left
         drafts.mkdir(parents=True)
         try:
             write(draft := drafts / "draft")
@@ -36,12 +66,13 @@ def write_atomically(path: Path, write: Callable[[Path], None]) -> None:
             draft.replace(target)
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
-        if os.name == "posix":  # the new name is durable only once its folder is
-            folder = os.open(target.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+    # The new name is durable only once its folder is. Windows and some shares cannot do that.
+    with suppress(OSError):
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def _real(path: Path) -> Path:

@@ -53,6 +53,10 @@ class Card:
     query_sha256: str | None = None
     """Of the other network that gives the query, if one does."""
 
+    def __post_init__(self) -> None:
+        if len(set(self.classes)) < len(self.classes):
+            raise ValueError("two classes have one name")
+
     def with_names(self, names: Mapping[str, str]) -> "Card":
         """With each class under its new name, history included. Those not named are gone."""
 

@@ -1,18 +1,24 @@
-"""The model file: learned tensors in safetensors, with a JSON card in its metadata."""
+"""The model file: learned tensors, with a JSON card in its metadata."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
-from everlearn.errors import EverlearnError, cause_of
-from everlearn.store.atomic import write_atomically
+from everlearn.errors import EverlearnError
+from everlearn.store.atomic import locked
 from everlearn.store.card import Card
-from everlearn.store.undo import Arrays, Undo, UndoRecord
+from everlearn.store.epochs import drop_epoch
+from everlearn.store.sealed import (
+    CHECKSUM_KEY,
+    Arrays,
+    damaged,
+    read_metadata,
+    read_sealed,
+    write_sealed,
+)
+from everlearn.store.undo import Undo, UndoRecord
 
 FORMAT = 1
 FORMAT_KEY = "everlearn.format"
@@ -21,81 +27,68 @@ UNDO_KEY = "everlearn.undo"
 UNDO_PREFIX = "undo."
 
 
-def write_model(path: Path, card: Card, arrays: Arrays, undo: Undo | None) -> None:
-    metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(card).decode()}
-    tensors = dict(arrays)
-    if undo is not None:
-        metadata[UNDO_KEY] = msgspec.json.encode(undo.record).decode()
-        tensors |= {UNDO_PREFIX + name: rest for name, rest in undo.rests.items()}
+class Stored(NamedTuple):
+    card: Card
+    arrays: Arrays
+    undo: Undo | None
 
-    def write(draft: Path) -> None:
-        try:
-            save_file(tensors, draft, metadata)  # straight from the tensors, with no copy
-        except SafetensorError as error:
-            raise OSError(str(error).rpartition("I/O error: ")[2]) from error
 
-    write_atomically(path, write)
+class ModelFiles:
+    """One learner's reading and writing. It never writes over a change that it has not seen."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[Path, str] = {}
+
+    def read(self, path: Path) -> Stored:
+        read_card(path)  # first, as a foreign or newer file need not have our checksum
+        metadata, arrays = read_sealed(path)
+        self._checksums[path.resolve()] = metadata[CHECKSUM_KEY]
+        card = _decoded(path, metadata.get(CARD_KEY, ""), Card)
+        if UNDO_KEY not in metadata:
+            return Stored(card, arrays, None)
+        copied = [name for name in arrays if name.startswith(UNDO_PREFIX)]
+        rests = {name.removeprefix(UNDO_PREFIX): arrays.pop(name) for name in copied}
+        return Stored(card, arrays, Undo(_decoded(path, metadata[UNDO_KEY], UndoRecord), rests))
+
+    def write(self, path: Path, stored: Stored) -> None:
+        card, arrays, undo = stored
+        metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(card).decode()}
+        if undo is not None:
+            metadata[UNDO_KEY] = msgspec.json.encode(undo.record).decode()
+            arrays = {**arrays, **{UNDO_PREFIX + name: rest for name, rest in undo.rests.items()}}
+        with locked(path):
+            self.require_unchanged(path)
+            self._checksums[path.resolve()] = write_sealed(path, metadata, arrays)
+            drop_epoch(path)
+
+    def require_unchanged(self, path: Path) -> None:
+        seen = now = self._checksums.get(path.resolve())
+        with suppress(EverlearnError):  # a file that is gone or broken holds nothing to lose
+            now = read_metadata(path).get(CHECKSUM_KEY, seen)
+        if seen not in (None, now):
+            raise EverlearnError(
+                f"Another writer has changed {path} since this learner read or wrote it, and its "
+                "work would be lost. Load the file again and repeat the change, or save elsewhere."
+            )
 
 
 def read_card(path: Path) -> Card:
-    with _opened(path) as file:
-        return _card(path, file)
-
-
-def read_last_change(path: Path) -> str | None:
-    """What `undo` would take back."""
-    with _opened(path) as file:
-        record = _undo_record(file)
-        return record.change if record else None
-
-
-def read_model(path: Path) -> tuple[Card, Arrays, Undo | None]:
-    with _opened(path) as file:
-        card, record, names = _card(path, file), _undo_record(file), file.keys()
-        arrays = {name: file.get_tensor(name) for name in names}
-    if record is None:
-        return card, arrays, None
-    copied = [name for name in names if name.startswith(UNDO_PREFIX)]
-    rests = {name.removeprefix(UNDO_PREFIX): arrays.pop(name) for name in copied}
-    return card, arrays, Undo(record, rests)
-
-
-def damaged(path: Path, error: Exception) -> EverlearnError:
-    return EverlearnError(
-        f"{path} is damaged or is not a model file ({cause_of(error)}). "
-        "Check the path, or restore it from a copy."
-    )
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    if not path.is_file():
+    """Without checking the checksum."""
+    metadata = read_metadata(path)
+    if (version := metadata.get(FORMAT_KEY)) is None:
         raise EverlearnError(
-            f"There is no model file at {path}. Check the path; `everlearn learn` makes one."
+            f"{path} holds tensors but is not an everlearn model, or is damaged. Check the path."
         )
+    if version != str(FORMAT):
+        raise EverlearnError(
+            f"{path} has format {version[:20]}, and this everlearn reads format {FORMAT}. "
+            "Upgrade everlearn. If no newer one wrote it, the file is damaged."
+        )
+    return _decoded(path, metadata.get(CARD_KEY, ""), Card)
+
+
+def _decoded(path: Path, text: str, kind: type) -> Any:
     try:
-        path.open("rb").close()  # safetensors reports every failure to open as "not found"
-        with safe_open(path, "np") as file:
-            yield file
-    except OSError as error:
-        raise EverlearnError(f"Cannot read {path}: {cause_of(error)}.") from error
-    except (SafetensorError, msgspec.DecodeError, TypeError) as error:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
         raise damaged(path, error) from error
-
-
-def _card(path: Path, file: Any) -> Card:
-    metadata = file.metadata() or {}
-    if FORMAT_KEY not in metadata:
-        raise EverlearnError(f"{path} holds tensors but is not an everlearn model. Check the path.")
-    if metadata[FORMAT_KEY] != str(FORMAT):
-        raise EverlearnError(
-            f"{path} has format {metadata[FORMAT_KEY]}, and this everlearn reads format {FORMAT}. "
-            "Upgrade everlearn."
-        )
-    return msgspec.json.decode(metadata.get(CARD_KEY, ""), type=Card)
-
-
-def _undo_record(file: Any) -> UndoRecord | None:
-    return msgspec.json.decode(
-        (file.metadata() or {}).get(UNDO_KEY, "null"), type=UndoRecord | None
-    )

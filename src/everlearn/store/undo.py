@@ -1,15 +1,11 @@
 """The model as it was before its last change, stored as what it does not share with today's."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from everlearn.store.card import Card
-
-Arrays = Mapping[str, NDArray[Any]]
+from everlearn.store.sealed import Arrays
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+"""The forms in which an image can be given."""
+
+import os
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from everlearn.errors import SettingError, require
+
+CHANNELS = (1, 3, 4)
+# Resizing and colour conversion leave floats a little outside their range.
+FLOAT_SLACK = 1e-3
+ARRAY_FORM = (
+    "Give RGB, RGBA or grey pixels as uint8, or as floats from 0 to 1, in the shape (height, "
+    "width, channels). A tensor may also have its channels first."
+)
+
+
+@runtime_checkable
+class Tensor(Protocol):
+    """torch's, known by its methods so that torch need not be imported."""
+
+    def detach(self) -> Any: ...
+
+
+Pixels = NDArray[np.uint8]
+"""[height, width, 3], RGB."""
+ImageLike = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Tensor
+Source = Path | bytes | Image.Image | NDArray[Any]
+
+
+def as_source(image: object) -> Source:
+    if isinstance(image, str | os.PathLike):
+        return Path(image)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, Image.Image):
+        return image
+    if isinstance(image, np.ndarray):
+        return _checked(image)
+    if isinstance(image, Tensor):
+        return _checked(_channels_last(image.detach().cpu()))
+    raise SettingError(
+        "An image must be a path, a file's bytes, a PIL image, or an RGB array or tensor, "
+        f"not {type(image).__name__}."
+    )
+
+
+def is_one_image(given: Any) -> bool:
+    """As opposed to several."""
+    if isinstance(given, np.ndarray) and given.dtype.kind in "OU":
+        return False
+    if isinstance(given, np.ndarray | Tensor):
+        return len(np.shape(given)) < 4  # type: ignore[arg-type]
+    return isinstance(given, str | bytes | bytearray | memoryview) or not hasattr(given, "__iter__")
+
+
+def path_of(source: Source) -> str | None:
+    return str(source) if isinstance(source, Path) else None
+
+
+def as_bytes(array: NDArray[Any]) -> Pixels:
+    """Floats from 0 to 1 as levels. Raises ValueError for any other range."""
+    least, most = array.min(), array.max()
+    if not -FLOAT_SLACK <= least <= most <= 1 + FLOAT_SLACK:
+        raise ValueError(f"its values run from {least:g} to {most:g}")
+    return np.rint(array * np.float32(255)).astype(np.uint8)
+
+
+def _channels_last(tensor: Any) -> NDArray[Any]:
+    array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    if array.ndim != 3 or array.shape[0] not in CHANNELS:
+        return array
+    require(
+        array.shape[2] not in CHANNELS,
+        f"A tensor of shape {array.shape} could have its channels first or last. "
+        "Give it as an RGB array of shape (height, width, channels).",
+    )
+    return array.transpose(1, 2, 0)
+
+
+def _checked(array: NDArray[Any]) -> NDArray[Any]:
+    """In a form that Pillow takes."""
+    require(
+        array.size > 0 and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)),
+        f"An image cannot have the shape {array.shape}. {ARRAY_FORM}",
+    )
+    array = array[..., 0] if array.shape[2:] == (1,) else array
+    if array.dtype == np.uint8 or (array.dtype == np.uint16 and array.ndim == 2):
+        return array
+    require(array.dtype.kind == "f", f"An image of {array.dtype} has no usual range. {ARRAY_FORM}")
+    try:
+        return as_bytes(array)
+    except ValueError as error:
+        raise SettingError(f"An image's range is in doubt: {error}. {ARRAY_FORM}") from error

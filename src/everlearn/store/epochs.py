@@ -1,0 +1,47 @@
+"""An unfinished task's last epoch, kept beside the model file so that the task can resume."""
+
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from everlearn.errors import EverlearnError
+from everlearn.store.atomic import beside
+from everlearn.store.sealed import Arrays, read_sealed, write_sealed
+
+TASK_KEY = "everlearn.task"
+SUFFIX = "epoch"
+
+log = logging.getLogger(__name__)
+
+
+class EpochFile:
+    """`task` is a hash of all that decides the result, so that no other task takes this up."""
+
+    def __init__(self, model: Path, task: str) -> None:
+        self.path, self.task, self.writable = beside(model, SUFFIX), task, True
+
+    def read(self) -> Arrays | None:
+        if not self.path.exists():
+            return None
+        with suppress(EverlearnError):
+            metadata, arrays = read_sealed(self.path)
+            if metadata.get(TASK_KEY) == self.task:
+                return arrays
+        log.info("Starting afresh: the task that was interrupted here was not this one.")
+        return None
+
+    def write(self, arrays: Arrays) -> None:
+        try:
+            if self.writable:
+                write_sealed(self.path, {TASK_KEY: self.task}, arrays)
+        except EverlearnError as error:  # the model itself is smaller, and may still fit
+            self.writable = False
+            log.warning("This task could not resume if interrupted. %s", error)
+
+
+def drop_epoch(model: Path) -> None:
+    with suppress(OSError):
+        path = beside(model, SUFFIX)
+        shutil.rmtree(beside(path, "tmp"), ignore_errors=True)
+        path.unlink()

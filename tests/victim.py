@@ -1,0 +1,47 @@
+"""`everlearn learn` in a process that something goes wrong for."""
+
+import os
+import resource
+import signal
+import sys
+import threading
+
+import torch
+
+from everlearn.cli import app
+
+
+def learn(words, fault=None, amount=0):
+    """`amount` is the seconds, the calls made while saving or the bytes, before the fault."""
+    torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if fault == "killed after a time":
+        threading.Timer(amount, die).start()
+    elif fault == "killed while saving":
+        sys.setprofile(dying_in_call(amount))
+    elif fault in ("killed within a write", "out of space"):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN if fault == "out of space" else signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (amount, amount))
+    sys.argv, sys.stdout = ["everlearn", "learn", *words], open(os.devnull, "w")  # noqa: PTH123, SIM115
+    sys.stderr = sys.stdout
+    os._exit(app.run())
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def dying_in_call(number):
+    """Counts the calls that `write_atomically` makes, and their returns."""
+
+    def watch(frame, event, argument):
+        nonlocal number
+        if "write_atomically" in (
+            frame.f_code.co_name,
+            frame.f_back and frame.f_back.f_code.co_name,
+        ):
+            number -= 1
+            if number < 0:
+                die()
+
+    return watch
