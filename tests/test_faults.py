@@ -185,6 +185,8 @@ def test_a_learner_is_told_rather_than_write_over_anothers_work(model, tmp_path)
         with pytest.raises(EverlearnError, match="Another writer"):
             write()
     second.save(tmp_path / "other")
+    with pytest.raises(EverlearnError, match="did not come from it"):
+        first.learn(TASK, save_to=tmp_path / "other")
     assert Learner.load(model).classes == ["green", "rouge"]
 
 

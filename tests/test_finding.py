@@ -55,6 +55,7 @@ def test_links_bring_each_folder_once_and_nothing_from_above(tmp_path):
         (("a.jpg",), "class folders"),
         (("train/a/1.jpg", "test/a/1.jpg"), "splits"),
         (("Training/1.jpg", "val/1.jpg", "annotations/a.xml"), "splits"),
+        ([f"seg_{split}/{name}/1.jpg" for split in ("train", "test") for name in "ab"], "splits"),
         (("test/a/1.jpg",), "splits"),
     ],
 )
@@ -72,6 +73,8 @@ def test_folders_without_classes_are_refused(files, cause, tmp_path):
         ("label\tpath\n007\ta\\1.jpg\né\tb 2.PNG\n", "utf-16"),
         ('Week 1;;\n\nfile;class;\n"a/1.jpg"; 007;\n;;\nb 2.PNG ;"é";\n', "utf-8"),
         ("sep=;\r\na\\1.jpg;007\r\nb 2.PNG;é\r\n", "cp1252"),
+        ("Survey 12/03/2024,Site A\nPhoto/File,Kind\na/1.jpg,007\nb 2.PNG,é", "utf-8"),
+        ("Week 1,,,by Ann\n\nfile.name,label\na/1.jpg,007\nb 2.PNG,é", "utf-8"),
         ("a/1.jpg,007\rb 2.PNG,é", "utf-16-be"),
         (",path,Label,note\n0,a/1.jpg,007,x\n1,b 2.PNG,é,\n", "utf-8"),
     ],
@@ -86,7 +89,11 @@ def test_lists_as_spreadsheets_save_them(text, encoding, tmp_path):
     [
         (b"", "not a list"),
         (b"1.jpg\n2.jpg\n", "Line 1"),
-        (b"path;kind;note\n1.jpg;cat;x\n", "Line 2.*several columns"),
+        (b"path;kind;note\n1.jpg;cat;x\n", "Line 2.*which column"),
+        (b",path\n0,1.jpg\n1,2.jpg\n", "which column"),
+        (b"path,animal,notes\n1.jpg,,blurry\n", "which column"),
+        (b"path,label,site\nx.cr2,cat,a\n2.jpg,cat,a\n", "Line 2 .* must hold"),
+        (b"scans/img1,cat\n2.jpg,cat\n", "Line 1 .* must hold"),
         (b"path,label\n1.jpg,cat, black\n", "Line 2"),
         (b'1.jpg,"cat\n2.jpg,dog\n', "Line 2"),
         (b"1.jpg,cat\n2.jpg,\n", "Line 2"),
@@ -115,9 +122,9 @@ def test_a_code_page_is_named_or_else_assumed_aloud(tmp_path, caplog):
 
 def test_a_list_finds_either_spelling_of_an_accent_and_warns_of_two_labels(tmp_path, caplog):
     touch(tmp_path, "e\u0301.jpg")
-    (tmp_path / "list.csv").write_text("a.jpg,\u00e9.jpg\nb.jpg,\u00e9.jpg\n", "utf-8")
+    (tmp_path / "list.csv").write_text("a\xa0.jpg,\u00e9.jpg\nb.jpg,\u00e9.jpg\n", "utf-8")
     images, labels = find_labelled(tmp_path / "list.csv")
-    assert (images[0].exists(), labels) == (True, ["a.jpg", "b.jpg"])
+    assert (images[0].exists(), labels) == (True, ["a .jpg", "b.jpg"])
     assert "a second label" in caplog.text
 
 
@@ -173,6 +180,7 @@ def test_images_and_labels_apart_or_as_a_pair():
     assert find_labelled(images, labels).labels == ["7", "8"]
     assert find_labelled(torch.zeros(2, 3, 8, 8), torch.tensor([7, 8])).labels == ["7", "8"]
     assert find_labelled(images, "ab").labels == ["ab", "ab"]
+    assert find_labelled(images[0], torch.tensor(3)).labels == ["3"]
 
 
 @pytest.mark.parametrize(

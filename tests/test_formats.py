@@ -126,12 +126,21 @@ def test_transparency_lies_over_white():
     assert (seen(Image.new("RGBA", (9, 9), (0, 0, 0, 51))) == 204).all()
 
 
-@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("bits", [8, 12, 16])
 @pytest.mark.parametrize(("kind", "dtype"), [("PNG", "<u2"), ("TIFF", "<u2"), ("TIFF", ">u2")])
 def test_deep_grey_keeps_its_brightness(kind, dtype, bits):
     levels = np.rint(np.asarray(GREY) / 255 * (2**bits - 1))
     assert distance(saved(Image.fromarray(levels.astype(dtype)), kind), GREY) == 0
     assert distance(levels.astype(np.uint16), GREY) == 0
+
+
+def test_neither_a_hot_pixel_nor_a_dark_scene_changes_the_depth():
+    levels = np.asarray(GREY).astype(np.uint16)
+    hot = levels << 4
+    hot[0, 0] = 65535
+    assert distance(hot, GREY) < 0.1
+    for shift in (2, 6):
+        assert distance(levels << shift, (levels >> 2).astype(np.uint8)) == 0
 
 
 def test_grey_of_a_doubtful_range_is_unreadable():

@@ -18,6 +18,7 @@ from everlearn.engine import graphs, precision
 from everlearn.engine.int8 import Int8Linear
 from everlearn.engine.plans import Plan
 from everlearn.engine.precision import NARROW, narrowed, obstacle
+from everlearn.meters.tensors import saved_bytes
 from everlearn.methods.catalogue import METHODS
 from everlearn.methods.training import Batch, Trainer
 
@@ -69,6 +70,15 @@ def test_features_and_gradients_are_close_to_float32s(vit, known, name):
         assert ours.dtype == torch.float32
         assert not torch.equal(ours, plain)
         assert least_cosine(ours, plain) > 0.99
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_narrow_weights_are_not_planned_for_as_activations(vit, name):
+    def saved(vit):
+        tokens = normal(1, 2, 32).requires_grad_()
+        return saved_bytes(lambda: vit(tokens), vit.parameters())
+
+    assert saved(narrowed(vit, name)) <= saved(vit)
 
 
 def test_int8_on_the_default_backbone_is_close_and_frees_the_float_weights():

@@ -114,7 +114,7 @@ class Learner:
         given, file = find_labelled(data, labels), None if save_to is None else Path(save_to)
         with locked(file) if file else nullcontext():
             if file:
-                self._files.require_unchanged(file)
+                self._files.require_own(file)
             model, report = teach(
                 self._model, recipe, given, seed=seed, strict=strict, file=file, progress=progress
             )

@@ -97,6 +97,10 @@ def _amending(
     memory: str | None = None,
     precision: str = "float32",
 ) -> Iterator["Learner"]:
+    from everlearn.store.model_file import read_card
+
+    read_card(model)  # a wrong path must not be left with a lock file
+
     from everlearn.learner import Learner
 
     with locked(model):

@@ -55,8 +55,8 @@ def record(function: Function, slot: Tensor) -> Function:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(slot)  # the libraries set up for a new stream, which they cannot in a graph
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            result = function(slot)
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                result = function(slot)
 
     def replay(given: Tensor) -> Tensor:
         slot.copy_(given)

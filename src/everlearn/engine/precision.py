@@ -17,13 +17,14 @@ from everlearn.errors import cause_of
 MOST_SLOWDOWN = 1.5
 
 
-class Bfloat16Linear:
+class Bfloat16Linear(nn.Module):
     """Its output stays narrow, for flash attention. Unlike float16, no gradient underflows."""
 
     def __init__(self, weight: Tensor, bias: Tensor, after_gelu: bool = False) -> None:
-        self.weight, self.bias = weight.bfloat16(), bias.bfloat16()
+        super().__init__()
+        self.weight, self.bias = (nn.Parameter(each.bfloat16(), False) for each in (weight, bias))
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor) -> Tensor:
         return F.linear(rows.bfloat16(), self.weight, self.bias)
 
 

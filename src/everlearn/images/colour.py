@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
 BACKGROUND = "white"
-SENSOR_BITS = (8, 10, 12, 14, 16)
+SENSOR_BITS = (8, 12, 16)
+HOT_PIXELS = 0.001
 PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 
 
@@ -41,14 +42,15 @@ def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 
 def _grey_levels(values: np.ndarray) -> np.ndarray:
-    """Files rarely say how many of their 16 bits a sensor filled, so the brightest pixel does."""
+    """Files rarely say how many of their 16 bits a sensor filled, so the brightest pixels do."""
     if values.dtype.kind == "f":
         return as_bytes(values)
     least, most = int(values.min()), int(values.max())
     if least < 0 or most >= 2**16:
         raise ValueError(f"its values run from {least} to {most}")
-    bits = next(bits for bits in SENSOR_BITS if most < 2**bits)
-    return (values >> bits - 8).astype(np.uint8)
+    bits = next(bits for bits in SENSOR_BITS if (values > 2**bits - 1).mean() <= HOT_PIXELS)
+    levels = values >> bits - 8
+    return levels.clip(max=255, out=levels).astype(np.uint8)
 
 
 @lru_cache(maxsize=8)

@@ -47,9 +47,9 @@ def find_images(images: Images) -> list[Source]:
     for source in map(as_source, several):
         if isinstance(source, Path) and os.path.isdir(source):  # noqa: PTH112
             files = list(files_under(source))
-            if not files:
+            if not files and is_one_image(images):
                 raise EverlearnError(f"There are no images in {source}. Check the path.")
-            found += files
+            found += files or [source]  # among several, an empty one is reported in its place
         else:
             found.append(source)
     return found
@@ -62,7 +62,11 @@ def existing(path: str | os.PathLike[str]) -> Path:
 
 
 def _paired(given: Any, labels: Any) -> Labelled:
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
+    if (
+        isinstance(labels, str)
+        or not isinstance(labels, Iterable)
+        or getattr(labels, "ndim", 1) == 0
+    ):
         images = find_images(existing(given) if isinstance(given, str | os.PathLike) else given)
         names = [class_name(labels)] * len(images)
     else:

@@ -1,7 +1,10 @@
 """The files under a folder, and class folders."""
 
 import logging
+import os
+import re
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of
@@ -13,6 +16,7 @@ CLUTTER = {
 }
 TRAINING_SPLITS = {"train", "training"}
 OTHER_SPLITS = {"test", "testing", "val", "valid", "validation"}
+TRAINING_WORD = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])", re.I)
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,9 @@ def files_under(top: Path, outside: frozenset[Path] = frozenset()) -> Iterator[P
 
     def walk(folder: Path) -> Iterator[Path]:
         seen.add(folder.resolve())
+        if not os.access(folder, os.R_OK | os.X_OK):
+            yield folder  # to be reported
+            return
         for entry in _entries(folder):
             if not entry.is_dir():
                 yield entry  # also a broken link, to be reported
@@ -60,12 +67,20 @@ def _leads_back(folder: Path) -> bool:
 
 
 def _are_splits(folders: list[Path]) -> bool:
-    """A class may be called "train", but not beside "test", nor alone with folders inside."""
+    """A class may be called "train", but not beside "test", nor where it holds the classes."""
+
+    def subfolders(folder: Path) -> set[str]:
+        return {entry.name for entry in _entries(folder) if entry.is_dir()}
+
     names = {folder.name.lower() for folder in folders}
     if names & TRAINING_SPLITS and names & OTHER_SPLITS:
         return True
-    inside = (entry for folder in folders for entry in _entries(folder))
-    return names <= TRAINING_SPLITS | OTHER_SPLITS and any(entry.is_dir() for entry in inside)
+    if names <= TRAINING_SPLITS | OTHER_SPLITS:
+        return any(map(subfolders, folders))
+    # Such as seg_train and seg_test. More than three of one layout are more likely classes.
+    training = [folder for folder in folders if TRAINING_WORD.search(folder.name)]
+    inside = [subfolders(folder) for folder in folders] if training and len(folders) <= 3 else []
+    return any(len(first & second) > 1 for first, second in combinations(inside, 2))
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -17,7 +17,8 @@ from everlearn.errors import EverlearnError
 from everlearn.images.text import read_text
 
 IMAGE_NAME = re.compile(r"\.(jp[eg]|jpeg|jfif|png|webp|bmp|tiff?|gif|p[bgp]m|avif|hei[cf])$", re.I)
-FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,3}$|\w[/\\]\w")
+FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,2}$|^\S*[^\W\d][/\\]\S*\d")
+NUMBERING = re.compile(r"id|index|no\.?|#|", re.I)
 LABEL_HEADING = re.compile(r"(label|class|category|species)(s|es|[ _]?name)?", re.I)
 DELIMITERS = ",\t;|"
 SAMPLE_ROWS = 200
@@ -57,7 +58,7 @@ class _List:
         delimiter = max(DELIMITERS, key=self._fit)
         rows = list(self._rows(delimiter))
         paths = self._path_column(rows[:SAMPLE_ROWS])
-        start = next(at for at, row in enumerate(rows) if not self._is_heading(row, paths))
+        start = self._first_entry(rows, paths)
         labels, width = self._label_column(rows[:start], rows[start:], paths)
         for line, cells in rows[start:]:
             file, label = cells.get(paths, ""), cells.get(labels, "")
@@ -68,7 +69,7 @@ class _List:
                     f"Line {line} of {self.path} must hold an image's path and its label, "
                     f"not {str(list(cells.values()))[:200]}."
                 )
-            yield self._resolved(file), label
+            yield self._resolved(file), label.replace("\xa0", " ")  # as pasted from a web page
 
     def _fit(self, delimiter: str) -> tuple[int, ...]:
         """The first rows in which it finds a file beside more, a name beside more, and a name."""
@@ -91,24 +92,31 @@ class _List:
             )
         return max(named, key=lambda at: (found[at], named[at]))
 
-    def _is_heading(self, row: Row, paths: int) -> bool:
-        if any(map(self._is_image, row.cells.values())):
-            return False
-        return len(row.cells) != 2 or not FILE_NAME.search(row.cells.get(paths, ""))
+    def _first_entry(self, rows: list[Row], paths: int) -> int:
+        """The row after the header or, with none, the first that seems to name a file."""
+        first = next(
+            at for at, row in enumerate(rows) if any(map(self._is_image, row.cells.values()))
+        )
+        if headers := [at for at in range(first) if _label_headings(rows[at], paths)]:
+            return headers[-1] + 1
+        # One that we cannot read, or that is missing, must be reported and not pass for a title.
+        while first and FILE_NAME.search(rows[first - 1].cells.get(paths, "")):
+            first -= 1
+        return first
 
     def _label_column(self, headings: list[Row], rows: list[Row], paths: int) -> tuple[int, int]:
         """With the table's width. Among several columns, only a heading can say which."""
-        header = headings[-1].cells if headings else {}
-        named = [at for at, cell in header.items() if at != paths and LABEL_HEADING.fullmatch(cell)]
-        if len(named) == 1 and paths in header:
+        header = headings[-1].cells if headings and paths in headings[-1].cells else {}
+        if header and len(named := _label_headings(headings[-1], paths)) == 1:
             return named[0], max(header) + 1
-        others = sorted(rows[0].cells.keys() - {paths})
-        if len(others) > 1:
-            raise EverlearnError(
-                f"Line {rows[0].line} of {self.path} has several columns that could be the label. "
-                "Head just one of them `label`, and quote any label that holds the delimiter."
-            )
+        others = sorted({*rows[0].cells, *header} - {paths})
         labels = others[0] if others else paths + 1
+        row_numbers = labels < paths and header and NUMBERING.fullmatch(header.get(labels, ""))
+        if len(others) > 1 or row_numbers:
+            raise EverlearnError(
+                f"Line {rows[0].line} of {self.path} leaves in doubt which column is the label. "
+                "Head just one `label`, and quote any label that holds the delimiter."
+            )
         return labels, max(paths, labels) + 1
 
     def _is_image(self, cell: str) -> bool:
@@ -139,3 +147,7 @@ class _List:
             raise EverlearnError(
                 f"Line {reader.line_num} of {self.path} is not CSV ({error}). Correct it."
             ) from error
+
+
+def _label_headings(row: Row, paths: int) -> list[int]:
+    return [at for at, cell in row.cells.items() if at != paths and LABEL_HEADING.fullmatch(cell)]

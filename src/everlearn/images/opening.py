@@ -81,6 +81,8 @@ def _image(source: Source) -> Iterator[Image.Image]:
 
 
 def _file(source: Path | bytes) -> BinaryIO:
+    if isinstance(source, Path) and source.is_dir():
+        raise ValueError("it is a folder with no images that we may list")
     if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
         raise ValueError("it is not a plain file")  # a pipe would be waited on for ever
     size = len(source) if isinstance(source, bytes) else source.stat().st_size

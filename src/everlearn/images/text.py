@@ -13,7 +13,7 @@ WESTERN = "cp1252"
 # that no name has, and signs inside a word.
 NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}|[ƒ†‡‰¤¦¨¬¯¶\ufffd]|[^\W\d][³¹¿¼¾£¥][^\W\d]")
 NOT_ASCII = re.compile(r"\w{0,20}[^\0-\x7f]\w{0,20}")
-ADVICE = "Save the list as CSV UTF-8, or name its code page, as in --encoding cp1251."
+ADVICE = "Save the list as CSV UTF-8, or give the command its code page: --encoding cp1251."
 
 log = logging.getLogger(__name__)
 

@@ -57,11 +57,20 @@ class ModelFiles:
             metadata[UNDO_KEY] = msgspec.json.encode(undo.record).decode()
             arrays = {**arrays, **{UNDO_PREFIX + name: rest for name, rest in undo.rests.items()}}
         with locked(path):
-            self.require_unchanged(path)
+            self._require_unchanged(path)
             self._checksums[path.resolve()] = write_sealed(path, metadata, arrays)
             drop_epoch(path)
 
-    def require_unchanged(self, path: Path) -> None:
+    def require_own(self, path: Path) -> None:
+        """That the file is absent, or is as this learner last read or wrote it."""
+        if path.exists() and path.resolve() not in self._checksums:
+            raise EverlearnError(
+                f"{path} exists, and this learner did not come from it. Load it to teach it more, "
+                "or replace it with `save`."
+            )
+        self._require_unchanged(path)
+
+    def _require_unchanged(self, path: Path) -> None:
         seen = now = self._checksums.get(path.resolve())
         with suppress(EverlearnError):  # a file that is gone or broken holds nothing to lose
             now = read_metadata(path).get(CHECKSUM_KEY, seen)

@@ -54,7 +54,7 @@ class BlockMerge:
 
     def match(self, keys: Tensor) -> None:
         if self.matches is None:
-            self.matches = best_matches(keys.detach().mean(dim=1), self.pairs)
+            self.matches = best_matches(keys.detach().float().mean(dim=1), self.pairs)
             self.merged_sizes = summed(self.sizes[..., None], self.matches)
 
     def __call__(self, tokens: Tensor) -> Tensor:
