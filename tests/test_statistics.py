@@ -95,7 +95,7 @@ def test_classes_on_one_line_are_told_apart():
 def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
     features, labels = draw([60] * 12, noise=2.5)
     head, places = empty(12, settings), folds.folds_of(labels.tolist(), np.random.default_rng(0))
-    folded = folds.Folded(head, features, labels.tolist(), places)
+    folded = folds.Folded(head, iter(features), labels.tolist(), places)
     head.adopt(folded.moments(), folded.scored())
 
     tests, truth = draw([200] * 12, seed=1, noise=2.5)
@@ -111,7 +111,7 @@ def test_a_large_task_holds_only_a_sample_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(folds, "CHUNK", 7)
     features, labels = draw([30, 30, 1], views=2)
     places = folds.folds_of(labels.tolist(), np.random.default_rng(0))
-    folded = folds.Folded(empty(3), features, labels.tolist(), places)
+    folded = folds.Folded(empty(3), iter(features), labels.tolist(), places)
     assert len(folded.scored().labels) == 20
     assert_close(folded.moments(), fitted(features, labels).moments, atol=1e-4, rtol=1e-4)
 

@@ -1,6 +1,6 @@
 """A head worked out from class statistics, so that old and new classes meet on equal terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -21,6 +21,8 @@ LINEAR_SCALE = 1 / 16
 AGEING = 3
 # Mean patches vary less between images than class tokens do, so shrinkage would drown them.
 PATCH_LENGTH = 2
+# Features under trained prompts were seen to need less whitening than plain ones.
+PROMPTED_SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class StatisticsHead(nn.Module):
 
     def loss(self, features: Tensor, labels: Tensor, task_classes: Tensor) -> Tensor:
         """Mean cross-entropy among all classes. The head stays fixed, and only features move."""
-        return F.cross_entropy(self(features), labels)
+        return F.cross_entropy(self(features[:, : len(self.scatter)]), labels)
 
     def scored(self, features: Tensor, labels: Tensor) -> Scored:
         similarities = self.whitened.similarities(features)
@@ -115,6 +117,12 @@ class StatisticsHead(nn.Module):
         """End a task, with its images added and what those held out showed."""
         self.calibration.add(held_out, old_weight=float(self.images / moments.images) ** AGEING)
         self.moments = moments
+
+    def for_prompts(self, width: int) -> "StatisticsHead":
+        """An empty head for prompts on trial, which leave the later mean patch nothing to add."""
+        shrinkage = max(self.settings.shrinkage, PROMPTED_SHRINKAGE)
+        features = min(len(self.scatter), 2 * width)
+        return StatisticsHead(replace(self.settings, shrinkage=shrinkage), features)
 
     def on(self, moments: Moments) -> "StatisticsHead":
         """An uncalibrated head of the same kind on other moments."""

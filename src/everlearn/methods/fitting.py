@@ -103,13 +103,14 @@ class Fitter:
 
     def _trained(self, work: Work, before: Folded, views: int) -> Folded:
         """The features once the prompts have trained, against a head fixed on those from before."""
-        earlier = self.head.moments
-        self.head.moments = before.moments(without=UNSEEN).leading(len(earlier.scatter))
+        moments, fallback = before.moments(without=UNSEEN), self.network.fallback
+        if fallback is not None:  # with patches dropped, their means are a poor thing to train on
+            moments = moments.leading(self.classifier.vit.shape.width)
+        self.trainer.objective.head = (fallback or self.head).on(moments)
         sources = [work.sources[image] for image in self.seen]
         self.epochs = self.trainer.run(replace(work, sources=sources)).epochs
-        self.head.moments = earlier
         after = self._read(work, self.head, views)
-        if earlier.images and self.network.prompts.drifts:
+        if self.head.images and self.network.prompts.drifts:
             after.follow_drift(before)
         return after
 

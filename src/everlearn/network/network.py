@@ -76,9 +76,7 @@ class Network(nn.Module):
         """The same classes by plain features, kept for as long as prompts are on trial."""
         if parts.prompts_on_trial:
             assert isinstance(self.head, StatisticsHead)
-            # Prompts do best on the class token alone, and leave the patches nothing to add.
-            self.fallback = self.head
-            self.head = StatisticsHead(self.head.settings, vit.shape.width)
+            self.head, self.fallback = self.head.for_prompts(vit.shape.width), self.head
 
     def copy(self) -> "Network":
         """The copy shares every tensor, so a part must replace its tensors and not change them."""
