@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from everlearn import EverlearnError, SettingError
-from everlearn.backbone.config import NONE
 from everlearn.backbone.load import random_vit
 from everlearn.bench.profile import profile
 from everlearn.engine import engine as engine_module
@@ -14,7 +13,6 @@ from everlearn.meters.memory import container_room
 from everlearn.meters.tensors import live_peak_bytes, saved_bytes
 from everlearn.meters.units import MIB, parse_bytes
 from everlearn.methods.catalogue import recipe_of
-from everlearn.methods.teachers import untaught
 
 USED = 400 * MIB
 
@@ -104,9 +102,9 @@ def test_decoding_counts_against_the_cap(two_cores, tiny):
 
 def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, tiny):
     def working_memory(cap):
-        recipe = recipe_of("cps")
-        classifier = untaught(recipe, tiny, NONE, two_cores(cap))
-        return profile(recipe, classifier, repeats=1).steps[0].working_memory_bytes
+        return (
+            profile(recipe_of("cps"), tiny, two_cores(cap), repeats=1).steps[0].working_memory_bytes
+        )
 
     assert 30 * MIB < working_memory(None) <= 50 * MIB
     assert working_memory(suggested_cap(lambda: working_memory("1MB"))) <= 16 * MIB

@@ -7,7 +7,10 @@ from itertools import repeat
 
 import torch
 
+from everlearn.backbone.config import NONE
+from everlearn.backbone.vit import ViT
 from everlearn.bench.counting import dense_multiply_adds
+from everlearn.engine.engine import Engine
 from everlearn.engine.plans import Plan
 from everlearn.images.reader import Reader
 from everlearn.keyed import Key
@@ -15,8 +18,8 @@ from everlearn.meters.memory import peak_bytes, release_freed_memory
 from everlearn.meters.speed import matmul_gflops, median_seconds
 from everlearn.meters.tensors import live_peak_bytes
 from everlearn.methods.recipe import Recipe, Stage
+from everlearn.methods.teachers import untaught
 from everlearn.methods.training import Batch, Trainer
-from everlearn.network.classifier import Classifier
 from everlearn.task import Task
 
 CLASSES = 10
@@ -58,12 +61,11 @@ class _Step:
     """Does the step by a plan, on a number of images."""
 
 
-def profile(recipe: Recipe, untaught: Classifier, repeats: int) -> Profile:
+def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
     """Measure the very steps that `learn` and `predict` take, decoding aside."""
-    engine, size = untaught.engine, untaught.vit.shape.size
-    device, batch, key = engine.device, recipe.training.batch, Key(0, 1)
+    device, size, batch, key = engine.device, vit.shape.size, recipe.training.batch, Key(0, 1)
     task = Task(key, [image % CLASSES for image in range(batch)], known=0)
-    classifier = untaught.grown(task)
+    classifier = untaught(recipe, vit, NONE, engine).grown(task)
     trainer = Trainer(recipe, classifier, task)
     view = key.rng("pixels").integers(256, size=(size, size, 3), dtype="uint8")
     waiting = Reader(recipe.images, size, engine.decoding_threads).waiting_bytes

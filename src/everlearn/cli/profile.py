@@ -24,14 +24,12 @@ def profile(
     json: options.Json = False,
 ) -> None:
     """Measure the time and memory of training and inference here."""
-    from everlearn.backbone.config import NONE
     from everlearn.backbone.load import load_backbone, random_vit
     from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.bench import profile as bench
     from everlearn.engine.engine import Engine
     from everlearn.methods.catalogue import DEFAULT_METHOD, recipe_of
     from everlearn.methods.settings import configured
-    from everlearn.methods.teachers import untaught
 
     method = DEFAULT_METHOD if method is None else method
     backbone = DEFAULT_BACKBONE if backbone is None else backbone
@@ -42,9 +40,7 @@ def profile(
         if random_weights
         else load_backbone(backbone, size, trains=recipe.training.backbone).vit
     )
-    classifier = untaught(recipe, vit, NONE, engine)
-    del vit  # at a narrower precision, its weights are no longer needed
-    result = bench.profile(recipe, classifier, repeats)
+    result = bench.profile(recipe, vit, engine, repeats)
     if json:
         say_json({"method": method, "backbone": backbone, **vars(result)})
         return

@@ -70,7 +70,7 @@ class Engine:
             self._loading_peak = peak
 
     def fastest(self, vit: ViT, *, trains: bool) -> ViT:
-        """A plain ViT in the form that runs fastest here. One that trains stays as it is."""
+        """Take over a plain ViT, in the form that runs fastest here. One that trains stays so."""
         if self.precision != FULL:
             reason = "the backbone trains" if trains else obstacle(self.precision, self.device)
             if reason is None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from everlearn.backbone.vit import Block, Merge, ViT, attend
 from everlearn.engine.int8 import Int8Linear
 from everlearn.errors import cause_of
+from everlearn.meters.memory import release_freed_memory
 
 # Kernels that only emulate a precision are several times slower. Noise must not look like one.
 MOST_SLOWDOWN = 1.5
@@ -36,8 +38,11 @@ NARROW: dict[str, type[Int8Linear | Bfloat16Linear]] = {
 
 
 def narrowed(vit: ViT, precision: str) -> ViT:
-    """A ViT that no longer needs the full blocks' float32 weights."""
-    return vit.with_blocks(partial(_NarrowBlock, precision))
+    """Changed in place, a block at a time, so that both forms are never in memory whole."""
+    for index in range(len(vit.blocks)):
+        vit.blocks[index] = _NarrowBlock(precision, cast(Block, vit.blocks[index]))
+        release_freed_memory()
+    return vit
 
 
 @cache
