@@ -30,6 +30,8 @@ from everlearn.network.network import is_finite
 from everlearn.streams import chunks
 from everlearn.task import Task
 
+GENTLE_RATE = 5e-6
+
 log = logging.getLogger(__name__)
 
 
@@ -134,7 +136,7 @@ class Trainer:
 
     def run(self, work: Work) -> Findings:
         epochs = [(stage, epoch) for stage in self.stages for epoch in stage.epochs]
-        self._warn_if_idle()
+        self._warn_if_wasted()
         finished = self._resume(work.last_epoch) if epochs else 0
         if finished:
             log.info("Resuming after epoch %d of %d.", finished, len(epochs))
@@ -252,8 +254,14 @@ class Trainer:
                 len(replay.labels),
             )
 
-    def _warn_if_idle(self) -> None:
+    def _warn_if_wasted(self) -> None:
         training, trained = self.recipe.training, self.network.trained()
+        if self.vit.shape.layer_scale and training.rate > 2 * GENTLE_RATE:
+            log.warning(
+                "A rate of %g was seen to destroy the features of DINOv2, which this backbone "
+                "resembles. If accuracy is poor, make the model with --set training.rate=%g.",
+                *(training.rate, GENTLE_RATE),
+            )
         for part in ("prompts", "backbone"):
             wanted = training.prompt_share and trained[part]
             if wanted and not any(part in stage.trained for stage in self.stages):
