@@ -151,7 +151,10 @@ def test_only_the_very_same_task_resumes(model, change, tensors_of):
 
 
 def started(*words, until):
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([COMMAND, *map(str, words)], stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, before)
     assert any(until in line for line in process.stderr)
     return process
 
