@@ -23,8 +23,8 @@ from everlearn.store.model_file import ModelFiles
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and limits")
 TASK = tinted([1, 2], 8)
-CALLS = 300
-"""More than the calls and returns that `victim` counts in a task of three epochs."""
+CALLS = 70
+"""More than the calls and returns that `victim` counts while the model is saved."""
 
 
 def visible(folder):

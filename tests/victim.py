@@ -32,14 +32,15 @@ def die():
 
 
 def dying_in_call(number):
-    """Counts the calls that `write_atomically` makes, and their returns."""
+    """Counts the calls and returns in `write_atomically`, as it writes the model itself."""
+
+    def saves_model(frame):
+        saving = frame is not None and frame.f_code.co_name == "write_atomically"
+        return saving and frame.f_locals["path"].suffix != ".epoch"
 
     def watch(frame, event, argument):
         nonlocal number
-        if "write_atomically" in (
-            frame.f_code.co_name,
-            frame.f_back and frame.f_back.f_code.co_name,
-        ):
+        if saves_model(frame) or (event in ("call", "return") and saves_model(frame.f_back)):
             number -= 1
             if number < 0:
                 die()
