@@ -9,6 +9,7 @@ from everlearn import EverlearnError, Learner
 from everlearn.bench.digits import write_digits
 from everlearn.heads.calibration import Calibration
 from everlearn.images.find import find_labelled
+from everlearn.images.reader import Reader
 
 HARD = 45
 """A spread at which plain features make mistakes."""
@@ -220,3 +221,26 @@ def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tenso
         first, second, third = (each[name][:2] for each in states)
         assert not torch.equal(first, second)
         assert torch.equal(second, third)
+
+
+@pytest.mark.parametrize(
+    ("method", "taught", "images", "views"),
+    [
+        ("auto", 0, 4, 6),
+        ("auto", 0, 64, 4),
+        ("auto", 0, 130, 2),
+        ("auto", 130, 4, 2),
+        ("slda", 0, 4, 1),
+    ],
+)
+def test_small_tasks_get_more_views_until_the_scatter_has_enough_images(
+    backbone, monkeypatch, method, taught, images, views
+):
+    learner, counts, read = Learner(backbone, method=method), [], Reader.varied_views
+    if taught:
+        learner.learn(tinted([0], taught))
+    monkeypatch.setattr(
+        Reader, "varied_views", lambda *given: counts.append(given[2]) or read(*given)
+    )
+    learner.learn(tinted([1], images))
+    assert counts == [views]

@@ -62,7 +62,7 @@ class Model:
             # Tried without memory first, so that settings take no more of it than the file has.
             with torch.device("meta"):
                 blank = Network(recipe, loaded.vit, trains_vit=recipe.training.backbone)
-            blank.require_fit(arrays, len(card.classes))
+            blank.require_shapes(arrays, len(card.classes))
             classifier = untaught(recipe, loaded.vit, loaded.normalisation, engine)
             classifier.network.restore(arrays, len(card.classes))
         except (ValueError, KeyError) as error:

@@ -23,6 +23,8 @@ AGEING = 3
 PATCH_LENGTH = 2
 # Features under trained prompts were seen to need less whitening than plain ones.
 PROMPTED_SHRINKAGE = 0.5
+# A scatter of few views is mostly their luck, and more of a small task's cost little.
+TASK_VIEWS, MOST_VIEWS = 256, 6
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,13 @@ class StatisticsHead(nn.Module):
 
     def trained(self) -> list[nn.Parameter]:
         return []
+
+    def views_for(self, images: int) -> int:
+        """Of each image of a task. One that is asked for stays one, which means no crops."""
+        views = self.settings.views
+        if views == 1 or self.images >= len(self.scatter):
+            return views
+        return max(views, min(TASK_VIEWS // images, MOST_VIEWS))
 
     def read(self, encoding: Encoding) -> Tensor:
         if self.settings.features == "class":

@@ -1,6 +1,6 @@
 """Decoding many images, a few ahead of whoever uses them."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,5 +88,8 @@ class Reader:
     def _ahead(
         self, read: Callable[[Job], Result], jobs: Iterable[Job]
     ) -> Generator[Result, None, None]:
+        if isinstance(jobs, Sized) and len(jobs) == 1:  # there is nothing to be ahead of
+            yield from map(read, jobs)
+            return
         with ThreadPoolExecutor(self.threads, "everlearn-decode") as pool:
             yield from map_ahead(pool, read, jobs, AHEAD)

@@ -1,6 +1,5 @@
 """A task for a statistics head: training the prompts, judging them, and adding the images."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
@@ -38,6 +37,7 @@ class Fitter:
         self.seen = [image for image, fold in enumerate(self.folds) if fold != UNSEEN]
         seen = replace(task, labels=[task.labels[image] for image in self.seen])
         self.trainer = Trainer(recipe, classifier, seen)
+        self.views = (self.network.fallback or self.head).views_for(len(task.labels))
 
     @property
     def head(self) -> StatisticsHead:
@@ -45,25 +45,23 @@ class Fitter:
         return self.network.head
 
     def plan(self, reading_bytes: int) -> dict[Stage, Plan]:
-        views = self.head.settings.views
         statistics = sum(buffer.nbytes for buffer in self.network.buffers())
         features = len((self.network.fallback or self.head).scatter)
-        held = min(len(self.labels), LARGEST_SAMPLE + CHUNK) * views * features
+        held = min(len(self.labels), LARGEST_SAMPLE + CHUNK) * self.views * features
         head_bytes = STATISTICS_COPIES * (statistics + held * FLOAT)
         return self.trainer.plan(
-            reading_bytes, views=views * len(self.labels), head_bytes=head_bytes
+            reading_bytes, views=self.views * len(self.labels), head_bytes=head_bytes
         )
 
     def run(self, work: Work) -> Findings:
         if self.network.fallback is not None:
             return self._trial(work, self.network.fallback)
-        views, trains = self.head.settings.views, bool(self.network.prompts.trained())
-        if trains:
+        if trains := bool(self.network.prompts.trained()):
             # Untrained prompts are noise, but later tasks must meet the old classes' features.
             before = self._read(work, self.head, views=1, prompted=self.key.task > 1)
-            features = self._trained(work, before, views)
+            features = self._trained(work, before, self.views)
         else:
-            features = self._read(work, self.head, views)
+            features = self._read(work, self.head, self.views)
         folds = [UNSEEN] if trains else FOLDS
         scored = features.scored(folds)
         self.head.adopt(features.moments(), scored)
@@ -74,7 +72,7 @@ class Fitter:
         prompts, first = self.network.prompts, self.key.task == 1
         assert isinstance(prompts, SharedPrompts)
         # The pass with prompts takes the time that further views would.
-        plain = self._read(work, fallback, self.head.settings.views if first else 1, prompted=False)
+        plain = self._read(work, fallback, self.views if first else 1, prompted=False)
         plain_scored = plain.scored()
         fallback.adopt(plain.moments(), plain_scored)
 
@@ -106,9 +104,9 @@ class Fitter:
         moments, fallback = before.moments(without=UNSEEN), self.network.fallback
         if fallback is not None:  # with patches dropped, their means are a poor thing to train on
             moments = moments.leading(self.classifier.vit.shape.width)
-        self.trainer.objective.head = (fallback or self.head).on(moments)
+        target = (fallback or self.head).on(moments)
         sources = [work.sources[image] for image in self.seen]
-        self.epochs = self.trainer.run(replace(work, sources=sources)).epochs
+        self.epochs = self.trainer.run(replace(work, sources=sources), against=target).epochs
         after = self._read(work, self.head, views)
         if self.head.images and self.network.prompts.drifts:
             after.follow_drift(before)
@@ -117,16 +115,11 @@ class Fitter:
     def _read(self, work: Work, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
         activity = "features" if prompted else "features without prompts"
         rngs = (self.key.rng("views", image=image) for image in range(len(work.sources)))
-
-        def by_image(features: Iterator[Tensor]) -> Iterator[Tensor]:
-            for done, of_image in enumerate(chunks(features, views), 1):
-                work.progress(activity, done, len(work.sources))
-                yield torch.stack(of_image)
-
         draws = zip(work.sources, rngs, strict=True)
         with closing(work.reader.varied_views(draws, views)) as pixels:
             features = self.classifier.features(work.plans[FEATURES], pixels, prompted=prompted)
-            return Folded(head, by_image(features), self.labels, self.folds)
+            by_image = work.counted(activity, map(torch.stack, chunks(features, views)))
+            return Folded(head, by_image, self.labels, self.folds)
 
     def _findings(self, scored: Scored, verdict: Verdict | None = None) -> Findings:
         def pairs(chosen: Tensor) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from everlearn.methods.findings import Findings
 from everlearn.methods.recipe import FEATURES, Recipe, Stage
 from everlearn.methods.training import Trainer
 from everlearn.methods.work import Work
-from everlearn.network.classifier import Classifier
+from everlearn.network.classifier import Classifier, stacked
 from everlearn.task import Task
 
 
@@ -33,11 +33,9 @@ class Solver:
 
     def run(self, work: Work) -> Findings:
         findings, sources = self.trainer.run(work), work.sources
-        features = self.head.sums.new_empty(len(sources), self.classifier.vit.shape.width)
         with closing(work.reader.plain_views(sources)) as views:
-            for image, found in enumerate(self.classifier.features(work.plans[FEATURES], views)):
-                features[image] = found
-                work.progress("features", image + 1, len(sources))
+            found = self.classifier.features(work.plans[FEATURES], views)
+            features = stacked(work.counted("features", found), len(sources))
         labels = torch.tensor(self.task.labels, device=features.device)
         self.head.add(features, labels, self.task.key.rng("sample"))
         return findings

@@ -16,6 +16,7 @@ from everlearn.engine.optimisers import Optimiser
 from everlearn.engine.plans import FLOAT, Plan, Workload
 from everlearn.engine.recompute import recomputing
 from everlearn.errors import EverlearnError
+from everlearn.heads.statistics import StatisticsHead
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels, Source
 from everlearn.keyed import Key
@@ -134,9 +135,12 @@ class Trainer:
             wanted = [weight for weight in weights if weight.requires_grad]
             torch.autograd.grad(self._blank_loss(vit, stage), wanted, allow_unused=True)
 
-    def run(self, work: Work) -> Findings:
+    def run(self, work: Work, against: StatisticsHead | None = None) -> Findings:
+        """`against` is a fixed head to train on, in place of the network's own."""
+        self.objective.head = against or self.objective.head
         epochs = [(stage, epoch) for stage in self.stages for epoch in stage.epochs]
-        self._warn_if_wasted()
+        self._warn_of_harsh_rate()
+        self._warn_of_untrained_parts()
         finished = self._resume(work.last_epoch) if epochs else 0
         if finished:
             log.info("Resuming after epoch %d of %d.", finished, len(epochs))
@@ -208,7 +212,9 @@ class Trainer:
         for batch in batches:
             rows = self._reused[earlier][self.engine.upload(np.array(batch.images))]
             labels = self._labels_of(batch.images)
-            self.objective.head.loss(rows, labels, self.objective.classes).backward()
+            loss = self.objective.head.loss(rows, labels, self.objective.classes)
+            loss.backward()
+            self._loss_sum += loss.detach()
             self.optimiser.step(weights, self.recipe.training.rate_in(epoch))
             yield batch
 
@@ -254,14 +260,17 @@ class Trainer:
                 len(replay.labels),
             )
 
-    def _warn_if_wasted(self) -> None:
-        training, trained = self.recipe.training, self.network.trained()
+    def _warn_of_harsh_rate(self) -> None:
+        training = self.recipe.training
         if self.vit.shape.layer_scale and training.rate > 2 * GENTLE_RATE:
             log.warning(
                 "A rate of %g was seen to destroy the features of DINOv2, which this backbone "
                 "resembles. If accuracy is poor, make the model with --set training.rate=%g.",
                 *(training.rate, GENTLE_RATE),
             )
+
+    def _warn_of_untrained_parts(self) -> None:
+        training, trained = self.recipe.training, self.network.trained()
         for part in ("prompts", "backbone"):
             wanted = training.prompt_share and trained[part]
             if wanted and not any(part in stage.trained for stage in self.stages):

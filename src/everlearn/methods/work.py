@@ -1,6 +1,6 @@
 """What a teacher is given to run a task with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from everlearn.images.reader import Reader
 from everlearn.images.sources import Source
 from everlearn.methods.recipe import Stage
 from everlearn.results import OnProgress
+from everlearn.streams import Result
 
 
 class LastEpoch(Protocol):
@@ -28,3 +29,9 @@ class Work:
     reader: Reader
     progress: OnProgress
     last_epoch: LastEpoch | None = None
+
+    def counted(self, activity: str, results: Iterable[Result]) -> Iterator[Result]:
+        """One for each image, reported as it passes."""
+        for done, result in enumerate(results, 1):
+            self.progress(activity, done, len(self.sources))
+            yield result

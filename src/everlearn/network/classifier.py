@@ -40,6 +40,8 @@ class Classifier:
     previous: "Classifier | None" = field(default=None, init=False)
     """What it was before the task that it is being trained on."""
     _rehearsed: bool = field(default=False, init=False)
+    _one_image: tuple[int, Plan] | None = field(default=None, init=False)
+    """The most bytes that reading one image was allowed, and the plan for it."""
 
     def copy(self) -> "Classifier":
         """Every change is made to a copy, so that a failure leaves this one whole."""
@@ -77,9 +79,14 @@ class Classifier:
 
     def plan(self, images: int, reading_bytes: int) -> Plan:
         """How to score this many images. Raises if there is no way."""
+        # A camera asks for one at a time, and planning would be a twentieth of each answer.
+        if images == 1 and self._one_image and reading_bytes <= self._one_image[0]:
+            return self._one_image[1]
         [plan] = self.engine.plan(
             self.vit, [self.workload(images)], rehearse=self.rehearse, host_bytes=reading_bytes
         )
+        if images == 1:
+            self._one_image = reading_bytes, plan
         return plan
 
     def best(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Answer]:
@@ -99,7 +106,7 @@ class Classifier:
         return self._each(plan, features, views)
 
     def rehearse(self, vit: ViT) -> None:
-        if not self._rehearsed:  # once is enough, and a camera asks for one image at a time
+        if not self._rehearsed:
             with torch.no_grad():
                 pixels = self.pixels([self.blank_view()])
                 self.network.head.answer(self.network.features(self.vit, pixels))

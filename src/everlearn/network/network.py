@@ -161,11 +161,12 @@ class Network(nn.Module):
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {name: each.cpu().contiguous().numpy() for name, each in self.state_dict().items()}
 
-    def require_fit(self, arrays: Mapping[str, NDArray[Any]], classes: int) -> None:
+    def require_shapes(self, arrays: Mapping[str, NDArray[Any]], classes: int) -> None:
         """Raise ValueError unless they could fill this new network, whose empty axes may grow."""
-        if self.fallback is not None and "fallback.scatter" not in arrays:
-            self.fall_back()
         empty = self.state_dict()
+        if self._fell_back(arrays):
+            kept = (name for name in empty if not name.startswith("head."))
+            empty = {name.replace("fallback.", "head."): empty[name] for name in kept}
         if odd := empty.keys() ^ arrays.keys():
             raise ValueError(f"tensor {min(odd)} is missing or unexpected")
         grown = {"head": classes, "fallback": classes}
@@ -175,16 +176,23 @@ class Network(nn.Module):
                 owner, axis = name.rpartition(".")[0], shape.index(0)
                 length = grown.setdefault(owner, sum(tensor.shape[axis : axis + 1]))
                 shape = tuple(side or length for side in shape)
-            if (tensor.shape, tensor.dtype) != (shape, blank.dtype) or not is_finite(tensor):
-                raise ValueError(f"tensor {name} is not finite {blank.dtype} of shape {shape}")
+            if (tensor.shape, tensor.dtype) != (shape, blank.dtype):
+                raise ValueError(f"tensor {name} is not {blank.dtype} of shape {shape}")
 
     def restore(self, arrays: Mapping[str, NDArray[Any]], classes: int) -> None:
         """Fill a new network, or raise ValueError."""
-        self.require_fit(arrays, classes)
+        self.require_shapes(arrays, classes)
+        if self._fell_back(arrays):
+            self.fall_back()
         for name, blank in self.state_dict(keep_vars=True).items():
             blank.data = torch.from_numpy(arrays[name]).to(blank.device)
+            if not is_finite(blank):
+                raise ValueError(f"tensor {name} is not finite")
         for part in self._by_class():
             part.restored(classes)
+
+    def _fell_back(self, arrays: Mapping[str, NDArray[Any]]) -> bool:
+        return self.fallback is not None and "fallback.scatter" not in arrays
 
     def _encode(self, vit: ViT, tokens: Tensor, prompts: Prompts, queries: Queries) -> Encoding:
         kind = self.parts.tokens
