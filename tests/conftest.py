@@ -17,6 +17,8 @@ from safetensors.torch import load, load_file, save_file
 from everlearn import Learner
 from everlearn.backbone.config import HALVES
 from everlearn.backbone.load import load_backbone
+from everlearn.bench import launching
+from everlearn.bench.digits import write_images
 from everlearn.cli import app
 from everlearn.engine.engine import Engine
 from everlearn.images.decode import decode
@@ -137,6 +139,22 @@ def photos(tmp_path_factory):
     write_colours(root / "second", ["blue", "yellow"], seed=1)
     write_colours(root / "test", COLOURS, count=4, seed=2)
     return root
+
+
+@pytest.fixture(scope="session")
+def data_set(tmp_path_factory):
+    """Five classes, c0 to c4, with five training and two test images each."""
+    root = tmp_path_factory.mktemp("data")
+    for split, count in (("train", 5), ("test", 2)):
+        for number in range(5):
+            write_images(tinted([number], count, count, 25)[0], root / split / f"c{number}")
+    return root
+
+
+@pytest.fixture
+def no_new_processes(monkeypatch):
+    """Runs of `bench` stay in this process, since each new one imports torch again."""
+    monkeypatch.setattr(launching, "in_processes", lambda _, runs: launching.in_this_process(runs))
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import timm
 import torch
@@ -42,3 +44,11 @@ def test_a_plain_pass_counts_as_torch_counts_timms():
 )
 def test_inference_costs_agree_with_the_os_prompt_papers_table_3(method, published):
     assert counted(method) / 1e9 == pytest.approx(published, abs=0.07)
+
+
+@pytest.mark.parametrize("method", ["ncm", "ranpac", "auto", "ft"])
+def test_profile_runs_with_and_without_training_steps(run, backbone, method):
+    narrow = ("--set", "head.width=8") * (method == "ranpac")
+    words = ("--backbone", backbone, "--method", method, "--repeats", 1, *narrow)
+    steps = json.loads(run("profile", *words, "--json")[1])["steps"]
+    assert len(steps) == (2 if method in ("ncm", "ranpac") else 3)

@@ -1,5 +1,7 @@
 """Failures that the user can put right. Each message is one line and says what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 NOT_FINITE = (
@@ -32,3 +34,15 @@ def cause_of(error: BaseException) -> str:
     """Another library's error, short enough to stand inside one of our lines."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return text.splitlines()[0].rstrip(".")
+
+
+@contextmanager
+def needing(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of what is not installed with the core."""
+    try:
+        yield
+    except ImportError as error:
+        raise EverlearnError(
+            f"{purpose} needs {error.name or 'a package'}, from the {extra} extra. "
+            f'Install it: pip install "everlearn[{extra}]"'
+        ) from error

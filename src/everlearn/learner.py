@@ -26,6 +26,7 @@ from everlearn.methods.settings import Value, configured
 from everlearn.model import Model
 from everlearn.names import class_name, known_name, warn_of_twins
 from everlearn.network.classifier import Answer
+from everlearn.ranks import leads
 from everlearn.results import (
     CalibrationReport,
     Evaluation,
@@ -106,12 +107,14 @@ class Learner:
         One label serves all the images given. Those that cannot be read are skipped or, if
         `strict`, an error. If the task fails or is interrupted, the learner stays as it was.
         With `save_to`, the model is saved there, and the same call resumes an interrupted task.
+        Under `torchrun` every process must make the call, and they share the work.
         """
         seed = whole_number("The seed", seed, 0, 2**32 - 1)
         recipe = configured(
             self._model.recipe, {} if epochs is None else {"training.epochs": epochs}
         )
-        given, file = find_labelled(data, labels), None if save_to is None else Path(save_to)
+        given = find_labelled(data, labels)
+        file = Path(save_to) if save_to is not None and leads() else None
         with locked(file) if file else nullcontext():
             if file:
                 self._files.require_own(file)
@@ -236,7 +239,8 @@ class Learner:
 
         It is an error if another writer has changed the file since this learner read or wrote it.
         """
-        self._files.write(Path(path), self._model.stored())
+        if leads():
+            self._files.write(Path(path), self._model.stored())
 
     @computing()
     def _predict(self, images: Sequence[Source], progress: OnProgress) -> list[Prediction]:

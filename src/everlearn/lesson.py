@@ -14,6 +14,7 @@ import msgspec
 from everlearn.images.checking import check
 from everlearn.images.find import Labelled
 from everlearn.keyed import Key
+from everlearn.meters.energy import measuring
 from everlearn.meters.memory import peak_bytes
 from everlearn.methods.recipe import Recipe
 from everlearn.methods.settings import settings_of
@@ -54,24 +55,29 @@ def teach(
 
     advice = "If they are one, undo this task and give them one name."
     warn_of_twins(new_among(given.labels, card.classes), card.classes, advice)
-    start = time.perf_counter()
-    # Planned before any image is decoded, as decoding too must stay under the cap.
-    reading_bytes = model.reader.memory(given.images, training=True)
-    teacher = teacher_of(given.labels)
-    plans = teacher.plan(reading_bytes)
-    task, skipped, pixels = check(given, model.reader, progress, strict=strict)
-    if skipped:  # a whole class may have gone with them
-        del teacher
-        teacher = teacher_of(task.labels)
-    deciding = (card, settings_of(recipe), seed, engine.precision, task.labels, pixels)
-    fingerprint = hashlib.sha256(msgspec.json.encode(deciding)).hexdigest()
-    last_epoch = None if file is None else EpochFile(file, fingerprint)
-    found = teacher.run(Work(plans, task.images, model.reader, progress, last_epoch))
-    seconds = time.perf_counter() - start
+    with measuring(engine.device) as energy:
+        start = time.perf_counter()
+        # Planned before any image is decoded, as decoding too must stay under the cap.
+        reading_bytes = model.reader.memory(given.images, training=True)
+        teacher = teacher_of(given.labels)
+        plans = teacher.plan(reading_bytes)
+        task, skipped, pixels = check(given, model.reader, progress, strict=strict)
+        if skipped:  # a whole class may have gone with them
+            del teacher
+            teacher = teacher_of(task.labels)
+        # A backbone's place may differ between machines, and between two tries of a task.
+        before = replace(card, backbone=replace(card.backbone, name=""))
+        deciding = (before, settings_of(recipe), seed, engine.precision, task.labels, pixels)
+        fingerprint = hashlib.sha256(msgspec.json.encode(deciding)).hexdigest()
+        engine.team.require_same(fingerprint)
+        last_epoch = None if file is None else EpochFile(file, fingerprint)
+        found = teacher.run(Work(plans, task.images, model.reader, progress, last_epoch))
+        seconds = time.perf_counter() - start
 
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     images, new_classes = dict(Counter(task.labels)), new_among(task.labels, card.classes)
     record = TaskRecord(now, images, found.epochs, seed, seconds, found.accuracy, found.prompts)
+    record = engine.team.leaders(record)
     taught = replace(card, classes=card.classes + new_classes, history=[*card.history, record])
     model = model.changed(f"learning task {key.task}", taught, teacher.classifier)
 
@@ -81,6 +87,8 @@ def teach(
     return model, TaskReport(
         *(key.task, len(task.images), new_classes, skipped, seconds),
         peak_memory_bytes=peak_bytes(engine.device),
+        energy_joules=energy.joules,
+        energy_meter=energy.meter,
         held_out_accuracy=found.accuracy,
         held_out_images=len(found.held_out),
         confusable=confusable,

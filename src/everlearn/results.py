@@ -52,6 +52,9 @@ class TaskReport:
     """From the first image read to the last update."""
     peak_memory_bytes: int
     """The process's resident peak so far; on CUDA, the allocator's."""
+    energy_joules: float | None
+    """Over those seconds; None if this machine has no meter that we can read."""
+    energy_meter: str | None
     held_out_accuracy: float | None
     """On this task's images, among all known classes; None if none could be held out."""
     held_out_images: int

@@ -51,7 +51,7 @@ def load_backbone(backbone: str, size: int | None = None, *, trains: bool = Fals
 
     Unless it trains, any LayerScale is folded into the layer before it.
     """
-    with _refusing(backbone):
+    with refusing(backbone):
         name, path = locate(backbone)
         config = read_config(path.parent)
         checkpoint = read_checkpoint(path)
@@ -72,7 +72,7 @@ def load_backbone(backbone: str, size: int | None = None, *, trains: bool = Fals
 def reload_backbone(backbone: str, sha256: str, config: Config, size: int) -> Backbone:
     """Load weights that were used before, exactly as they were then, whatever lies beside them."""
     assert config.normalisation is not None
-    with _refusing(backbone):
+    with refusing(backbone):
         name, path = locate(backbone)
         checkpoint = read_checkpoint(path)
         if checkpoint.sha256 != sha256:
@@ -121,7 +121,7 @@ def random_vit(backbone: str, size: int | None = None) -> ViT:
 
 
 @contextmanager
-def _refusing(backbone: str) -> Iterator[None]:
+def refusing(backbone: str) -> Iterator[None]:
     try:
         yield
     except (Unsupported, KeyError, IndexError, RuntimeError) as error:

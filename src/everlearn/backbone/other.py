@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from everlearn.backbone.config import Normalisation
 from everlearn.backbone.locate import locate
-from everlearn.errors import EverlearnError, cause_of, require
+from everlearn.errors import EverlearnError, cause_of, needing, require
 
 BACKBONE, OWN = "backbone", "own"
 NetworkName = Annotated[str, Meta(min_length=1)]
@@ -92,12 +92,8 @@ class OtherNetwork:
 
 def _load(name: str, setting: str) -> tuple[Any, str]:
     """The model, and the hash of its weights."""
-    try:
+    with needing("timm", f"{setting}={name}"):
         import timm
-    except ImportError as error:
-        raise EverlearnError(
-            f"{setting}={name} needs timm. Install it: pip install timm."
-        ) from error
     try:
         _, weights = locate(name, vet=lambda folder: None, flag=setting)
         model = timm.create_model(f"local-dir:{weights.parent}", pretrained=True, num_classes=0)

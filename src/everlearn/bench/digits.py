@@ -5,33 +5,33 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from everlearn.errors import EverlearnError
+from everlearn.errors import needing
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 CLASSES_A_TASK = 2
 TRAIN_IMAGES, TEST_IMAGES = 48, 20
 
 
-def write_digits(folder: Path) -> list[Path]:
-    """Write `task1/`, `task2/`, … and `test/`, and return the tasks' folders."""
-    try:
+def digit_images() -> dict[str, np.ndarray]:
+    """By name. They are ordered by writer, so the two ends are in different hands."""
+    with needing("demo", "The set of digits"):
         from sklearn.datasets import load_digits
-    except ImportError as error:
-        raise EverlearnError(
-            "The demo needs scikit-learn. Install it with: pip install scikit-learn"
-        ) from error
     digits = load_digits()
     ink = (255 - digits.images * 255 / 16).round().astype(np.uint8)
+    return {name: ink[digits.target == digit] for digit, name in enumerate(NAMES)}
+
+
+def write_digits(folder: Path) -> list[Path]:
+    """Write `task1/`, `task2/`, … and `test/`, and return the tasks' folders."""
     tasks = [folder / f"task{number + 1}" for number in range(len(NAMES) // CLASSES_A_TASK)]
-    for digit, name in enumerate(NAMES):
-        images = ink[digits.target == digit]
-        # The set is ordered by writer, so the two ends are in different hands.
-        _write(images[:TRAIN_IMAGES], tasks[digit // CLASSES_A_TASK] / name)
-        _write(images[-TEST_IMAGES:], folder / "test" / name)
+    for digit, (name, images) in enumerate(digit_images().items()):
+        write_images(images[:TRAIN_IMAGES], tasks[digit // CLASSES_A_TASK] / name)
+        write_images(images[-TEST_IMAGES:], folder / "test" / name)
     return tasks
 
 
-def _write(images: np.ndarray, folder: Path) -> None:
+def write_images(images: np.ndarray, folder: Path) -> None:
+    """Numbered so that they sort in this order."""
     folder.mkdir(parents=True)
     for number, image in enumerate(images):
-        Image.fromarray(image).save(folder / f"{number:02}.png")
+        Image.fromarray(image).save(folder / f"{number:03}.png")

@@ -14,6 +14,7 @@ from everlearn.engine.engine import Engine
 from everlearn.engine.plans import Plan
 from everlearn.images.reader import Reader
 from everlearn.keyed import Key
+from everlearn.meters.energy import measuring
 from everlearn.meters.memory import peak_bytes, release_freed_memory
 from everlearn.meters.speed import matmul_gflops, median_seconds
 from everlearn.meters.tensors import live_peak_bytes
@@ -34,6 +35,7 @@ class StepCost:
     recompute: bool
     seconds: float
     """The median for all the step's images."""
+    energy_joules: float | None
     working_memory_bytes: int
     """Live tensors at their peak, with the decoded images that wait, weights aside."""
     peak_memory_bytes: int
@@ -78,15 +80,16 @@ def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
 
     steps = [
         _Step(f"train {stage.name}", batch, plan, partial(train, stage))
-        for stage, plan in trainer.plan(waiting).items()
+        for stage, plan in (trainer.plan(waiting) if trainer.stages else {}).items()
     ]
     for images in dict.fromkeys((batch, 1)):
         steps.append(_Step("predict", images, classifier.plan(images, waiting), predict))
 
-    def timed(step: _Step) -> tuple[float, int]:
+    def timed(step: _Step) -> tuple[float, float | None, int]:
         release_freed_memory()
-        seconds = median_seconds(partial(step.run, step.plan, step.images), device, repeats)
-        return seconds, peak_bytes(device)
+        with measuring(device) as energy:
+            seconds = median_seconds(partial(step.run, step.plan, step.images), device, repeats)
+        return seconds, energy.joules and energy.joules / (repeats + 1), peak_bytes(device)
 
     def traced(step: _Step) -> int:
         """The tracer sees one thread, so one lane is traced, and all are taken to peak at once."""
@@ -101,9 +104,9 @@ def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
     costs = [
         StepCost(
             *(step.name, step.images, step.plan.lanes, step.plan.micro_batch, step.plan.recompute),
-            *(seconds, traced(step), peak),
+            *(seconds, joules, traced(step), peak),
         )
-        for step, (seconds, peak) in zip(steps, timings, strict=True)
+        for step, (seconds, joules, peak) in zip(steps, timings, strict=True)
     ]
     dense = None
     if classifier.network.other is None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from everlearn.cli import amend, demo, info, learn, methods, predict, profile
+from everlearn.cli import amend, bench, demo, info, learn, methods, predict, profile
 from everlearn.cli.terminal import note, show_log
 from everlearn.errors import EverlearnError, SettingError
 
@@ -25,6 +25,8 @@ app.command()(amend.rename)
 app.command()(amend.undo)
 app.command()(amend.calibrate)
 app.command()(methods.methods)
+app.command()(bench.bench)
+app.command(hidden=True)(bench.bench_run)
 app.command()(profile.profile)
 app.command()(demo.demo)
 
@@ -52,7 +54,7 @@ def run() -> int:
             app(prog_name="everlearn")
     except SystemExit as end:
         if end.code == INTERRUPTED:
-            note("Interrupted. The model file is whole, and the same `learn` resumes its task.")
+            note("Interrupted. Every file is whole, and the same `learn` or `bench` resumes.")
         return int(end.code or 0)
     except (EverlearnError, OSError) as error:
         note(f"Error: {error}")

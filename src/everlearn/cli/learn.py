@@ -1,5 +1,6 @@
 """`everlearn learn`"""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,8 @@ from typer import Option
 from everlearn.cli import options
 from everlearn.cli.terminal import counted, say, say_json, show_progress
 from everlearn.errors import require
-from everlearn.meters.units import format_bytes
+from everlearn.meters.units import format_bytes, format_joules
+from everlearn.ranks import leads
 from everlearn.results import Verdict
 from everlearn.store.atomic import check_writable, locked
 
@@ -33,10 +35,7 @@ def learn(
     backbone: options.Backbone = None,
     size: options.Size = None,
     settings: options.Settings = None,
-    epochs: Annotated[
-        int | None,
-        Option(help="Training passes over the images. Default: the method's.", metavar="COUNT"),
-    ] = None,
+    epochs: options.Epochs = None,
     seed: Annotated[int, Option(help="Fixes every random draw.", metavar="NUMBER")] = 0,
     memory: options.Memory = None,
     precision: options.Precision = "float32",
@@ -51,7 +50,8 @@ def learn(
     """
     from everlearn.images.find import find_labelled
 
-    check_writable(model)
+    if leads():
+        check_writable(model)
     changes, task = options.parse_settings(settings), find_labelled(data, label, encoding)
 
     from everlearn.backbone.locate import DEFAULT_BACKBONE
@@ -59,7 +59,8 @@ def learn(
     from everlearn.methods.catalogue import DEFAULT_METHOD
 
     running = {"device": device, "precision": precision}
-    with locked(model):  # from before it is read, so that a second writer builds on the first
+    # From before it is read, so that a second writer builds on the first.
+    with locked(model) if leads() else nullcontext():
         if model.exists():
             learner = Learner.load(model, backbone=backbone, memory=memory, **running)
             _require_no_contradiction(model, method, size, changes)
@@ -82,7 +83,8 @@ def learn(
     skipped = f" ({len(report.skipped)} skipped)" if report.skipped else ""
     say(
         f"Task {report.task}: learned {counted(report.images, 'image', 'images')}{skipped} in "
-        f"{report.seconds:.1f} s, peak memory {format_bytes(report.peak_memory_bytes)}."
+        f"{report.seconds:.1f} s, peak memory {format_bytes(report.peak_memory_bytes)}, "
+        f"energy {format_joules(report.energy_joules)}."
     )
     say(f"New classes: {', '.join(report.new_classes) or 'none'}.")
     if report.tokens_merged is not None:

@@ -47,6 +47,10 @@ Settings = Annotated[
         metavar="NAME=VALUE",
     ),
 ]
+Epochs = Annotated[
+    int | None,
+    Option(help="Training passes over the images. Default: the method's.", metavar="COUNT"),
+]
 
 Memory = Annotated[
     str | None,
@@ -59,10 +63,10 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME"
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def parse_settings(pairs: list[str] | None) -> dict[str, str]:
+def parse_settings(pairs: list[str] | None, flag: str = "--set") -> dict[str, str]:
     settings = {}
     for pair in pairs or []:
         name, equals, value = pair.partition("=")
-        require(bool(equals), f"--set takes NAME=VALUE, not {pair!r}.")
+        require(bool(equals), f"{flag} takes NAME=VALUE, not {pair!r}.")
         settings[name.strip()] = value.strip()
     return settings

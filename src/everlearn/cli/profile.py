@@ -6,7 +6,7 @@ from typer import Option
 
 from everlearn.cli import options
 from everlearn.cli.terminal import say, say_json, say_table
-from everlearn.meters.units import MIB, format_bytes
+from everlearn.meters.units import MIB, format_bytes, format_joules
 
 
 def profile(
@@ -23,7 +23,7 @@ def profile(
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
-    """Measure the time and memory of training and inference here."""
+    """Measure the time, memory and energy of training and inference here."""
     from everlearn.backbone.load import load_backbone, random_vit
     from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.bench import profile as bench
@@ -48,13 +48,14 @@ def profile(
     running = f"{result.device}, {result.precision}"
     say(f"{method} on {backbone}{weights} at size {result.size}, {running}")
     say()
-    rows = [("step", "images", "at a time", "time", "working memory", "process peak")]
+    rows = [("step", "images", "at a time", "time", "energy", "working memory", "process peak")]
     rows += [
         (
             step.step,
             str(step.images),
             f"{step.lanes} x {step.micro_batch}{', recomputed' if step.recompute else ''}",
             f"{step.seconds * 1000:.0f} ms",
+            format_joules(step.energy_joules),
             f"{step.working_memory_bytes / MIB:.1f}MiB",
             format_bytes(step.peak_memory_bytes),
         )

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 
-from everlearn.results import OnProgress
+from everlearn.ranks import leads
+from everlearn.results import OnProgress, no_progress
 
 # With the line separators, and the marks that reverse the text after them.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,7 +20,7 @@ SECONDS_BETWEEN_LINES = 10
 
 def say(text: str = "") -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack the letters of a name
-    print(_inert(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    _print(_inert(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def note(text: str) -> None:
@@ -27,7 +28,7 @@ def note(text: str) -> None:
 
 
 def say_json(result: object) -> None:
-    print(json.dumps(result, default=asdict), flush=True)
+    _print(json.dumps(result, default=asdict))
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
@@ -38,6 +39,11 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
 
 def counted(count: int, one: str, many: str) -> str:
     return f"{count} {one if count == 1 else many}"
+
+
+def _print(line: str) -> None:
+    if leads():
+        print(line, flush=True)
 
 
 def _inert(text: str) -> str:
@@ -53,7 +59,7 @@ class _Notes(logging.Handler):
 @contextmanager
 def show_log() -> Iterator[None]:
     log, handler = logging.getLogger("everlearn"), _Notes()
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if leads() else logging.ERROR)
     log.addHandler(handler)
     try:
         yield
@@ -62,10 +68,13 @@ def show_log() -> Iterator[None]:
 
 
 @contextmanager
-def show_progress() -> Iterator[OnProgress]:
+def show_progress(
+    *, unit: str = "images", quiet: bool = False, lines: bool = True
+) -> Iterator[OnProgress]:
     """A bar on a terminal, and otherwise a plain line each epoch and every few seconds."""
-    if not sys.stderr.isatty():
-        yield _Lines()
+    quiet = quiet or not leads()
+    if quiet or not sys.stderr.isatty():
+        yield _Lines(unit) if lines and not quiet else no_progress
         return
     from rich import progress
     from rich.console import Console
@@ -92,7 +101,8 @@ def show_progress() -> Iterator[OnProgress]:
 
 
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, unit: str) -> None:
+        self.unit = unit
         self.started = self.written = time.monotonic()
         self.activity: str | None = None
 
@@ -100,7 +110,7 @@ class _Lines:
         now = time.monotonic()
         if self.activity not in (None, activity) or now - self.written >= SECONDS_BETWEEN_LINES:
             left = timedelta(seconds=round((now - self.started) * (total - done) / done))
-            note(f"{activity}: {done}/{total} images, {left} left")
+            note(f"{activity}: {done}/{total} {self.unit}, {left} left")
             self.written = now
         self.activity = activity
         if done == total:

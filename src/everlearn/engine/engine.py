@@ -14,9 +14,11 @@ from everlearn.engine import onednn
 from everlearn.engine.plans import GPU, Plan, Workload, candidates, choose, cpu_shares
 from everlearn.engine.precision import FULL, NARROW, narrowed, obstacle
 from everlearn.engine.recompute import recomputing
+from everlearn.engine.team import Team
 from everlearn.errors import NOT_FINITE, EverlearnError, SettingError, require
 from everlearn.meters.memory import free_bytes, peak_bytes, release_freed_memory, used_bytes
 from everlearn.meters.units import MIB, format_bytes, parse_bytes
+from everlearn.ranks import local_rank, world_size
 
 PRECISIONS = (FULL, *NARROW)
 # The heap outgrows its live tensors by the holes between them; the spare is for the buffers and
@@ -52,6 +54,7 @@ class Engine:
             f"There is no precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.",
         )
         self.device, self.precision = _device(device), precision
+        self.team = Team(self.device)
         self.cap = None if memory is None else parse_bytes(memory)
         self._peak_before_loading, self._loading_peak = peak_bytes(self.device), 0
         self._first_used: int | None = None
@@ -157,7 +160,9 @@ def _require_free(needed: float, free: int) -> None:
 
 def _device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and world_size() > 1:
+        name = f"cuda:{local_rank()}"
     kind, colon, index = str(name).partition(":")
     if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
         raise SettingError(f"There is no device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")

@@ -61,6 +61,10 @@ def files_under(top: Path, outside: frozenset[Path] = frozenset()) -> Iterator[P
     return walk(top)
 
 
+def subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.is_dir()]
+
+
 def _leads_back(folder: Path) -> bool:
     """A link to a folder above it would bring in every other class, or the test images."""
     return folder.parent.resolve().is_relative_to(folder.resolve())
@@ -68,10 +72,6 @@ def _leads_back(folder: Path) -> bool:
 
 def _are_splits(folders: list[Path]) -> bool:
     """A class may be called "train", but not beside "test", nor where it holds the classes."""
-
-    def subfolders(folder: Path) -> set[str]:
-        return {entry.name for entry in _entries(folder) if entry.is_dir()}
-
     names = {folder.name.lower() for folder in folders}
     if names & TRAINING_SPLITS and names & OTHER_SPLITS:
         return True
@@ -79,7 +79,10 @@ def _are_splits(folders: list[Path]) -> bool:
         return any(map(subfolders, folders))
     # Such as seg_train and seg_test. More than three of one layout are more likely classes.
     training = [folder for folder in folders if TRAINING_WORD.search(folder.name)]
-    inside = [subfolders(folder) for folder in folders] if training and len(folders) <= 3 else []
+    inside = [
+        {each.name for each in subfolders(folder)}
+        for folder in (folders if training and len(folders) <= 3 else [])
+    ]
     return any(len(first & second) > 1 for first, second in combinations(inside, 2))
 
 

@@ -98,7 +98,7 @@ def _formats(file: BinaryIO) -> tuple[str, ...]:
     try:
         _register_heic()
     except ImportError as error:
-        raise ValueError("HEIC needs the heic extra: pip install pi-heif") from error
+        raise ValueError('HEIC needs the heic extra: pip install "everlearn[heic]"') from error
     return ("HEIF",)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,16 @@ def peak_bytes(device: torch.device) -> int:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def reset_peak(device: torch.device) -> None:
+    """Where the system allows, which for resident memory is on Linux alone."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        release_freed_memory()
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def free_bytes(device: torch.device) -> int:

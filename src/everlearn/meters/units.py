@@ -1,4 +1,4 @@
-"""Amounts of memory as people write them."""
+"""Amounts of memory and energy as people write them."""
 
 import re
 
@@ -21,3 +21,7 @@ def parse_bytes(amount: int | str) -> int:
 def format_bytes(count: float) -> str:
     """Text that `parse_bytes` reads back."""
     return f"{count / MIB:.0f}MiB"
+
+
+def format_joules(joules: float | None) -> str:
+    return "not available" if joules is None else f"{joules:,.{0 if joules >= 100 else 2}f} J"

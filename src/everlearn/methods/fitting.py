@@ -114,12 +114,15 @@ class Fitter:
 
     def _read(self, work: Work, head: StatisticsHead, views: int, prompted: bool = True) -> Folded:
         activity = "features" if prompted else "features without prompts"
-        rngs = (self.key.rng("views", image=image) for image in range(len(work.sources)))
-        draws = zip(work.sources, rngs, strict=True)
+        team, count = self.classifier.engine.team, len(work.sources)
+        draws = (
+            (work.sources[image], self.key.rng("views", image=image))
+            for image in team.share(range(count))
+        )
         with closing(work.reader.varied_views(draws, views)) as pixels:
             features = self.classifier.features(work.plans[FEATURES], pixels, prompted=prompted)
-            by_image = work.counted(activity, map(torch.stack, chunks(features, views)))
-            return Folded(head, by_image, self.labels, self.folds)
+            by_image = team.joined(map(torch.stack, chunks(features, views)), count)
+            return Folded(head, work.counted(activity, by_image), self.labels, self.folds)
 
     def _findings(self, scored: Scored, verdict: Verdict | None = None) -> Findings:
         def pairs(chosen: Tensor) -> list[tuple[int, int]]:

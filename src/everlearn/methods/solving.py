@@ -33,8 +33,9 @@ class Solver:
 
     def run(self, work: Work) -> Findings:
         findings, sources = self.trainer.run(work), work.sources
-        with closing(work.reader.plain_views(sources)) as views:
-            found = self.classifier.features(work.plans[FEATURES], views)
+        team = self.classifier.engine.team
+        with closing(work.reader.plain_views(team.share(sources))) as views:
+            found = team.joined(self.classifier.features(work.plans[FEATURES], views), len(sources))
             features = stacked(work.counted("features", found), len(sources))
         labels = torch.tensor(self.task.labels, device=features.device)
         self.head.add(features, labels, self.task.key.rng("sample"))

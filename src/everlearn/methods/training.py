@@ -168,7 +168,7 @@ class Trainer:
         self.optimiser.step(self._weights(stage), self.recipe.training.rate_in(batch.epoch))
 
     def accumulate(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
-        """Work out the whole batch's gradient, a micro-batch at a time."""
+        """Work out the whole batch's gradient, from the views of this process's share."""
         weights = self._weights(stage)
         vit = recomputing(self.vit) if plan.recompute else self.vit
 
@@ -179,23 +179,25 @@ class Trainer:
             found = torch.autograd.grad(loss * share, weights, materialize_grads=True)
             return loss.detach(), *found
 
-        micro_batches = chunks(zip(batch.images, views, strict=False), plan.micro_batch)
+        own = self.engine.team.share(batch.images)
+        micro_batches = chunks(zip(own, views, strict=False), plan.micro_batch)
         for loss, *parts in in_lanes(plan.lanes, gradients, micro_batches):
             self._loss_sum += loss
             for weight, part in zip(weights, parts, strict=True):
                 weight.grad = part.contiguous() if weight.grad is None else weight.grad.add_(part)
+        self.engine.team.sum_gradients(weights)
         if "prompts" in stage.trained and (penalty := self.network.prompts.penalty()) is not None:
             penalty.backward()
 
     def _resume(self, last_epoch: LastEpoch | None) -> int:
         """Take up the epochs that an interrupted run finished, and return how many."""
-        if last_epoch is None or (arrays := last_epoch.read()) is None:
+        if (arrays := self.engine.team.leaders(last_epoch.read() if last_epoch else None)) is None:
             return 0
         self.optimiser.restore(self._all_weights(), arrays)
         return int(arrays["epochs"])
 
     def _fresh_steps(self, work: Work, stage: Stage, batches: list[Batch]) -> Iterator[Batch]:
-        order = (image for batch in batches for image in batch.images)
+        order = (image for batch in batches for image in self.engine.team.share(batch.images))
         with closing(self._views(work, batches[0].epoch, order)) as views:
             for batch in batches:
                 self.step(stage, work.plans[stage], batch, views)
@@ -206,9 +208,10 @@ class Trainer:
         epoch, weights = batches[0].epoch, self._weights(stage)
         earlier = stage.epochs[stage.epochs.index(epoch) % stage.reused_views]
         if earlier not in self._reused:
-            with closing(self._views(work, earlier, range(len(self.labels)))) as views:
+            team, count = self.engine.team, len(self.labels)
+            with closing(self._views(work, earlier, team.share(range(count)))) as views:
                 features = self.classifier.features(work.plans[stage], views)
-                self._reused[earlier] = stacked(features, len(self.labels))
+                self._reused[earlier] = stacked(team.joined(features, count), count)
         for batch in batches:
             rows = self._reused[earlier][self.engine.upload(np.array(batch.images))]
             labels = self._labels_of(batch.images)
@@ -282,7 +285,8 @@ class Trainer:
         return saved_bytes(forward, [*self.vit.parameters(), *self.network.parameters()])
 
     def _require_finite(self, epoch: int) -> None:
-        if not all(map(is_finite, [self._loss_sum, *self.optimiser.states])):
+        finite = all(map(is_finite, [self._loss_sum, *self.optimiser.states]))
+        if not all(self.engine.team.gathered(finite)):
             raise EverlearnError(
                 f"Training broke down in epoch {epoch + 1}: the loss or weights are not finite. "
                 "Nothing was changed. Check the backbone's weights and the learning rate."

@@ -120,9 +120,7 @@ class Classifier:
     @cached_property
     def _settled_features(self) -> Callable[[Tensor], Tensor]:
         """Those that the answering head reads, once the network has stopped changing."""
-        network = self.network
-        read = network.features if network.answering is network.head else network.unprompted
-        features = partial(read, self.vit)
+        features = partial(self.network.answered, self.vit)
         # A graph holds memory of its own, which no plan allows for.
         graphs = self.engine.device.type == "cuda" and self.engine.cap is None
         return Graphed(features) if graphs else features

@@ -130,6 +130,10 @@ class Network(nn.Module):
         """[B, 3, size, size] -> [B, F], as at inference."""
         return self.prompted(vit, self.input(vit, pixels)).features
 
+    def answered(self, vit: ViT, pixels: Tensor) -> Tensor:
+        """The features that the answering head reads."""
+        return (self.features if self.answering is self.head else self.unprompted)(vit, pixels)
+
     def input(
         self, vit: ViT, pixels: Tensor, sampler: Sampler = ALL_PATCHES, noise: Tensor | None = None
     ) -> Input:

@@ -1,0 +1,111 @@
+"""Cutting a data set into tasks, and the lists by which a run reads one task at a time."""
+
+import json
+import os
+import random
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from everlearn.bench.data.named import NAMED, read_named
+from everlearn.bench.data.splits import DataSet, Example, held_out, limited, read_folder
+from everlearn.bench.options import Protocol, digest
+from everlearn.bench.records import write_json
+from everlearn.errors import EverlearnError, require
+from everlearn.results import OnProgress
+
+USUAL_TASKS = 10
+
+
+class Task(NamedTuple):
+    train: list[Example]
+    test: list[Example]
+
+
+def read_data(protocol: Protocol, progress: OnProgress) -> DataSet:
+    """The images that the protocol uses, whatever the seed."""
+    name, by_domain = protocol.data, protocol.by == "domain"
+    if name in NAMED:
+        require(not by_domain or NAMED[name].domains > 1, f"{name} has no domains. Use --by class.")
+        data = read_named(name, protocol.copy, progress)
+    else:
+        if not Path(name).exists():
+            raise EverlearnError(
+                f"There is no data at {name!r}. Give a folder, or one of: {', '.join(NAMED)}."
+            )
+        data = read_folder(name, by_domain=by_domain, encoding=protocol.encoding)
+    train, test = (
+        held_out(data.train, "validation") if protocol.validation else (data.train, data.test)
+    )
+    classes = data.classes[: protocol.classes]
+
+    def used(examples: list[Example], most: int | None) -> list[Example]:
+        chosen = set(classes)
+        return limited([each for each in examples if each.label in chosen], most)
+
+    return DataSet(
+        used(train, protocol.images), used(test, protocol.test_images), classes, data.domains
+    )
+
+
+def task_count(protocol: Protocol, groups: int) -> int:
+    """Of so many classes or domains. The papers' methods need two classes a task."""
+    usual = groups if protocol.by == "domain" else max(1, min(USUAL_TASKS, groups // 2))
+    require(
+        (count := protocol.tasks or usual) <= groups,
+        f"There cannot be {count} tasks by {protocol.by}, as the data has {groups}. "
+        f"Give --tasks {groups} or fewer.",
+    )
+    return count
+
+
+def cut(data: DataSet, protocol: Protocol, seed: int) -> list[Task]:
+    """Where the classes do not divide evenly, the first tasks get one more."""
+    order = list(data.domains if protocol.by == "domain" else data.classes)
+    if protocol.shuffle and seed:
+        random.Random(seed).shuffle(order)  # as the OS-Prompt program does, so that orders agree
+    group, tasks = attrgetter("domain" if protocol.by == "domain" else "label"), []
+    splits = [sorted(examples, key=group) for examples in (data.train, data.test)]
+    groups = [{name: list(found) for name, found in groupby(split, group)} for split in splits]
+    for places in np.array_split(range(len(order)), task_count(protocol, len(order))):
+        train, test = ([each for at in places for each in of.get(order[at], [])] for of in groups)
+        if not (train and test):
+            raise EverlearnError(
+                f"The task of {order[places[0]]!r} has no {'test' if train else 'training'} "
+                "images. Add some, or make fewer tasks."
+            )
+        tasks.append(Task(train, test))
+    return tasks[: protocol.stop_after]
+
+
+def write_lists(tasks: Sequence[Task], out: Path) -> Path:
+    """Their folder, which is named by what they list and by those files' sizes."""
+    lists = {
+        f"{number}-{split}.json": [each[:2] for each in examples]
+        for number, task in enumerate(tasks, 1)
+        for split, examples in task._asdict().items()
+    }
+    sizes = [_size(path) for pairs in lists.values() for path, _ in pairs]
+    folder = out.absolute() / "tasks" / digest([lists, sizes])
+    for name, pairs in lists.items():
+        if not (folder / name).exists():
+            write_json(folder / name, pairs, indent=None)
+    return folder
+
+
+def read_list(folder: str, split: str, *numbers: int) -> tuple[list[str], list[str]]:
+    """The paths and labels of these tasks."""
+    files = (Path(folder, f"{number}-{split}.json") for number in numbers)
+    pairs = [pair for file in files for pair in json.loads(file.read_bytes())]
+    return [path for path, _ in pairs], [label for _, label in pairs]
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size  # noqa: PTH116 (there may be half a million)
+    except OSError:
+        return 0  # a run reports it

@@ -1,0 +1,112 @@
+"""Where runs are carried out. Each way yields a run's folder once that run has ended."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from everlearn.bench.records import Job, RunFolder
+from everlearn.bench.run import carry_out
+from everlearn.errors import EverlearnError, cause_of, needing
+
+POLL_SECONDS = 0.1
+SLURM_POLL_SECONDS = 2
+SLURM_DEFAULTS = {"job_name": "everlearn", "time": 24 * 60, "cpus_per_task": 4, "mem": "16G"}
+
+Pending = Sequence[tuple[RunFolder, Job]]
+Ended = Generator[RunFolder, None, None]
+Launcher = Callable[[Pending], Ended]
+
+log = logging.getLogger(__name__)
+
+
+def in_this_process(pending: Pending) -> Ended:
+    """For `torchrun`, whose processes must stay together."""
+    for folder, job in pending:
+        carry_out(folder, job)
+        yield folder
+
+
+def in_processes(at_once: int, pending: Pending) -> Ended:
+    """A new one for each run, so that its memory is its own and its death ends no other."""
+    waiting, running = list(pending), dict[int, tuple[RunFolder, subprocess.Popen[bytes]]]()
+    try:
+        while waiting or running:
+            for slot in range(at_once):
+                if slot not in running and waiting:
+                    folder, _ = waiting.pop(0)
+                    command = [sys.executable, "-m", "everlearn", "bench-run", str(folder.path)]
+                    environment = os.environ | _share(slot, at_once)
+                    running[slot] = folder, subprocess.Popen(command, env=environment)
+            time.sleep(POLL_SECONDS)
+            for slot, (folder, process) in list(running.items()):
+                if (status := process.poll()) is not None:
+                    del running[slot]
+                    if status:
+                        cause = ", as when memory runs out" if status == -9 else ""
+                        folder.fail(f"Its process ended with status {status}{cause}.")
+                    yield folder
+    finally:
+        for _, process in running.values():
+            process.terminate()
+            process.wait()
+
+
+def _share(slot: int, slots: int) -> dict[str, str]:
+    if slots == 1:
+        return {}
+    share = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // slots))}
+    if (count := torch.cuda.device_count()) > 1:
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+        share["CUDA_VISIBLE_DEVICES"] = gpus[slot % count]
+    return share
+
+
+def on_slurm(options: Mapping[str, str], pending: Pending) -> Ended:
+    """As one job array. `options` are sbatch's, without their dashes."""
+    with needing("bench", "Slurm"):
+        import submitit
+
+    logs = pending[0][0].path.parent.with_name("slurm")
+    given: dict[str, Any] = {name.replace("-", "_"): value for name, value in options.items()}
+    parameters = {name: given.pop(name, usual) for name, usual in SLURM_DEFAULTS.items()}
+    if given.keys() & {"mem_per_cpu", "mem_per_gpu"}:
+        del parameters["mem"]
+    try:
+        executor = submitit.SlurmExecutor(logs, max_num_timeout=100)
+        executor.update_parameters(**parameters, additional_parameters=given)
+        with executor.batch():
+            jobs = {folder: executor.submit(_Requeued(), folder) for folder, _ in pending}
+    except RuntimeError as error:
+        raise EverlearnError(
+            f"Cannot submit to Slurm: {cause_of(error)}. Check --slurm, on a machine with sbatch."
+        ) from error
+    log.info("Submitted %d runs to Slurm. Their logs are in %s.", len(jobs), logs)
+    try:
+        while jobs:
+            time.sleep(SLURM_POLL_SECONDS)
+            for folder in [folder for folder, job in jobs.items() if job.done()]:
+                if (failure := jobs.pop(folder).exception()) is not None:
+                    folder.fail(f"Its job failed: {cause_of(failure)}. See {logs}.")
+                yield folder
+    finally:
+        for job in jobs.values():
+            job.cancel(check=False)
+
+
+class _Requeued:
+    """A job that is preempted or runs out of time is queued again, and resumes at its last task."""
+
+    def __call__(self, folder: RunFolder) -> None:
+        logging.basicConfig(level=logging.INFO)
+        carry_out(folder, folder.job())
+
+    def checkpoint(self, folder: RunFolder) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, folder)

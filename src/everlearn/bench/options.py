@@ -1,0 +1,80 @@
+"""What decides a run. The command's options and an experiment file's keys are these same names."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from everlearn.errors import require
+from everlearn.methods.catalogue import DEFAULT_METHOD, recipe_of
+from everlearn.methods.recipe import Recipe
+from everlearn.methods.settings import CHOSEN, Value, configured, settings_of
+
+Count = Annotated[int, Meta(ge=1)]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
+
+
+class Protocol(Struct, frozen=True):
+    """How a data set becomes tasks."""
+
+    data: str = ""
+    copy: str | None = None
+    encoding: str | None = None
+    by: Literal["class", "domain"] = "class"
+    tasks: Count | None = None
+    classes: Count | None = None
+    images: Count | None = None
+    test_images: Count | None = None
+    validation: bool = False
+    shuffle: bool = False
+    stop_after: Count | None = None
+
+
+class Run(Struct, frozen=True):
+    protocol: Protocol
+    seed: int
+    settings: dict[str, Value]
+    """All of them, so that two ways to ask for one run come to the same."""
+    method: str = DEFAULT_METHOD
+    backbone: str | None = None
+    size: Count | None = None
+    memory: str | None = None
+    precision: str = "float32"
+    device: str = "auto"
+    strict: bool = False
+    probes: tuple[Literal["drift", "batch-latency"], ...] = ()
+
+    @property
+    def id(self) -> str:
+        return digest(msgspec.to_builtins(self))
+
+    @property
+    def recipe(self) -> Recipe:
+        return configured(recipe_of(self.method), self.settings)
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def settings_for(method: str, pairs: Iterable[str]) -> tuple[dict[str, Value], set[str]]:
+    """All the method's settings, and which of the `[METHOD:]NAME=VALUE` pairs it took.
+
+    One for a setting that the method lacks is passed over, so that one command can compare many.
+    """
+    recipe, asked = recipe_of(method), []
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        require(bool(equals), f"A setting is NAME=VALUE or METHOD:NAME=VALUE, not {pair!r}.")
+        only, _, name = key.rpartition(":")
+        if only in ("", method):
+            asked.append((pair, name, value))
+        else:
+            recipe_of(only)  # a misspelt one is an error
+    recipe = configured(recipe, {name: value for _, name, value in asked if name in CHOSEN})
+    taken = [each for each in asked if each[1] in settings_of(recipe)]
+    recipe = configured(recipe, {name: value for _, name, value in taken})
+    return settings_of(recipe), {pair for pair, _, _ in taken}

@@ -1,0 +1,114 @@
+"""What a run measured, and the files in which a sweep keeps it."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from everlearn.bench.options import Run
+from everlearn.errors import EverlearnError
+from everlearn.store.atomic import locked, write_atomically
+
+
+class TaskCost(Struct):
+    images: int
+    skipped: int
+    images_seen: int
+    """In all epochs, stored ones included; with no epochs, each once."""
+    seconds: float
+    peak_memory_bytes: int
+    flops: int | None
+    """Multiply-adds, as the papers count. None if another network takes part."""
+    energy_joules: float | None
+    energy_meter: str | None
+    prompts: str | None
+
+
+class Inference(Struct):
+    flops: int | None
+    latency_seconds: float
+    batch_latency_seconds: float | None
+
+
+class Result(Struct):
+    inputs: str
+    """A hash of the tasks' files, the weights and everlearn's version."""
+    environment: dict[str, Any]
+    tasks: list[TaskCost] = msgspec.field(default_factory=list)
+    matrix: list[list[float]] = msgspec.field(default_factory=list)
+    drift: list[list[list[float]]] = msgspec.field(default_factory=list)
+    """After each task: for each earlier one, the cosine distance of its class tokens, by block."""
+    inference: Inference | None = None
+    """Measured last, so that it also marks the run as finished."""
+
+
+class Job(Struct):
+    """All that another process needs for a run."""
+
+    run: Run
+    label: str
+    lists: str
+    """The folder of the tasks' lists of files."""
+    tasks: int
+    inputs: str
+    shares_machine: bool
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, out: Path, run: Run) -> "RunFolder":
+        return cls(out.absolute() / "runs" / run.id)
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def patches(self) -> Path:
+        return self.path / "patches.png"
+
+    @property
+    def failure(self) -> Path:
+        return self.path / "failure.txt"
+
+    def job(self) -> Job:
+        return msgspec.convert(json.loads((self.path / "job.json").read_bytes()), Job)
+
+    def result(self, inputs: str | None) -> Result | None:
+        """As far as it got, unless it was on other inputs. With None, on any."""
+        try:
+            result = msgspec.convert(json.loads((self.path / "result.json").read_bytes()), Result)
+        except (OSError, ValueError, msgspec.ValidationError):
+            return None
+        return result if inputs in (None, result.inputs) else None
+
+    def finished(self, inputs: str | None) -> Result | None:
+        result = self.result(inputs)
+        return result if result and result.inference else None
+
+    def keep(self, record: Job | Result) -> None:
+        write_json(self.path / f"{type(record).__name__.lower()}.json", record)
+
+    def fail(self, error: BaseException | str) -> None:
+        foreign = isinstance(error, BaseException) and not isinstance(error, EverlearnError)
+        write_text(self.failure, f"{type(error).__name__}: {error}" if foreign else str(error))
+
+
+def write_json(path: Path, content: object, indent: int | None = 1) -> None:
+    # Python's own encoder, as a file's name need not be valid Unicode.
+    write_text(path, json.dumps(content, indent=indent, default=msgspec.to_builtins))
+
+
+def write_text(path: Path, text: str) -> None:
+    def write(draft: Path) -> None:
+        draft.write_text(text, "utf-8", "backslashreplace", newline=os.linesep)
+
+    with locked(path):
+        write_atomically(path, write)

@@ -1,0 +1,1 @@
+"""An experiment's tables, figures and page."""

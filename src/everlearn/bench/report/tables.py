@@ -1,0 +1,122 @@
+"""One table for each column of an experiment, and its forms as CSV, Markdown and LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from everlearn.bench.experiment import Cell
+from everlearn.bench.measures import measure_of
+from everlearn.bench.summary import Summary
+
+PUBLISHED = "published"
+LATEX = {
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
+    **{"±": r"$\pm$", "λ": r"$\lambda$", "\N{GREEK SMALL LETTER RHO}": r"$\rho$", "τ": r"$\tau$"},
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def columns_of(summary: Summary) -> dict[str, list[Cell]]:
+    cells = summary.experiment.cells
+    names = dict.fromkeys(cell.column for cell in cells)
+    return {name: [cell for cell in cells if cell.column == name] for name in names}
+
+
+def tables_of(summary: Summary) -> list[Table]:
+    return [_table(summary, name, cells) for name, cells in columns_of(summary).items()]
+
+
+def _table(summary: Summary, name: str, cells: Sequence[Cell]) -> Table:
+    seeds = [len(summary.by_seed(cell)) for cell in cells]
+    columns = [["Method", *(cell.label for cell in cells)], ["Seeds", *map(str, seeds)]]
+    for key in summary.experiment.show:
+        measure = measure_of(key)
+        columns.append([measure.heading, *(_text(summary, cell, key) for cell in cells)])
+        if any(key in cell.published for cell in cells):
+            given = (cell.published.get(key) for cell in cells)
+            figures = ("-" if each is None else f"{each:.{measure.decimals}f}" for each in given)
+            columns.append([PUBLISHED, *figures])
+    headings, *rows = map(list, zip(*columns, strict=True))
+    return Table(name, headings, rows)
+
+
+def _text(summary: Summary, cell: Cell, key: str) -> str:
+    measure = measure_of(key)
+    if (figure := summary.figure(cell, key)) is None:
+        if summary.by_seed(cell):
+            return measure.absent
+        return "failed" if any(run.id in summary.failures for run in cell.runs) else "waiting"
+    parts = [f"{each * measure.scale:.{measure.decimals}f}" for each in figure if each is not None]
+    # Counts do not vary, and a deviation of nothing would only clutter them.
+    return " ± ".join(parts if figure.deviation or "flops" not in key else parts[:1])
+
+
+def caption(summary: Summary) -> str:
+    experiment = summary.experiment
+    source = experiment.published_in if any(cell.published for cell in experiment.cells) else ""
+    lines = [f"{experiment.title}.", "Mean and deviation over seeds.", *summary.caveats]
+    return " ".join([*lines, *([f"Published figures are from {source}."] if source else [])])
+
+
+def as_csv(summary: Summary) -> str:
+    """Bare numbers in the units of the headings, and an empty cell where there is none."""
+    text, keys = io.StringIO(), summary.experiment.show
+    writer = csv.writer(text, lineterminator="\n")
+    kinds = ("", " deviation", f" {PUBLISHED}")
+    headings = [measure_of(key).heading + kind for key in keys for kind in kinds]
+    writer.writerow(["Method", "Column", "Seeds", *headings, "Caveats"])
+    for cell in summary.experiment.cells:
+        figures: list[float | None] = []
+        for key in keys:
+            ours = summary.figure(cell, key) or (None, None)
+            figures += [each and round(each * measure_of(key).scale, 4) for each in ours]
+            figures.append(cell.published.get(key))
+        names = [_no_formula(each) for each in (cell.label, cell.column)]
+        writer.writerow([*names, len(summary.by_seed(cell)), *figures, " ".join(summary.caveats)])
+    return text.getvalue()
+
+
+def _no_formula(text: str) -> str:
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def as_markdown(summary: Summary) -> str:
+    def plain(text: str) -> str:
+        return re.sub(r"([\\`*|<\[&$]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(map(plain, cells)) + " |"
+
+    parts = [plain(caption(summary))]
+    for table in tables_of(summary):
+        rule = "|---|" + "--:|" * (len(table.headings) - 1)
+        parts += [f"**{plain(table.name)}**"] if table.name else []
+        parts.append("\n".join([line(table.headings), rule, *map(line, table.rows)]))
+    return "\n\n".join(parts) + "\n"
+
+
+def as_latex(summary: Summary) -> str:
+    def plain(text: str) -> str:
+        return "".join(LATEX.get(letter, letter) for letter in " ".join(text.split()))
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(map(plain, cells)) + r" \\"
+
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for table in tables_of(summary):
+        named = f"{caption(summary)} {table.name}." if table.name else caption(summary)
+        lines += [r"\begin{table*}", r"\centering\small", rf"\caption{{{plain(named)}}}"]
+        lines += [rf"\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}", r"\toprule"]
+        lines += [line(table.headings), r"\midrule", *map(line, table.rows), r"\bottomrule"]
+        lines += [r"\end{tabular}", r"\end{table*}"]
+    return "\n".join(lines) + "\n"

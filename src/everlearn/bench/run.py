@@ -1,0 +1,159 @@
+"""One run of the class-incremental protocol, through `Learner`. It resumes at its last task."""
+
+import logging
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from everlearn.backbone.locate import DEFAULT_BACKBONE
+from everlearn.backbone.other import BACKBONE, OWN
+from everlearn.bench import probes
+from everlearn.bench.counting import Tally
+from everlearn.bench.data.tasks import read_list
+from everlearn.bench.records import Job, Result, RunFolder, TaskCost
+from everlearn.bench.scores import average_accuracy
+from everlearn.errors import EverlearnError
+from everlearn.keyed import Key
+from everlearn.learner import Learner
+from everlearn.meters.machine import hardware, versions
+from everlearn.meters.memory import reset_peak
+from everlearn.ranks import leads, world_size
+from everlearn.results import OnProgress, no_progress
+from everlearn.store.atomic import locked
+
+log = logging.getLogger(__name__)
+
+
+def carry_out(folder: RunFolder, job: Job, progress: OnProgress = no_progress) -> None:
+    """A failure is left in the folder, for the sweep to report."""
+    # A stopped sweep's process or cluster job may still be at work on it.
+    with locked(folder.path / "run") if leads() else nullcontext():
+        try:
+            if not folder.finished(job.inputs):
+                _Runner(folder, job, progress).finish()
+        except Exception as error:
+            if world_size() > 1 and not isinstance(error, EverlearnError):
+                raise  # the others would wait for this process for ever
+            if leads():
+                folder.fail(error)
+
+
+class _Runner:
+    def __init__(self, folder: RunFolder, job: Job, progress: OnProgress) -> None:
+        self.folder, self.job, self.run, self.progress = folder, job, job.run, progress
+        self.learner, self.result = self._resumed() or self._begun()
+        self.engine = self.learner._model.classifier.engine
+        self.tally = Tally(self.learner._model.classifier.vit)
+
+    def finish(self) -> None:
+        numbers, result = list(range(1, self.job.tasks + 1)), self.result
+        steps = [numbers] if self.run.recipe.training.single_task else [[each] for each in numbers]
+        for step in steps[len(result.tasks) :]:
+            result.tasks.append(self._learn(step))
+            result.matrix.append([self._accuracy(task) for task in numbers[: step[-1]]])
+            if leads():
+                if "drift" in self.run.probes:
+                    result.drift.append(self._drift(step))
+                self.folder.keep(result)  # before the model, whose tasks say how much of it counts
+                self.learner.forget(purge=True)
+                self.learner.save(self.folder.model)
+            log.info(
+                "%s: task %d of %d took %.1f s, and accuracy is %.1f%%.",
+                *(self.job.label, step[-1], len(numbers), result.tasks[-1].seconds),
+                100 * average_accuracy(result.matrix),
+            )
+        self.tally.stop()
+        if leads():
+            self._conclude()
+
+    def _conclude(self) -> None:
+        paths, _ = read_list(self.job.lists, "test", 1)
+        if self.run.recipe.tokens.queries:
+            key = Key(self.run.seed, 0)
+            probes.draw_patches(self.learner._model, paths, key, self.folder.patches)
+        batches = "batch-latency" in self.run.probes
+        self.result.inference = probes.inference(self.learner, paths, batches=batches)
+        self.folder.keep(self.result)
+        self._tidy()
+
+    def _running(self) -> dict[str, Any]:
+        return {name: getattr(self.run, name) for name in ("device", "memory", "precision")}
+
+    def _resumed(self) -> tuple[Learner, Result] | None:
+        if (result := self.folder.result(self.job.inputs)) is not None:
+            with suppress(EverlearnError):
+                learner = Learner.load(self.folder.model, **self._running())
+                done = len(learner._model.card.history)
+                del result.tasks[done:], result.matrix[done:], result.drift[done:]
+                log.info("%s: resuming after task %d.", self.job.label, done)
+                return learner, result
+        return None
+
+    def _begun(self) -> tuple[Learner, Result]:
+        if leads():
+            self._tidy()  # a model from other inputs must never be taken for this run's
+        run, backbone = self.run, self.run.backbone or DEFAULT_BACKBONE
+        learner = Learner(
+            backbone, method=run.method, size=run.size, settings=run.settings, **self._running()
+        )
+        card, engine = learner._model.card, learner._model.classifier.engine
+        environment = {
+            "backbone": backbone,
+            "backbone_sha256": card.backbone.sha256,
+            "size": card.preprocessing.size,
+            "precision": engine.precision,
+            "device": str(engine.device),
+            "processes": world_size(),
+            "shares_machine": self.job.shares_machine,
+            "hardware": hardware(engine.device),
+            "versions": versions(),
+        }
+        return learner, Result(self.job.inputs, environment)
+
+    def _tidy(self) -> None:
+        for file in (self.folder.model, *self.folder.path.glob("*.npy")):
+            file.unlink(missing_ok=True)
+
+    def _learn(self, tasks: list[int]) -> TaskCost:
+        seen = 0
+
+        def watch(activity: str, done: int, total: int) -> None:
+            nonlocal seen
+            if activity == "checking images":
+                self.tally.multiply_adds = 0  # planning passes blank images through the backbone
+            elif activity.startswith("epoch"):
+                seen = total
+            self.progress(activity, done, total)
+
+        given, run = read_list(self.job.lists, "train", *tasks), self.run
+        reset_peak(self.engine.device)
+        report = self.learner.learn(given, seed=run.seed, strict=run.strict, progress=watch)
+        own = (self.tally.multiply_adds, report.peak_memory_bytes)
+        counts, peaks = zip(*self.engine.team.gathered(own), strict=True)
+        networks = {run.settings.get(name) for name in ("prompts.query", "loss.reference")}
+        # A meter cannot tell runs on one machine apart, nor see a team's other devices.
+        alone = not self.job.shares_machine and world_size() == 1
+        return TaskCost(
+            *(report.images, len(report.skipped), seen or report.images, report.seconds),
+            peak_memory_bytes=max(peaks),
+            flops=sum(counts) if networks <= {None, BACKBONE, OWN} else None,
+            energy_joules=report.energy_joules if alone else None,
+            energy_meter=report.energy_meter if alone else None,
+            prompts=report.prompts,
+        )
+
+    def _accuracy(self, task: int) -> float:
+        given, strict = read_list(self.job.lists, "test", task), self.run.strict
+        return self.learner.evaluate(given, strict=strict, progress=self.progress).accuracy
+
+    def _drift(self, step: list[int]) -> list[list[float]]:
+        def tokens(task: int) -> np.ndarray:
+            paths, _ = read_list(self.job.lists, "train", task)
+            return probes.class_tokens(self.learner._model, paths)
+
+        np.save(self.folder.path / f"{step[0]}.npy", tokens(step[0]))
+        return [
+            probes.drift(np.load(self.folder.path / f"{task}.npy"), tokens(task))
+            for task in range(1, step[0])
+        ]

@@ -1,0 +1,83 @@
+"""All the runs of an experiment: those not yet finished are carried out, and each is kept."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cache, lru_cache, partial
+from importlib.metadata import version
+from pathlib import Path
+
+from everlearn.backbone.load import refusing
+from everlearn.backbone.locate import DEFAULT_BACKBONE, locate
+from everlearn.bench.data.tasks import cut, read_data, write_lists
+from everlearn.bench.experiment import Experiment
+from everlearn.bench.launching import Launcher
+from everlearn.bench.options import Protocol, digest
+from everlearn.bench.records import Job, RunFolder
+from everlearn.bench.summary import Summary
+from everlearn.engine.engine import Engine
+from everlearn.ranks import leads
+from everlearn.results import OnProgress
+
+log = logging.getLogger(__name__)
+
+
+def jobs_of(
+    experiment: Experiment, out: Path, progress: OnProgress, *, shares_machine: bool
+) -> dict[RunFolder, Job]:
+    """Data and weights are fetched here, so that what every run would fail on is found once."""
+    data, weights = lru_cache(4)(partial(read_data, progress=progress)), cache(_weights_digest)
+
+    @cache
+    def lists(protocol: Protocol, seed: int) -> tuple[Path, int]:
+        tasks = cut(data(protocol), protocol, seed)
+        return write_lists(tasks, out), len(tasks)
+
+    jobs = {}
+    for label, run in experiment.runs.values():
+        # A cluster's submitting machine need not have the device, so that is left to the run.
+        Engine("cpu", run.memory, run.precision)
+        folder, tasks = lists(run.protocol, run.seed if run.protocol.shuffle else 0)
+        backbone = weights(run.backbone or DEFAULT_BACKBONE)
+        inputs = digest([folder.name, backbone, version("everlearn")])
+        jobs[RunFolder.of(out, run)] = Job(run, label, str(folder), tasks, inputs, shares_machine)
+    return jobs
+
+
+def sweep(
+    experiment: Experiment, jobs: dict[RunFolder, Job], launch: Launcher
+) -> Iterator[Summary]:
+    """How things stand at the start, and after each run. One that failed before is tried again."""
+    finished = {folder: folder.finished(job.inputs) for folder, job in jobs.items()}
+    pending = [(folder, jobs[folder]) for folder, result in finished.items() if result is None]
+    results = {jobs[folder].run.id: result for folder, result in finished.items() if result}
+    failures: dict[str, str] = {}
+    if results:
+        log.info("%d of %d runs were finished before.", len(results), len(jobs))
+    for folder, job in pending if leads() else ():
+        folder.keep(job)
+        folder.failure.unlink(missing_ok=True)
+    yield Summary(experiment, results, failures)
+    if not pending:
+        return
+    with closing(launch(pending)) as ended:
+        for folder in ended:
+            job = jobs[folder]
+            if result := folder.finished(job.inputs):
+                results[job.run.id] = result
+            elif leads():
+                failures[job.run.id] = folder.failure.read_text("utf-8")
+                log.warning("%s failed. %s", job.label, failures[job.run.id])
+            log.info("%d of %d runs have ended.", len(results) + len(failures), len(jobs))
+            yield Summary(experiment, results, failures)
+
+
+def _weights_digest(backbone: str) -> str:
+    with refusing(backbone):
+        _, weights = locate(backbone)
+    found = hashlib.sha256()
+    with weights.open("rb") as file:
+        while block := file.read(2**20):
+            found.update(block)
+    return found.hexdigest()

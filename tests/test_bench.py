@@ -1,0 +1,185 @@
+"""`everlearn bench`: its measures, its sweeps and its report."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import sys
+from statistics import fmean, stdev
+
+import pytest
+
+from everlearn import Learner
+from everlearn.bench import launching, scores
+from everlearn.bench.report import page
+
+MATRIX = [[0.6], [0.9, 0.8], [0.5, 0.7, 0.9]]
+# Starts each job of an array at once, as Slurm would on other machines.
+SBATCH = """#!/bin/sh
+cp "$1" "$(dirname "$0")/script"
+for task in 0 1; do
+  SLURM_JOB_ID=7$task SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$task /bin/sh "$1" >/dev/null 2>&1 &
+done
+echo Submitted batch job 7
+"""
+SRUN = '#!/bin/sh\nwhile [ "${1#/*python}" = "$1" ]; do shift; done\nexec "$@"\n'
+
+
+@pytest.fixture
+def bench(run, backbone, data_set, tmp_path):
+    """Its status, results.json, and what it printed."""
+
+    def bench(*words, data=data_set, out=tmp_path / "out"):
+        status, said, noted = run("bench", data, "--backbone", backbone, "--out", out, *words)
+        file = out / "results.json"
+        return status, json.loads(file.read_text()) if file.exists() else None, said + noted
+
+    return bench
+
+
+@pytest.fixture
+def quick(no_new_processes, monkeypatch):
+    """With no figures either."""
+    monkeypatch.setattr(page, "_figures", lambda *_: [])
+
+
+def test_the_scores_by_hand():
+    assert scores.average_accuracy(MATRIX) == pytest.approx(0.7)
+    assert scores.forgetting(MATRIX) == pytest.approx((0.4 + 0.1) / 2)
+    assert scores.stepwise_forgetting(MATRIX) == pytest.approx((-0.3 + (0.4 + 0.1) / 2) / 2)
+    assert scores.forgetting([[0.5], [0.7, 1]]) == pytest.approx(-0.2)
+    assert scores.forgetting([[1, 1]]) is scores.stepwise_forgetting([[1]]) is None
+
+
+def test_a_run_is_what_a_user_of_learner_gets(
+    bench, backbone, data_set, tmp_path, no_new_processes
+):
+    status, results, said = bench("--method", "cps,joint", "--seeds", "3,4", "--epochs", 3)
+    learner, matrix, tasks = Learner(backbone, method="cps"), [], [range(3), range(3, 5)]
+
+    def files(split, task):
+        found = [file for at in task for file in sorted((data_set / split / f"c{at}").iterdir())]
+        return found, [file.parent.name for file in found]
+
+    for done, task in enumerate(tasks, 1):
+        learner.learn(files("train", task), epochs=3, seed=3)
+        matrix.append([learner.evaluate(files("test", old)).accuracy for old in tasks[:done]])
+    first, second, joint, _ = results["runs"]
+    assert (status, first["matrix"], list(map(len, joint["matrix"]))) == (0, matrix, [2])
+    both = [first["acc"], second["acc"]]
+    assert results["summary"][0]["acc"] == {"mean": fmean(both), "deviation": stdev(both)}
+    assert f"{100 * fmean(both):.2f} ± {100 * stdev(both):.2f}" in said
+    assert first["environment"]["backbone_sha256"] == learner._model.card.backbone.sha256
+    assert first["settings"]["training.epochs"] == 3
+    html = (tmp_path / "out" / "report.html").read_text()
+    links = re.findall(r'(?:src|href)="([^;,]*)', html)
+    assert links == ["data:", *["data:image/svg+xml"] * 3, "data:image/png"]
+
+
+def test_each_run_has_a_process_and_one_that_fails_ends_no_other(bench, tmp_path):
+    status, results, said = bench("--method", "cps,slda", "--tasks", 5, "--jobs", 2)
+    assert (status, [run["status"] for run in results["runs"]]) == (1, ["failed", "finished"])
+    assert "one class" in results["runs"][0]["error"]
+    assert "one class" in (tmp_path / "out" / "report.html").read_text()
+    assert "shared a machine" in said
+    assert results["runs"][1]["tasks"][0]["energy_joules"] is None
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a shell")
+def test_a_run_that_is_killed_is_reported(bench, tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text("#!/bin/sh\nkill -9 $$\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    status, results, _ = bench("--seeds", "0,1")
+    assert (status, ["memory runs out" in run["error"] for run in results["runs"]]) == (1, [1, 1])
+
+
+@pytest.mark.parametrize("stopped_in", ["learn", "save"])
+def test_a_stopped_sweep_repeats_nothing_and_ends_the_same(
+    bench, quick, tmp_path, monkeypatch, stopped_in
+):
+    words, calls = ("--method", "slda,cps", "--epochs", 3), {"learn": 0, "save": 0}
+    _, unbroken, _ = bench(*words, out=tmp_path / "unbroken")
+
+    def count(name, method):
+        def counted(*given, **options):
+            calls[name] += 1
+            if (name, calls[name]) == (stopped_in, 4):
+                raise KeyboardInterrupt
+            return method(*given, **options)
+
+        monkeypatch.setattr(Learner, name, counted)
+
+    count("learn", Learner.learn)
+    count("save", Learner.save)
+    status, results, _ = bench(*words)
+    assert (status, [run["status"] for run in results["runs"]]) == (130, ["finished", "waiting"])
+    for _ in range(2):
+        status, results, _ = bench(*words)
+        assert (status, calls["learn"]) == (0, 5)
+    for ours, theirs in zip(results["runs"], unbroken["runs"], strict=True):
+        assert ours["matrix"] == theirs["matrix"]
+        assert [task["flops"] for task in ours["tasks"]] == [t["flops"] for t in theirs["tasks"]]
+    assert not list(tmp_path.rglob("model.safetensors"))
+
+
+def test_a_run_on_data_that_has_changed_is_done_again(bench, quick, data_set, tmp_path):
+    data = shutil.copytree(data_set, tmp_path / "data")
+    for images in (15, 14):
+        _, results, _ = bench("--method", "ncm", data=data)
+        assert results["runs"][0]["tasks"][0]["images"] == images
+        (data / "train" / "c0" / "000.png").write_text("broken")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a shell")
+def test_a_sweep_goes_to_slurm_as_an_array(bench, quick, tmp_path, monkeypatch):
+    for name, script in {"sbatch": SBATCH, "srun": SRUN, "sacct": "#!/bin/sh\n"}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(launching, "SLURM_POLL_SECONDS", 0.1)
+    status, results, _ = bench("--method", "ncm,slda", "--slurm", "gres=gpu:1", "--slurm", "time=9")
+    assert (status, [run["status"] for run in results["runs"]]) == (0, ["finished"] * 2)
+    asked = re.findall(r"#SBATCH (\S+)", (tmp_path / "script").read_text())
+    assert {"--gres=gpu:1", "--time=9", "--array=0-1%2"} <= set(asked)
+
+
+def test_settings_go_to_the_methods_that_have_them(bench, quick):
+    words = ("--set", "prompts.length=4", "--set", "slda:training.rate=0.5", "--epochs", 1)
+    _, results, _ = bench("--method", "coda,slda", *words, "--sweep", "prompts.blocks=1,2")
+    names = ("prompts.length", "prompts.blocks", "training.rate")
+    found = [[run["settings"].get(name) for name in names] for run in results["runs"]]
+    assert found == [[4, 1, 0.001], [4, 2, 0.001], [None, None, 0.5]]
+    assert len(results["summary"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["--method", "cps,nope"], "Choose from"),
+        (["--set", "tokens.drip=1"], "takes tokens.drip=1"),
+        (["--set", "csp:tokens.drop=0.1"], "no method 'csp'"),
+        (["--sweep", "tokens.drop"], "A sweep is"),
+        (["--seeds", "0-3"], "such as 0,1,2"),
+        (["--by", "colour"], "colour"),
+        (["--precision", "int4"], "Choose from"),
+        (["--memory", "lots"], "900MB"),
+        (["--jobs", 2, "--slurm", "time=1"], "Choose one"),
+        (["--experiment", "table-99"], "--list"),
+    ],
+)
+def test_a_wrong_call_starts_nothing(bench, words, advice):
+    status, results, said = bench(*words)
+    assert (status, results, advice in said) == (2, None, True)
+
+
+def test_names_are_inert_in_every_form_of_table(bench, no_new_processes, tmp_path):
+    name = r"=1|<b>$\x_&%"
+    (file := tmp_path / "own.toml").write_text(f"[[rows]]\nname = '{name}'\nmethod = 'ncm'")
+    assert bench("--experiment", file)[0] == 0
+    read = {end: (tmp_path / "out" / f"results.{end}").read_text() for end in ("csv", "md", "tex")}
+    assert list(csv.reader(read["csv"].splitlines()))[1][0] == f"'{name}"
+    assert r"| =1\|\<b>\$\\x\_\&% |" in read["md"]
+    assert r"=1\textbar{}\textless{}b\textgreater{}\$\textbackslash{}x\_\&\% & 1 &" in read["tex"]
+    assert "<b>$" not in (tmp_path / "out" / "report.html").read_text()

@@ -1,0 +1,145 @@
+"""Experiment files: ours in miniature, and a user's own."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from conftest import write_backbone
+from safetensors.torch import save_file
+
+from everlearn import SettingError
+from everlearn.bench import experiment as experiments
+from everlearn.bench.estimate import passes
+from everlearn.bench.experiment import experiment_of, listed
+from everlearn.bench.report import page
+from everlearn.methods.catalogue import recipe_of
+
+# Between them they have every kind of figure.
+DRAWN = {"cps-sweep": "sweep", "os-figure-2": "drift", "os-figure-4": "batch_latency"}
+DRAWN |= {"os-figure-6": "sweep-lines"}
+
+
+@pytest.fixture(scope="module")
+def miniature(data_set, tmp_path_factory):
+    """The options that shrink any experiment. All share one folder, and so their common runs."""
+    root = tmp_path_factory.mktemp("experiments")
+    torch.manual_seed(0)
+    shape = {"img_size": 16, "patch_size": 4, "embed_dim": 8, "num_heads": 2}
+    vit = timm.create_model("vit_tiny_patch16_224", num_classes=0, **shape)
+    backbone = write_backbone(root / "backbone", vit.state_dict())
+    (other := root / "other").mkdir()
+    save_file(
+        timm.create_model("test_resnet", num_classes=0).state_dict(), other / "model.safetensors"
+    )
+    config = {
+        "architecture": "test_resnet",
+        "num_classes": 0,
+        "pretrained_cfg": {"input_size": [3, 32, 32]},
+    }
+    (other / "config.json").write_text(json.dumps(config))
+    counts = ("--tasks", 2, "--classes", 4, "--images", 2, "--epochs", 1, "--seeds", 0)
+    return root, (data_set, "--backbone", backbone, "--size", 16, "--out", root, *counts)
+
+
+@pytest.mark.parametrize("name", listed())
+def test_every_experiment_runs_in_miniature(name, run, miniature, no_new_processes, monkeypatch):
+    (root, words), axis = miniature, experiments._axis
+    monkeypatch.setattr(
+        experiments, "_axis", lambda text: axis(text)[-2 if name in DRAWN else -1 :]
+    )
+    if name not in DRAWN:
+        monkeypatch.setattr(page, "_figures", lambda *_: [])
+    if network := {"os-table-4": "loss.reference", "os-table-7": "prompts.query"}.get(name):
+        words += ("--set", f"{network}={root / 'other'}")
+    if name == "os-table-10":  # this data has no domains
+        words += ("--by", "class")
+    status, said, noted = run("bench", "--experiment", name, *words)
+    assert status == 0, noted
+    assert "This is not the paper's setting: backbone" in said
+    assert "not the paper&#39;s setting" in (root / "report.html").read_text()
+    results = json.loads((root / "results.json").read_text())
+    assert all(cell["seeds"] == 1 for cell in results["summary"])
+    assert ("  published" in said) == any(cell["published"] for cell in results["summary"])
+    assert name not in DRAWN or list(root.glob(f"report-figures/*-{DRAWN[name]}.pdf"))
+    if name == "os-table-9":
+        for cell in results["summary"]:
+            ours = cell["training_flops_ratio"]["mean"]
+            assert ours == pytest.approx(cell["published"]["training_flops_ratio"], abs=0.05)
+    if name == "os-figure-2":
+        [], [by_block] = results["runs"][0]["drift"]
+        assert (len(by_block), min(by_block) > 0) == (12, True)
+
+
+def test_there_is_one_for_each_table_and_figure_of_results():
+    names = {f"os-table-{number}" for number in range(1, 12)}
+    names |= {f"os-figure-{number}" for number in (1, 2, 4, 5, 6)}
+    names |= {f"cps-{name}" for name in ("comparison", "reduction", "ablation", "sweep", "cost")}
+    assert set(listed()) == names
+
+
+def test_the_papers_settings_reach_the_runs():
+    table = experiment_of("os-table-1", ["coda", "dual-prompt"], {"device": "cpu"})
+    cells = {(cell.row, cell.column): cell for cell in table.cells}
+    coda, dual = cells["CODA-Prompt", "20 tasks"], cells["DualPrompt", "5 tasks"].runs[0]
+    assert (table.changes, len(coda.runs), coda.published) == ([], 5, {"acc": 72.37, "f_n": 0.96})
+    wanted = {"prompts.components": 5, "prompts.length": 8, "training.batch": 128}
+    assert coda.runs[0].settings.items() >= (wanted | {"training.epochs": 50}).items()
+    assert (dual.settings["prompts.length"], dual.protocol.tasks) == (20, 5)
+    shares = {
+        (cell.runs[0].method, cell.runs[0].settings["training.prompt_share"])
+        for cell in experiment_of("cps-comparison", ["cps", "coda"], {}).cells
+    }
+    assert shares == {("coda", 1), ("cps", 0.4), ("cps", 0.2), ("cps", 0.6)}
+    assert experiment_of("os-table-2", [], {"epochs": 20, "size": 112}).changes == ["size 112"]
+
+
+def test_a_dry_run_writes_and_downloads_nothing(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVERLEARN_DATA", str(tmp_path))
+    words = ("--experiment", "cps-ablation", "--size", 32, "--out", tmp_path / "out")
+    plan = json.loads(run("bench", *words, "--dry-run", "--json")[1])
+    seconds = {each["label"]: each["seconds"] for each in plan["runs"]}
+    assert (len(seconds), plan["seconds"]) == (15, sum(seconds.values()))
+    assert seconds["CPS-Prompt, seed 0"] < seconds["CODA-Prompt, seed 0"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_passes_are_counted_by_hand():
+    sizes = [(10, 1), (10, 1)]
+    assert passes(recipe_of("slda"), sizes) == 20 + 3
+    assert passes(recipe_of("cps"), sizes) == pytest.approx(20 * (8 * 2.2 + 12 * 2) + 3 * 2)
+
+
+def test_the_documented_file_works(tmp_path):
+    text = (Path(__file__).parent.parent / "docs/benchmarks.md").read_text("utf-8")
+    [example] = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "own.toml").write_text("\ufeff" + example, "utf-8")
+    own = experiment_of(str(tmp_path / "own.toml"), [], {})
+    assert (len(own.cells), len(own.runs)) == (4, 12)
+    assert own.cells[0].runs[0].protocol.data == str(tmp_path / "photos")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("tasks = ", "not TOML"),
+        ("taks = 3", "no key 'taks'"),
+        ("tasks = 0", "tasks"),
+        ("tasks = '3'", "tasks"),
+        ("set = 'tokens=all'", "array"),
+        ("like = 'mine'", "no setup"),
+        ("show = ['speed']", "no measure"),
+        ("show = ['acc_ratio']", "relative_to"),
+        ("set = ['prompts.lenght=4']", "takes prompts.lenght"),
+        ("[[rows]]\n[[rows]]", "Give each a `name`"),
+        ("[[rows]]\ntitle = 'late'", "no key 'title'"),
+        ("[[rows]]\npublished = {acc = [1, 2]}", "needs 1 published"),
+    ],
+)
+def test_a_wrong_file_is_explained(text, advice, tmp_path):
+    (tmp_path / "own.toml").write_text(f"data = 'digits'\n{text}")
+    with pytest.raises(SettingError, match=advice):
+        experiment_of(str(tmp_path / "own.toml"), [], {})
