@@ -10,8 +10,8 @@ from statistics import fmean, stdev
 
 import pytest
 
-from everlearn import Learner
-from everlearn.bench import launching, scores
+from everlearn import EverlearnError, Learner
+from everlearn.bench import launching, probes, scores
 from everlearn.bench.report import page
 
 MATRIX = [[0.6], [0.9, 0.8], [0.5, 0.7, 0.9]]
@@ -183,3 +183,21 @@ def test_names_are_inert_in_every_form_of_table(bench, no_new_processes, tmp_pat
     assert r"| =1\|\<b>\$\\x\_\&% |" in read["md"]
     assert r"=1\textbar{}\textless{}b\textgreater{}\$\textbackslash{}x\_\&\% & 1 &" in read["tex"]
     assert "<b>$" not in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_passing_fault_on_resuming_costs_no_task(bench, quick, monkeypatch):
+    def fail(*_, **__):
+        raise EverlearnError("Out of memory.")
+
+    for owner, name in ((probes, "inference"), (Learner, "load")):
+        with monkeypatch.context() as faulty:
+            faulty.setattr(owner, name, fail)
+            assert bench("--method", "ncm")[0] == 1
+    monkeypatch.setattr(Learner, "learn", fail)
+    assert bench("--method", "ncm", "--strict")[0] == 0
+
+
+def test_results_are_never_put_among_the_classes(bench, data_set, tmp_path):
+    copy = shutil.copytree(data_set, tmp_path / "data")
+    for data in (copy, copy / "train"):
+        assert bench(data=data, out=copy / "train" / "out")[:2] == (2, None)

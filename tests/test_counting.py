@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from everlearn.backbone.vit import Architecture, ViT
 from everlearn.bench.counting import dense_multiply_adds
+from everlearn.engine.recompute import recomputing
 from everlearn.methods.catalogue import recipe_of
 from everlearn.network.network import Network
 
@@ -52,3 +53,11 @@ def test_profile_runs_with_and_without_training_steps(run, backbone, method):
     words = ("--backbone", backbone, "--method", method, "--repeats", 1, *narrow)
     steps = json.loads(run("profile", *words, "--json")[1])["steps"]
     assert len(steps) == (2 if method in ("ncm", "ranpac") else 3)
+
+
+def test_recomputing_changes_no_count(vit):
+    def count(through):
+        tokens = torch.ones(1, vit.shape.tokens, vit.shape.width, requires_grad=True)
+        return dense_multiply_adds(vit, lambda: through(tokens).class_token.sum().backward())
+
+    assert count(recomputing(vit)) == count(vit) > 0

@@ -86,7 +86,10 @@ def test_the_papers_settings_reach_the_runs():
     coda, dual = cells["CODA-Prompt", "20 tasks"], cells["DualPrompt", "5 tasks"].runs[0]
     assert (table.changes, len(coda.runs), coda.published) == ([], 5, {"acc": 72.37, "f_n": 0.96})
     wanted = {"prompts.components": 5, "prompts.length": 8, "training.batch": 128}
-    assert coda.runs[0].settings.items() >= (wanted | {"training.epochs": 50}).items()
+    assert (
+        coda.runs[0].settings.items()
+        >= (wanted | {"training.epochs": 50, "training.clip": 0}).items()
+    )
     assert (dual.settings["prompts.length"], dual.protocol.tasks) == (20, 5)
     shares = {
         (cell.runs[0].method, cell.runs[0].settings["training.prompt_share"])
@@ -94,6 +97,9 @@ def test_the_papers_settings_reach_the_runs():
     }
     assert shares == {("coda", 1), ("cps", 0.4), ("cps", 0.2), ("cps", 0.6)}
     assert experiment_of("os-table-2", [], {"epochs": 20, "size": 112}).changes == ["size 112"]
+    given = {"epochs": 2, "set": ["er:training.epochs=1"]}
+    cells = experiment_of("os-table-2", ["er", "coda"], given).cells
+    assert [cell.runs[0].settings["training.epochs"] for cell in cells] == [1, 2]
 
 
 def test_a_dry_run_writes_and_downloads_nothing(run, tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ def test_heic_is_read_upright_or_names_the_fix(monkeypatch):
     assert distance(HEIC) < 3
     monkeypatch.setitem(sys.modules, "pi_heif", None)
     opening._register_heic.cache_clear()
-    with pytest.raises(UnreadableImage, match=r"turned\.heic.*pip install pi-heif"):
+    with pytest.raises(UnreadableImage, match=r"turned\.heic.*everlearn\[heic\]"):
         seen(HEIC)
 
 

@@ -91,7 +91,7 @@ def test_a_reference_guides_training_and_is_not_needed_to_predict(
         loaded.learn(TASK)
     monkeypatch.setitem(sys.modules, "timm", None)
     assert Learner.load(tmp_path / "model").predict(TASK[0]) == learner.predict(TASK[0])
-    with pytest.raises(EverlearnError, match="pip install timm"):
+    with pytest.raises(EverlearnError, match=r"everlearn\[timm\]"):
         loaded.learn(TASK)
 
 

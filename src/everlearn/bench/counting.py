@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from everlearn.backbone.vit import LastBlock, ViT
 
@@ -17,6 +18,7 @@ class Tally:
 
     def __init__(self, vit: ViT) -> None:
         self.multiply_adds, shape, lock = 0, vit.shape, threading.Lock()
+        tracker = ModuleTracker()
 
         def count(block: nn.Module, inputs: tuple[Tensor, Tensor | None], output: Tensor) -> None:
             (images, entering, _), prefix = inputs[0].shape, inputs[1]
@@ -26,7 +28,7 @@ class Tally:
             attention = entering * (4 * shape.width + 2 * keys)
             embedding = shape.patches * 3 * shape.patch**2 if last else 0  # once for each pass
             forward = shape.width * (attention + 2 * leaving * shape.hidden + embedding)
-            passes = 1
+            passes = 0 if tracker.is_bw else 1  # a block that is recomputed was counted before
             if torch.is_grad_enabled() and (output[0] if last else output).requires_grad:
                 passes += 1 + next(block.parameters()).requires_grad
             with lock:  # lanes run at once

@@ -13,7 +13,7 @@ from msgspec import Struct
 from everlearn.bench.data.named import NAMED
 from everlearn.bench.measures import USUAL_MEASURES, measure_of
 from everlearn.bench.options import Count, Protocol, Run, Seed, settings_for
-from everlearn.errors import SettingError, cause_of, require
+from everlearn.errors import SettingError, cause_of, needing, require
 from everlearn.images.text import read_text
 from everlearn.methods.catalogue import DEFAULT_METHOD
 
@@ -109,7 +109,8 @@ def experiment_of(name: str | None, methods: Sequence[str], given: Layer) -> Exp
 
 def _read(file: Path) -> Layer:
     try:
-        return msgspec.toml.decode(read_text(file, None))
+        with needing("bench", "Before Python 3.11, an experiment"):
+            return msgspec.toml.decode(read_text(file, None))
     except msgspec.DecodeError as error:
         raise SettingError(f"{file} is not TOML: {cause_of(error)}. Correct it.") from error
 
@@ -134,7 +135,7 @@ def _built(
         for row, (place, column) in product(chosen, enumerate(columns.values())):
             own = _merged(base, column.layer, row.layer)
             changed |= {key for key in given if given[key] != own.get(key)} - INCIDENTAL
-            for point, runs in _points(_merged(own, given), asked, taken):
+            for point, runs in _points(_merged(own, _with_epochs_set(given)), asked, taken):
                 published = {} if point else row.published(place, len(columns))
                 cells.append(Cell(row.name, column.name, point, runs, published))
     except msgspec.ValidationError as error:
@@ -194,7 +195,7 @@ def _layer(table: Layer, beside: type[Struct], folder: Path | None) -> Layer:
         known = ", ".join(sorted([*OPTIONS, "like", *beside.__struct_fields__]))
         raise SettingError(f"There is no key {min(odd)!r} here. Choose from: {known}.")
     layer = {key: value for key, value in table.items() if key in OPTIONS}
-    msgspec.convert(layer, _Options)
+    layer = _with_epochs_set(layer)
     for key in ("data", "copy", "backbone"):  # paths are taken from the file's own folder
         name = layer.get(key)
         if folder and isinstance(name, str) and name not in NAMED and (folder / name).exists():
@@ -204,6 +205,13 @@ def _layer(table: Layer, beside: type[Struct], folder: Path | None) -> Layer:
     setups, like = _read(SETUPS), str(table["like"])
     require(like in setups, f"There is no setup {like!r}. Choose from: {', '.join(setups)}.")
     return _merged(_layer(setups[like], Struct, None), layer)
+
+
+def _with_epochs_set(layer: Layer) -> Layer:
+    """First among the layer's settings, so that those and a later layer's override it."""
+    options = msgspec.convert(layer, _Options)
+    epochs = [] if options.epochs is None else [f"training.epochs={options.epochs}"]
+    return layer | {"set": epochs + options.set}
 
 
 def _merged(*layers: Layer) -> Layer:
@@ -219,11 +227,10 @@ def _points(
     require(bool(protocol.data), "Name the data: a folder, or one of " + ", ".join(NAMED) + ".")
     require(bool(options.seeds), "Give at least one seed.")
     axes = [_axis(text) for text in options.sweep]
-    epochs = [] if options.epochs is None else [f"training.epochs={options.epochs}"]
     for point in product(*axes[:SHOWN_AXES]):
         runs = []
         for rest in product(*axes[SHOWN_AXES:]):
-            pairs = [*options.set, *epochs, *map("=".join, (*point, *rest))]
+            pairs = [*options.set, *map("=".join, (*point, *rest))]
             settings, used = settings_for(str(layer.get("method", DEFAULT_METHOD)), pairs)
             asked.update(pairs)
             taken.update(used)

@@ -68,17 +68,20 @@ def _share(slot: int, slots: int) -> dict[str, str]:
 
 
 def on_slurm(options: Mapping[str, str], pending: Pending) -> Ended:
-    """As one job array. `options` are sbatch's, without their dashes."""
+    """As one job array. `options` are sbatch's, without their dashes, and `true` for a switch."""
     with needing("bench", "Slurm"):
         import submitit
 
     logs = pending[0][0].path.parent.with_name("slurm")
-    given: dict[str, Any] = {name.replace("-", "_"): value for name, value in options.items()}
+    given: dict[str, Any] = {
+        name.replace("-", "_"): True if value == "true" else value
+        for name, value in options.items()
+    }
     parameters = {name: given.pop(name, usual) for name, usual in SLURM_DEFAULTS.items()}
     if given.keys() & {"mem_per_cpu", "mem_per_gpu"}:
         del parameters["mem"]
     try:
-        executor = submitit.SlurmExecutor(logs, max_num_timeout=100)
+        executor = submitit.SlurmExecutor(logs, max_num_timeout=20)
         executor.update_parameters(**parameters, additional_parameters=given)
         with executor.batch():
             jobs = {folder: executor.submit(_Requeued(), folder) for folder, _ in pending}

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from everlearn.errors import require
 from everlearn.methods.catalogue import DEFAULT_METHOD, recipe_of
@@ -49,7 +50,8 @@ class Run(Struct, frozen=True):
 
     @property
     def id(self) -> str:
-        return digest(msgspec.to_builtins(self))
+        protocol = replace(self.protocol, copy=None, encoding=None)
+        return digest(msgspec.to_builtins(replace(self, protocol=protocol, strict=False)))
 
     @property
     def recipe(self) -> Recipe:

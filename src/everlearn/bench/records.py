@@ -96,6 +96,12 @@ class RunFolder:
     def keep(self, record: Job | Result) -> None:
         write_json(self.path / f"{type(record).__name__.lower()}.json", record)
 
+    def cause_of_failure(self) -> str:
+        try:
+            return self.failure.read_text("utf-8")
+        except OSError:
+            return "It left no result that this machine can see yet."
+
     def fail(self, error: BaseException | str) -> None:
         foreign = isinstance(error, BaseException) and not isinstance(error, EverlearnError)
         write_text(self.failure, f"{type(error).__name__}: {error}" if foreign else str(error))

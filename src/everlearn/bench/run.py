@@ -1,7 +1,7 @@
 """One run of the class-incremental protocol, through `Learner`. It resumes at its last task."""
 
 import logging
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from everlearn.meters.memory import reset_peak
 from everlearn.ranks import leads, world_size
 from everlearn.results import OnProgress, no_progress
 from everlearn.store.atomic import locked
+from everlearn.store.model_file import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,10 @@ def carry_out(folder: RunFolder, job: Job, progress: OnProgress = no_progress) -
             if not folder.finished(job.inputs):
                 _Runner(folder, job, progress).finish()
         except Exception as error:
-            if world_size() > 1 and not isinstance(error, EverlearnError):
-                raise  # the others would wait for this process for ever
             if leads():
                 folder.fail(error)
+            if world_size() > 1:
+                raise  # which ends the others, or they could wait for this process for ever
 
 
 class _Runner:
@@ -81,14 +82,16 @@ class _Runner:
         return {name: getattr(self.run, name) for name in ("device", "memory", "precision")}
 
     def _resumed(self) -> tuple[Learner, Result] | None:
-        if (result := self.folder.result(self.job.inputs)) is not None:
-            with suppress(EverlearnError):
-                learner = Learner.load(self.folder.model, **self._running())
-                done = len(learner._model.card.history)
-                del result.tasks[done:], result.matrix[done:], result.drift[done:]
-                log.info("%s: resuming after task %d.", self.job.label, done)
-                return learner, result
-        return None
+        if (result := self.folder.result(self.job.inputs)) is None:
+            return None
+        try:
+            done = len(ModelFiles().read(self.folder.model).card.history)
+        except EverlearnError:  # absent or damaged; any other failure must not cost the model
+            return None
+        del result.tasks[done:], result.matrix[done:], result.drift[done:]
+        result.environment["shares_machine"] |= self.job.shares_machine
+        log.info("%s: resuming after task %d.", self.job.label, done)
+        return Learner.load(self.folder.model, **self._running()), result
 
     def _begun(self) -> tuple[Learner, Result]:
         if leads():

@@ -55,7 +55,9 @@ class Summary:
         if any(run.protocol.validation for _, run in runs.values()):
             caveats.append("Accuracy is on a fifth of the training images, held out.")
         if any(each.environment["shares_machine"] for each in self.results.values()):
-            caveats.append("Runs shared a machine, so their times are not comparable with others.")
+            caveats.append(
+                "Runs may have shared a machine, which slows them and hides their energy."
+            )
         if missing := len(runs) - len(self.results):
             caveats.append(f"{missing} of {len(runs)} runs failed or have not ended.")
         return caveats

@@ -17,6 +17,7 @@ from everlearn.bench.options import Protocol, digest
 from everlearn.bench.records import Job, RunFolder
 from everlearn.bench.summary import Summary
 from everlearn.engine.engine import Engine
+from everlearn.errors import require
 from everlearn.ranks import leads
 from everlearn.results import OnProgress
 
@@ -31,6 +32,12 @@ def jobs_of(
 
     @cache
     def lists(protocol: Protocol, seed: int) -> tuple[Path, int]:
+        data_folder = Path(protocol.data)
+        read = [data_folder / "train", data_folder / "test"]
+        require(
+            not any(map(out.resolve().is_relative_to, read if read[0].is_dir() else [data_folder])),
+            f"{out} is among the data, and would be read as a class. Give --out another place.",
+        )
         tasks = cut(data(protocol), protocol, seed)
         return write_lists(tasks, out), len(tasks)
 
@@ -67,7 +74,7 @@ def sweep(
             if result := folder.finished(job.inputs):
                 results[job.run.id] = result
             elif leads():
-                failures[job.run.id] = folder.failure.read_text("utf-8")
+                failures[job.run.id] = folder.cause_of_failure()
                 log.warning("%s failed. %s", job.label, failures[job.run.id])
             log.info("%d of %d runs have ended.", len(results) + len(failures), len(jobs))
             yield Summary(experiment, results, failures)

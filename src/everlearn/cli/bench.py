@@ -159,13 +159,15 @@ def _sweep(experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | No
     ways = (jobs > 1) + bool(slurm) + (world_size() > 1)
     require(ways <= 1, "Choose one of --jobs, --slurm and torchrun.")
     launch: launching.Launcher = partial(launching.in_processes, jobs)
+    sbatch = options.parse_settings(slurm, "--slurm")
+    shared = jobs > 1 or bool(sbatch and "exclusive" not in sbatch)
     if slurm:
-        launch = partial(launching.on_slurm, options.parse_settings(slurm, "--slurm"))
+        launch = partial(launching.on_slurm, sbatch)
     elif world_size() > 1:
         launch = launching.in_this_process
     with locked(out / "results.json") if leads() else nullcontext():
         with show_progress(unit="bytes") as progress:
-            planned = jobs_of(experiment, out, progress, shares_machine=jobs > 1)
+            planned = jobs_of(experiment, out, progress, shares_machine=shared)
         for summary in sweep(experiment, planned, launch):
             if leads():
                 write_json(out / "results.json", summary.as_json())

@@ -89,8 +89,8 @@ class Plotter:
 
     def _matrices(self) -> Plot:
         cells = [cell for cell in self.cells if len(self._results(cell)[0].matrix) > 1]
-        across = min(3, max(2, len(cells)))
-        figure, panels = _panels(len(cells), across, 0.88 * WIDTH / across)
+        across = 2 if len(cells) in (1, 2, 4) else 3
+        figure, panels = _panels(len(cells), across, 2.6)
         for cell, axes in zip(cells, panels, strict=True):
             matrices = [result.matrix for result in self._results(cell)]
             means = np.full((count := len(matrices[0]), count), np.nan)
