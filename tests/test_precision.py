@@ -66,7 +66,7 @@ def test_features_and_gradients_are_close_to_float32s(vit, known, name):
         features = vit(vit.embed(known["images"]), lambda *_: prefix).class_token
         return features, torch.autograd.grad((features @ normal(32)).sum(), prefix)[0].flatten(1)
 
-    for ours, plain in zip(run(narrowed(deepcopy(vit), name)), run(vit), strict=True):
+    for ours, plain in zip(run(narrowed(deepcopy(vit), NARROW[name])), run(vit), strict=True):
         assert ours.dtype == torch.float32
         assert not torch.equal(ours, plain)
         assert least_cosine(ours, plain) > 0.99
@@ -78,7 +78,7 @@ def test_narrow_weights_are_not_planned_for_as_activations(vit, name):
         tokens = normal(1, 2, 32).requires_grad_()
         return saved_bytes(lambda: vit(tokens), vit.parameters())
 
-    assert saved(narrowed(deepcopy(vit), name)) <= saved(vit)
+    assert saved(narrowed(deepcopy(vit), NARROW[name])) <= saved(vit)
 
 
 def test_int8_on_the_default_backbone_is_close_and_frees_the_float_weights():
@@ -86,7 +86,7 @@ def test_int8_on_the_default_backbone_is_close_and_frees_the_float_weights():
     pixels = F.interpolate(photos, (112, 112), mode="area")
     vit = load_backbone("facebook/dinov2-small", 112).vit
     plain, weight = vit(vit.embed(pixels)).class_token, weakref.ref(vit.blocks[0].expand.weight)
-    ours = narrowed(vit, "int8")
+    ours = narrowed(vit, NARROW["int8"])
     assert weight() is None
     features = ours(ours.embed(pixels)).class_token
     assert least_cosine(features, plain) > 0.99

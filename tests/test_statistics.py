@@ -71,7 +71,7 @@ def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
 def test_small_classes_get_their_share_of_the_answers():
     head = fitted(*draw([200, 2] * 15, noise=1.2))
     tests, _ = draw([40] * 30, seed=1, noise=1.2)
-    answers, _, _ = head.answer(tests[:, 0])
+    answers = head.answer(tests[:, 0]).label
     assert 0.42 < (answers % 2).float().mean() < 0.58
 
 
@@ -99,7 +99,8 @@ def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
     head.adopt(folded.moments(), folded.scored())
 
     tests, truth = draw([200] * 12, seed=1, noise=2.5)
-    answers, scores, unknown = head.answer(tests[:, 0])
+    answers, scores, _, unknown = head.answer(tests[:, 0])
+    scores = scores.amax(dim=-1)
     accuracy = float((answers == truth).float().mean())
     assert 0.3 < accuracy < 0.9
     assert float(scores.mean()) == pytest.approx(accuracy, abs=0.05)

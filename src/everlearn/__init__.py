@@ -1,19 +1,21 @@
 """Teach an image classifier new classes on the device, without keeping old images."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from everlearn.errors import EverlearnError, SettingError
 
 if TYPE_CHECKING:
+    from everlearn.export.predictor import Predictor
     from everlearn.learner import Learner
 
-__all__ = ["EverlearnError", "Learner", "SettingError"]
+__all__ = ["EverlearnError", "Learner", "Predictor", "SettingError"]
+
+# torch takes seconds to import, and `--help`, `info` and an exported model must do without it.
+_LAZY = {"Learner": "everlearn.learner", "Predictor": "everlearn.export.predictor"}
 
 
-def __getattr__(name: str) -> "type[Learner]":
-    # torch takes seconds to import, and `--help`, `info` and `images/` must do without it.
-    if name == "Learner":
-        from everlearn.learner import Learner
-
-        return Learner
+def __getattr__(name: str) -> type:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,9 +1,9 @@
 """The one public object."""
 
+import copy
 import math
 import os
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,22 +16,21 @@ from everlearn.engine.engine import Engine, computing
 from everlearn.errors import EverlearnError, require, whole_number
 from everlearn.heads.calibration import UNKNOWN_RATE
 from everlearn.heads.statistics import Statistics
-from everlearn.images.checking import check, report_skipped
-from everlearn.images.find import Data, Images, Labels, find_images, find_labelled
-from everlearn.images.sources import Source, path_of
+from everlearn.images.checking import check
+from everlearn.images.find import Data, Labels, find_labelled
+from everlearn.images.sources import Source
 from everlearn.lesson import teach
 from everlearn.methods.catalogue import DEFAULT_METHOD
 from everlearn.methods.recalibration import recalibrate
 from everlearn.methods.settings import Value, configured
 from everlearn.model import Model
 from everlearn.names import class_name, known_name, warn_of_twins
-from everlearn.network.classifier import Answer
+from everlearn.predicting import Predicting
 from everlearn.ranks import leads
 from everlearn.results import (
+    Answer,
     CalibrationReport,
-    Evaluation,
     OnProgress,
-    Prediction,
     Skipped,
     TaskReport,
     no_progress,
@@ -40,7 +39,7 @@ from everlearn.store.atomic import locked
 from everlearn.store.model_file import ModelFiles
 
 
-class Learner:
+class Learner(Predicting):
     """An image classifier that learns new classes task by task, by default keeping no images.
 
     `backbone` is a Hugging Face name or a local folder or file. It, `method`, `size` and
@@ -87,7 +86,6 @@ class Learner:
 
     @property
     def classes(self) -> list[str]:
-        """The known classes, in the order that they were first taught."""
         return list(self._model.card.classes)
 
     @computing()
@@ -125,33 +123,6 @@ class Learner:
                 self._files.write(file, model.stored())
         self._model = model
         return report
-
-    def predict(self, images: Images, *, progress: OnProgress = no_progress) -> list[Prediction]:
-        """A prediction for each path, bytes, PIL image, array or tensor, and each file in a folder.
-
-        An image that cannot be read keeps its place, with `error` set and no label.
-        """
-        self._require_taught()
-        return self._predict(find_images(images), progress)
-
-    def evaluate(
-        self,
-        data: Data,
-        labels: Labels | None = None,
-        *,
-        strict: bool = False,
-        progress: OnProgress = no_progress,
-    ) -> Evaluation:
-        """Accuracy on labelled images, given as to `learn`. Classes are matched by name."""
-        given = find_labelled(data, labels)
-        known = self._require_any_known(given.labels)
-        taught = [pair for pair in zip(*given, strict=True) if pair[1] in known]
-        predictions = self._predict([image for image, _ in taught], progress)
-        pairs = zip(taught, predictions, strict=True)
-        answers = [(truth, each.label) for (_, truth), each in pairs if each.label is not None]
-        skipped = [Skipped(each.path, each.error) for each in predictions if each.error]
-        report_skipped(skipped, len(taught), strict=strict)
-        return Evaluation.of(answers, sorted(set(given.labels) - known.keys()), skipped)
 
     @computing()
     def calibrate(
@@ -243,40 +214,18 @@ class Learner:
             self._files.write(Path(path), self._model.stored())
 
     @computing()
-    def _predict(self, images: Sequence[Source], progress: OnProgress) -> list[Prediction]:
-        if not images:
-            return []
-        plan = self._model.classifier.plan(
-            len(images), self._model.reader.memory(images, training=False)
-        )
-        skipped: dict[int, Skipped] = {}
-        answers: deque[Answer] = deque()
-        for answer in self._model.classifier.best(
-            plan, self._model.reader.test_views(images, skipped)
-        ):
-            answers.append(answer)
-            progress("predicting", len(answers) + len(skipped), len(images))
+    def _answer(
+        self, images: Sequence[Source], skipped: dict[int, Skipped], take: Callable[[Answer], None]
+    ) -> None:
+        classifier, reader = self._model.classifier, self._model.reader
+        plan = classifier.plan(len(images), reader.memory(images, training=False))
+        for answer in classifier.best(plan, reader.test_views(images, skipped)):
+            take(answer)
 
-        def prediction(place: int, path: str | None) -> Prediction:
-            if place in skipped:
-                return Prediction(path, None, None, error=skipped[place].reason)
-            number, score, unknown = answers.popleft()
-            return Prediction(path, self._model.card.classes[number], score, unknown)
-
-        return [prediction(place, path_of(image)) for place, image in enumerate(images)]
-
-    def _require_taught(self) -> None:
-        if not self._model.card.classes:
-            raise EverlearnError("This model knows no classes yet. Call `learn` first.")
-
-    def _require_any_known(self, labels: Sequence[str]) -> dict[str, int]:
-        """The numbers of the known classes, which must include one of these."""
-        self._require_taught()
-        numbers = {name: number for number, name in enumerate(self._model.card.classes)}
-        if numbers.keys().isdisjoint(labels):
-            raise EverlearnError(
-                f"The model knows none of these classes: it has {self.classes[0]!r} and the like, "
-                f"and the data has {labels[0]!r}. Use the names that it was taught."
-            )
-        warn_of_twins(sorted(set(labels) - numbers.keys()), numbers, "Spell it as it was taught.")
-        return numbers
+    @computing()
+    def _reopened(self, path: Path, backbone: str | None) -> "Learner":
+        """Another, on what the file now holds. It shares this one's backbone if it can."""
+        learner = copy.copy(self)
+        learner._files = ModelFiles()
+        learner._model = self._model.reread(learner._files.read(path), path, backbone)
+        return learner

@@ -93,17 +93,32 @@ class Model:
         return Model(card, self.recipe, classifier, undo)
 
     def undone(self, undo: Undo) -> "Model":
-        now, card = self.classifier, undo.record.card
-        blank, trains_vit = ViT.unfilled(now.vit.shape), self.recipe.training.backbone
-        network = Network(self.recipe, blank, trains_vit=trains_vit, other=now.network.other)
+        card = replace(
+            self.card, classes=undo.record.card.classes, history=undo.record.card.history
+        )
         try:
-            arrays = undo.arrays(now.network.arrays())
-            network.to(now.engine.device).restore(arrays, len(card.classes))
+            return self._refilled(card, undo.arrays(self.classifier.network.arrays()))
         except ValueError as error:
             raise EverlearnError(
                 f"The undo copy is damaged ({error}). `forget --purge` drops it."
             ) from error
-        card = replace(self.card, classes=card.classes, history=card.history)
+
+    def reread(self, stored: Stored, path: Path, backbone: str | None) -> "Model":
+        """Without loading the backbone again, unless the file is of another kind of model."""
+        card, arrays, undo = stored
+        card = replace(card, backbone=replace(card.backbone, name=self.card.backbone.name))
+        if replace(card, classes=self.card.classes, history=self.card.history) != self.card:
+            return Model.of(stored, path, backbone, self.classifier.engine)
+        try:
+            return replace(self._refilled(card, arrays), undo=undo)
+        except ValueError as error:
+            raise damaged(path, error) from error
+
+    def _refilled(self, card: Card, arrays: Arrays) -> "Model":
+        now, trains_vit = self.classifier, self.recipe.training.backbone
+        vit = ViT.unfilled(now.vit.shape) if trains_vit else now.vit
+        network = Network(self.recipe, vit, trains_vit=trains_vit, other=now.network.other)
+        network.to(now.engine.device).restore(arrays, len(card.classes))
         return Model(card, self.recipe, now.with_network(network))
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 OnProgress = Callable[[str, int, int], None]
 """Called with what is going on, the images done and the images in all."""
@@ -77,6 +77,14 @@ class CalibrationReport:
     untaught_unknown: float | None
     """The share of other classes' images now called unknown, if there were any."""
     skipped: list[Skipped]
+
+
+class Answer(NamedTuple):
+    """A prediction in class numbers."""
+
+    number: int
+    score: float
+    unknown: bool
 
 
 @dataclass(frozen=True)

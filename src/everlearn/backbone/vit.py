@@ -179,7 +179,8 @@ class LastBlock(Layers):
         else:
             keys, values = by_head(prefix, self.heads).chunk(2, dim=2)
             logits = torch.cat([torch.einsum("bhe,bhle->bhl", query, keys), logits], dim=-1)
-            to_prefix, attention = logits.softmax(-1).tensor_split([keys.shape[2]], dim=-1)
+            shares, length = logits.softmax(-1), keys.shape[2]
+            to_prefix, attention = shares[..., :length], shares[..., length:]
             mixed = self.mix_values(attention, normed)
             mixed = mixed + torch.einsum("bhl,bhle->bhe", to_prefix, values)
         token = tokens[:, 0] + self.output(mixed.flatten(1))

@@ -99,6 +99,7 @@ def _amending(
 ) -> Iterator["Learner"]:
     from everlearn.store.model_file import read_card
 
+    options.require_not_exported(model)
     read_card(model)  # a wrong path must not be left with a lock file
 
     from everlearn.learner import Learner

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from everlearn.cli import amend, bench, demo, info, learn, methods, predict, profile
+from everlearn.cli import amend, bench, demo, export, info, learn, methods, predict, profile, serve
 from everlearn.cli.terminal import note, show_log
 from everlearn.errors import EverlearnError, SettingError
 
@@ -24,6 +24,8 @@ app.command()(amend.forget)
 app.command()(amend.rename)
 app.command()(amend.undo)
 app.command()(amend.calibrate)
+app.command()(export.export)
+app.command()(serve.serve)
 app.command()(methods.methods)
 app.command()(bench.bench)
 app.command(hidden=True)(bench.bench_run)
@@ -59,6 +61,11 @@ def run() -> int:
     except (EverlearnError, OSError) as error:
         note(f"Error: {error}")
         return 2 if isinstance(error, SettingError) else 1
+    except ModuleNotFoundError as error:  # a device that only predicts is installed without some
+        note(
+            f"Error: This needs {error.name}. Install it, or all of the core: pip install everlearn"
+        )
+        return 1
     return 0
 
 

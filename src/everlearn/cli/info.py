@@ -8,6 +8,7 @@ def info(model: options.Model, json: options.Json = False) -> None:
     """Show a model's classes, method, backbone and history."""
     from everlearn.store.model_file import FORMAT, ModelFiles
 
+    options.require_not_exported(model)
     card, _, undo = ModelFiles().read(model)
     change = undo.record.change if undo else None
     if json:

@@ -1,14 +1,13 @@
 """`everlearn learn`"""
 
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from everlearn.cli import options
+from everlearn.cli.opening import opened
 from everlearn.cli.terminal import counted, say, say_json, show_progress
-from everlearn.errors import require
 from everlearn.meters.units import format_bytes, format_joules
 from everlearn.ranks import leads
 from everlearn.results import Verdict
@@ -50,29 +49,14 @@ def learn(
     """
     from everlearn.images.find import find_labelled
 
+    options.require_not_exported(model)
     if leads():
         check_writable(model)
     changes, task = options.parse_settings(settings), find_labelled(data, label, encoding)
 
-    from everlearn.backbone.locate import DEFAULT_BACKBONE
-    from everlearn.learner import Learner
-    from everlearn.methods.catalogue import DEFAULT_METHOD
-
-    running = {"device": device, "precision": precision}
     # From before it is read, so that a second writer builds on the first.
     with locked(model) if leads() else nullcontext():
-        if model.exists():
-            learner = Learner.load(model, backbone=backbone, memory=memory, **running)
-            _require_no_contradiction(model, method, size, changes)
-        else:
-            learner = Learner(
-                DEFAULT_BACKBONE if backbone is None else backbone,
-                method=DEFAULT_METHOD if method is None else method,
-                size=size,
-                settings=changes,
-                memory=memory,
-                **running,
-            )
+        learner = opened(model, method, backbone, size, changes, memory, precision, device)
         with show_progress() as progress:
             report = learner.learn(
                 task, epochs=epochs, seed=seed, strict=strict, save_to=model, progress=progress
@@ -96,22 +80,3 @@ def learn(
     else:
         say(f"Held-out accuracy {report.held_out_accuracy:.1%} on {report.held_out_images} images.")
     say(f"{model} knows {counted(len(learner.classes), 'class', 'classes')}.")
-
-
-def _require_no_contradiction(
-    model: Path, method: str | None, size: int | None, changes: dict[str, str]
-) -> None:
-    from everlearn.methods.settings import configured, settings_of
-    from everlearn.model import stored_recipe
-    from everlearn.store.model_file import read_card
-
-    card = read_card(model)
-    recipe = stored_recipe(model, card)
-    stored = {"--method": card.method, "--size": card.preprocessing.size, **settings_of(recipe)}
-    asked = {"--method": method, "--size": size, **settings_of(configured(recipe, changes))}
-    for name, given in asked.items():
-        require(
-            given in (None, stored.get(name)),
-            f"{model} was made with {name} {stored.get(name)}, which cannot change to {given}. "
-            "Leave that out, or learn into a new file.",
-        )

@@ -77,7 +77,7 @@ class Engine:
         if self.precision != FULL:
             reason = "the backbone trains" if trains else obstacle(self.precision, self.device)
             if reason is None:
-                return narrowed(vit, self.precision)
+                return narrowed(vit, NARROW[self.precision])
             log.warning("Running in %s and not in %s, as %s.", FULL, self.precision, reason)
             self.precision = FULL
         fuses = not trains and self.device.type == "cpu" and onednn.usable()

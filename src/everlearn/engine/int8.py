@@ -30,11 +30,7 @@ class _Product:
     """Rows [..., I] times a weight [O, I], transposed."""
 
     def __init__(self, weight: Tensor, zero: int) -> None:
-        # Without VNNI, x86 adds the products of neighbours in 16 bits. Keeping each pair's sum
-        # within a byte prevents overflow, and leaves more levels than 7-bit weights would.
-        pairs = weight[:, :-1:2] + weight[:, 1::2]
-        self.scales = torch.maximum(_peaks(weight), _peaks(pairs))[:, 0].clamp(min=1e-30) / 127
-        levels = (weight / self.scales[:, None]).round_().to(torch.int8).contiguous()
+        levels, self.scales = weight_levels(weight)
         self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
         self.zero, self.weight_zeros = zero, torch.zeros(len(weight), dtype=torch.long)
         # The cast rounds down. A whole row of these is added faster than one number is.
@@ -55,6 +51,15 @@ class _Product:
             *(None, 1.0, 0, torch.float32, "none", [], ""),
         )
         return sums.mul_(peaks) if bias is None else torch.addcmul(bias, sums, peaks, out=sums)
+
+
+def weight_levels(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[O, I] -> its bytes, and the scale of each output [O]."""
+    # Without VNNI, x86 adds the products of neighbours in 16 bits. Keeping each pair's sum
+    # within a byte prevents overflow, and leaves more levels than 7-bit weights would.
+    pairs = weight[:, :-1:2] + weight[:, 1::2]
+    scales = torch.maximum(_peaks(weight), _peaks(pairs))[:, 0].clamp(min=1e-30) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8).contiguous(), scales
 
 
 def _peaks(rows: Tensor) -> Tensor:

@@ -29,6 +29,10 @@ def fused(vit: ViT) -> ViT:
     return vit.with_blocks(_FusedBlock)
 
 
+def unfused(vit: ViT) -> ViT:
+    return vit.with_blocks(lambda each: each.block if isinstance(each, _FusedBlock) else each)
+
+
 class _FusedBlock(nn.Module):
     def __init__(self, block: Block) -> None:
         super().__init__()

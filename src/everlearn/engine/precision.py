@@ -31,16 +31,18 @@ class Bfloat16Linear(nn.Module):
 
 
 FULL = "float32"
-NARROW: dict[str, type[Int8Linear | Bfloat16Linear]] = {
+Narrowing = Callable[[Tensor, Tensor, bool], Callable[[Tensor], Tensor]]
+"""A weight, its bias and whether it follows a GELU -> the layer."""
+NARROW: dict[str, Narrowing] = {
     "int8": Int8Linear,
     "bfloat16": Bfloat16Linear,
 }
 
 
-def narrowed(vit: ViT, precision: str) -> ViT:
+def narrowed(vit: ViT, narrow: Narrowing) -> ViT:
     """Changed in place, a block at a time, so that both forms are never in memory whole."""
     for index in range(len(vit.blocks)):
-        vit.blocks[index] = _NarrowBlock(precision, cast(Block, vit.blocks[index]))
+        vit.blocks[index] = NarrowBlock(narrow, cast(Block, vit.blocks[index]))
         release_freed_memory()
     return vit
 
@@ -57,7 +59,7 @@ def obstacle(precision: str, device: torch.device) -> str | None:
     rows, bias = weight[:192].sign(), weight[0]
     plain = partial(F.linear, rows, weight, bias)
     try:
-        narrow = partial(NARROW[precision](weight, bias), rows)
+        narrow = partial(NARROW[precision](weight, bias, False), rows)
         right = torch.allclose(narrow().float(), plain(), rtol=0.01, atol=0.1)
     except (AttributeError, RuntimeError) as error:  # the int8 operator is private to torch
         return f"this build of torch cannot run it ({cause_of(error)})"
@@ -83,14 +85,14 @@ def _slowdown(ours: Callable[[], object], plain: Callable[[], object]) -> float:
     return best[0] / best[1]
 
 
-class _NarrowBlock(nn.Module):
-    def __init__(self, precision: str, block: Block) -> None:
+class NarrowBlock(nn.Module):
+    def __init__(self, narrow: Narrowing, block: Block) -> None:
         super().__init__()
 
         def linear(*layers: nn.Linear, after_gelu: bool = False) -> Callable[[Tensor], Tensor]:
             weight = torch.cat([layer.weight for layer in layers])
             bias = torch.cat([layer.bias for layer in layers])
-            return NARROW[precision](weight, bias, after_gelu)
+            return narrow(weight, bias, after_gelu)
 
         self.heads = block.heads
         self.attention_norm, self.mlp_norm = block.attention_norm, block.mlp_norm

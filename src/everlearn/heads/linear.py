@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from everlearn.backbone.vit import Architecture, Encoding
+from everlearn.heads.answers import Answers
 from everlearn.task import Task
 
 
@@ -58,10 +59,9 @@ class LinearHead(nn.Module):
         """[B, D] -> logits of every known class [B, C]."""
         return F.linear(features, self.weight, self.bias)
 
-    def answer(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The best class, its softmax share, and never "unknown", each [B]."""
-        scores, classes = self(features).softmax(dim=-1).max(dim=-1)
-        return classes, scores, torch.zeros_like(classes, dtype=torch.bool)
+    def answer(self, features: Tensor) -> Answers:
+        logits = self(features)
+        return Answers.all_known(logits, logits.softmax(dim=-1))
 
     def loss(self, features: Tensor, labels: Tensor, task_classes: Tensor) -> Tensor:
         """Mean cross-entropy. If masked, other tasks' classes take no part and get no gradient."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from everlearn.backbone.vit import Architecture, Encoding
 from everlearn.engine.plans import FLOAT
+from everlearn.heads.answers import Answers
 from everlearn.task import Task
 
 POWERS = range(-8, 9)
@@ -77,10 +78,9 @@ class ProjectionHead(nn.Module):
         """[B, D] -> estimates of the one-hot label [B, C]."""
         return self._projected(features) @ self.weight.T
 
-    def answer(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The best class, its estimate, and never "unknown", each [B]."""
-        scores, classes = self(features).max(dim=-1)
-        return classes, scores.clamp(0, 1), torch.zeros_like(classes, dtype=torch.bool)
+    def answer(self, features: Tensor) -> Answers:
+        estimates = self(features)
+        return Answers.all_known(estimates, estimates.clamp(0, 1))
 
     def fitting_bytes(self, images: int) -> int:
         """The features and new sums, beside what choosing the ridge or solving with it takes."""

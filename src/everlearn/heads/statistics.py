@@ -9,6 +9,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from everlearn.backbone.vit import Architecture, Encoding
+from everlearn.heads.answers import Answers
 from everlearn.heads.calibration import FACTORS, Calibration, Scored
 from everlearn.heads.moments import Moments
 from everlearn.heads.whitened import ABSENT, Whitened
@@ -105,13 +106,13 @@ class StatisticsHead(nn.Module):
             return COSINE_SCALE * cosines.masked_fill(self.whitened.absent, ABSENT)
         return LINEAR_SCALE * self.whitened.discriminants(features)
 
-    def answer(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The best class, its probability, and whether the image is unlike it, each [B]."""
+    def answer(self, features: Tensor) -> Answers:
         similarities = self.whitened.similarities(features)
         logits = FACTORS[self.calibration.best_factor()] * self._logits(features, similarities)
-        scores, classes = logits.softmax(dim=-1).max(dim=-1)
+        classes = logits.argmax(dim=-1)
         to_best = similarities.gather(1, classes[:, None])[:, 0]
-        return classes, scores, to_best < self.calibration.threshold()
+        unknown = to_best < self.calibration.threshold()
+        return Answers(classes, logits.softmax(dim=-1), to_best, unknown)
 
     def loss(self, features: Tensor, labels: Tensor, task_classes: Tensor) -> Tensor:
         """Mean cross-entropy among all classes. The head stays fixed, and only features move."""

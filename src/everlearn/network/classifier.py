@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,16 +18,11 @@ from everlearn.engine.plans import Plan, Workload
 from everlearn.errors import NOT_FINITE, EverlearnError
 from everlearn.images.sources import Pixels
 from everlearn.network.network import Network, is_finite
+from everlearn.results import Answer
 from everlearn.streams import Result, chunks
 from everlearn.task import Task
 
 LARGEST_BATCH = 64
-
-
-class Answer(NamedTuple):
-    number: int
-    score: float
-    unknown: bool
 
 
 @dataclass
@@ -60,8 +54,11 @@ class Classifier:
 
     def pixels(self, views: Sequence[Pixels]) -> Tensor:
         """Decoded images -> normalised [B, 3, size, size] on the device."""
-        mean, std = self._scaling
-        planes = self.engine.upload(np.stack(views)).permute(0, 3, 1, 2)
+        return self.normalised(self.engine.upload(np.stack(views)))
+
+    def normalised(self, images: Tensor) -> Tensor:
+        """Bytes [B, size, size, 3] -> [B, 3, size, size]"""
+        mean, std, planes = self._scaling[0], self._scaling[1], images.permute(0, 3, 1, 2)
         return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
     def blank_view(self) -> Pixels:
@@ -92,6 +89,20 @@ class Classifier:
     def best(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Answer]:
         """The best class of each decoded image."""
         return self._each(plan, self._best, views)
+
+    @torch.no_grad()
+    def attending(self, view: Pixels) -> tuple[Answer, list[list[float]] | None]:
+        """With each patch's score over the highest, by rows. Merged patches have no place."""
+        encoding, shape = self.network.encoded(self.vit, self.pixels([view])), self.vit.shape
+        [answer], scores = (
+            self._answers(self.network.answering.read(encoding)),
+            encoding.patch_scores,
+        )
+        if scores.shape[1] < shape.patches:
+            return answer, None
+        return answer, (scores / scores.max().clamp(min=1e-30)).view(
+            -1, shape.size // shape.patch
+        ).tolist()
 
     def features(
         self, plan: Plan, views: Iterable[Pixels], *, prompted: bool = True
@@ -127,7 +138,11 @@ class Classifier:
 
     @torch.no_grad()
     def _best(self, views: Sequence[Pixels]) -> list[Answer]:
-        columns = self.network.answering.answer(_finite(self._settled_features(self.pixels(views))))
+        return self._answers(self._settled_features(self.pixels(views)))
+
+    def _answers(self, features: Tensor) -> list[Answer]:
+        label, scores, _, unknown = self.network.answering.answer(_finite(features))
+        columns = (label, scores.gather(1, label[:, None])[:, 0], unknown)
         return list(map(Answer, *(column.tolist() for column in columns)))
 
     def _each(

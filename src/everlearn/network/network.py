@@ -132,7 +132,13 @@ class Network(nn.Module):
 
     def answered(self, vit: ViT, pixels: Tensor) -> Tensor:
         """The features that the answering head reads."""
-        return (self.features if self.answering is self.head else self.unprompted)(vit, pixels)
+        return self.answering.read(self.encoded(vit, pixels))
+
+    def encoded(self, vit: ViT, pixels: Tensor) -> Encoding:
+        """The pass that an answer comes from."""
+        prompts = self.prompts if self.answering is self.head else Prompts()
+        given = self.input(vit, pixels)
+        return self._encode(vit, given.tokens, prompts, Queries(given.query))
 
     def input(
         self, vit: ViT, pixels: Tensor, sampler: Sampler = ALL_PATCHES, noise: Tensor | None = None

@@ -13,6 +13,10 @@ from everlearn.errors import EverlearnError, cause_of
 log = logging.getLogger(__name__)
 
 
+class Busy(EverlearnError):
+    """Another writer holds the lock."""
+
+
 def beside(path: Path, suffix: str) -> Path:
     """A hidden file that belongs to this one, by whichever link it was named."""
     target = _real(path)
@@ -30,16 +34,21 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Be its only writer. A thread may lock it again, and a process that dies lets go."""
+def locked(path: Path, patience: float = -1) -> Iterator[None]:
+    """Be its only writer. A thread may lock it again, and a process that dies lets go.
+
+    It waits for so many seconds, and by default for ever.
+    """
     from filelock import FileLock, Timeout  # here, as it is slow to import and `--help` needs none
 
     check_writable(path)
     with _explained(path):
         lock = FileLock(beside(path, "lock"), is_singleton=True)
         try:
-            lock.acquire(blocking=False)
-        except Timeout:
+            lock.acquire(timeout=max(patience, 0))
+        except Timeout as error:
+            if patience >= 0:
+                raise Busy("The model is being changed. Try again when that is done.") from error
             log.info("Waiting for another writer to finish with %s.", path)
             lock.acquire()
     try:

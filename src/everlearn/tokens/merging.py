@@ -30,7 +30,8 @@ def best_matches(keys: Tensor, pairs: int) -> Matches:
     similarities, partners = (units[:, ::2] @ units[:, 1::2].mT).max(dim=-1)
     similarities[:, 0] = -torch.inf
     order = similarities.argsort(dim=-1, descending=True, stable=True)
-    sources, kept = order.tensor_split([min(pairs, (keys.shape[1] - 1) // 2)], dim=1)
+    pairs = min(pairs, (int(keys.shape[1]) - 1) // 2)
+    sources, kept = order[:, :pairs], order[:, pairs:]
     return Matches(kept.sort().values, sources, partners.gather(1, sources))
 
 
@@ -38,7 +39,7 @@ def summed(rows: Tensor, matches: Matches) -> Tensor:
     """[B, T, E] -> the even rows that are left, then the odd ones with their matches added."""
     even, odd = rows[:, ::2], rows[:, 1::2]
     # Indexing, because `gather` would keep all the rows for the backward pass.
-    images = torch.arange(len(rows), device=rows.device)[:, None]
+    images = torch.arange(rows.shape[0], device=rows.device)[:, None]
     # A product, as `scatter_add` sums in no fixed order on a GPU.
     takes = torch.arange(odd.shape[1], device=rows.device)[:, None] == matches.targets[:, None]
     odd = odd.baddbmm(takes.to(rows), even[images, matches.sources])

@@ -1,0 +1,54 @@
+"""`everlearn export`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from everlearn.cli import options
+from everlearn.cli.terminal import note, say, say_json, show_progress
+from everlearn.errors import needing, require
+from everlearn.meters.units import format_bytes
+
+LEAST_AGREEMENT = 0.95
+
+
+def export(
+    model: options.Model,
+    out: Annotated[Path, Argument(help="The file to write.", metavar="OUT.onnx")],
+    opset: Annotated[int, Option(help="ONNX's operator set, from 14 to 20.", metavar="N")] = 17,
+    precision: Annotated[str, Option(help="float32 or int8.", metavar="NAME")] = "float32",
+    check: Annotated[
+        Path | None,
+        Option(help="Images to check the export on. Default: made-up ones.", metavar="FOLDER"),
+    ] = None,
+    backbone: options.MovedBackbone = None,
+    json: options.Json = False,
+) -> None:
+    """Write a model as one ONNX graph, which predicts without torch."""
+    from everlearn.images.find import existing, find_images
+
+    options.require_not_exported(model)
+    require(options.is_exported(out), f"The name of {out} must end in .onnx.")
+    images = [] if check is None else find_images(existing(check))
+    with needing("export", "Exporting"):
+        from everlearn.export import writing
+    from everlearn.learner import Learner
+
+    learner = Learner.load(model, backbone=backbone, device="cpu")
+    require(not (out.exists() and out.samefile(model)), f"{out} is the model. Name another file.")
+    with show_progress() as progress:
+        report = writing.export(learner._model, out, opset, precision, images, progress)
+    if precision == "int8" and report.made_up:
+        note("Warning: Made-up images say little about int8. Give --check a folder of your own.")
+    elif report.agreement < LEAST_AGREEMENT:
+        note("Warning: The labels often differ. Compare both files with `everlearn eval`.")
+    if json:
+        say_json(report)
+        return
+    say(f"Wrote {out}: {format_bytes(report.bytes)}, {precision}, opset {opset}.")
+    say(
+        f"On {report.images} {'made-up ' * report.made_up}images, ONNX Runtime gives the learner's "
+        f'label for {report.agreement:.1%} and its "unknown" for {report.unknown_agreement:.1%}. '
+        f"Scores differ by at most {report.largest_difference:.1e}."
+    )

@@ -1,0 +1,106 @@
+"""`everlearn serve`"""
+
+import socket
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from everlearn.cli import options
+from everlearn.cli.opening import opened
+from everlearn.cli.terminal import note, say
+from everlearn.errors import EverlearnError, cause_of, needing, require
+
+SHORTEST_TOKEN = 16
+MOST_CONNECTIONS = 256
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[
+        str, Option(help="Any but loopback needs a token.", metavar="ADDRESS")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, Option(help="0 takes any that is free.", min=0, max=65535, metavar="NUMBER")
+    ] = 8000,
+    token: Annotated[
+        str | None,
+        Option(
+            help="A secret that every call must send.", envvar="EVERLEARN_TOKEN", metavar="TEXT"
+        ),
+    ] = None,
+    certificate: Annotated[
+        Path | None,
+        Option(help="Serve HTTPS, with the certificate and key in this PEM file.", metavar="FILE"),
+    ] = None,
+    method: options.Method = None,
+    backbone: options.Backbone = None,
+    size: options.Size = None,
+    settings: options.Settings = None,
+    memory: options.Memory = None,
+    precision: options.Precision = "float32",
+    device: options.Device = "auto",
+) -> None:
+    """Keep a model loaded, to predict and learn over HTTP and from a page.
+
+    MODEL need not exist: the first task creates it, as `learn` would.
+    """
+    with needing("serve", "Serving"):
+        import python_multipart  # noqa: F401 (FastAPI would ask for it only later)
+        import uvicorn
+
+        from everlearn.serve.guard import is_loopback
+    options.require_not_exported(model)
+    require(
+        token is not None or is_loopback(host),
+        f"Others could reach {host or 'every address'}. Set EVERLEARN_TOKEN to a secret, such as "
+        "the output of `openssl rand -hex 16`.",
+    )
+    require(
+        token is None or (len(token) >= SHORTEST_TOKEN and all("!" <= at <= "~" for at in token)),
+        f"A token needs at least {SHORTEST_TOKEN} characters: ASCII letters, digits and signs.",
+    )
+    from everlearn.serve.routes import service
+    from everlearn.serve.served import Served
+
+    with _listening(host, port) as listener:
+        changes = options.parse_settings(settings)
+        learner = opened(model, method, backbone, size, changes, memory, precision, device)
+        served = Served(model, learner, backbone)
+        del learner  # or it would outlive the models that follow it
+        served.current()
+        config = uvicorn.Config(
+            service(served, token),
+            log_level="warning",
+            ws="none",
+            proxy_headers=False,
+            limit_concurrency=MOST_CONNECTIONS,
+            timeout_graceful_shutdown=5,
+            ssl_certfile=certificate,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise EverlearnError(
+                f"Cannot use {certificate}: {cause_of(error)}. Give it a certificate and key."
+            ) from error
+        if not (certificate or is_loopback(host)):
+            note("Warning: Without --certificate, the token and the photos travel unencrypted.")
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        say(f"Serving {model} at {'https' if certificate else 'http'}://{address}/")
+        try:
+            uvicorn.Server(config).run([listener])
+        except KeyboardInterrupt:
+            note("Stopped.")
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms
+    except OSError as error:
+        raise EverlearnError(
+            f"Cannot listen on {host}, port {port}: {cause_of(error)}. Change --port or --host."
+        ) from error
+    return listener

@@ -1,0 +1,54 @@
+"""What an exported graph says of itself, as JSON under keys of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from everlearn.errors import EverlearnError, cause_of
+
+FORMAT = 1
+PREFIX = "everlearn."
+INPUT = "images"
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: Annotated[int, msgspec.Meta(gt=0)]
+    view: Literal["centre", "whole"]
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    """Both only for the record: the graph applies them itself."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    classes: list[str]
+    preprocessing: Preprocessing
+    threshold: float | None
+    """Images of less `similarity` are unknown. None if none is."""
+    method: str
+    backbone_sha256: str
+    precision: str
+    format: int = FORMAT
+
+    def texts(self) -> dict[str, str]:
+        return {
+            PREFIX + key: msgspec.json.encode(each).decode() for key, each in vars(self).items()
+        }
+
+    @classmethod
+    def of(cls, texts: Mapping[str, str], path: Path) -> "Metadata":
+        if (version := texts.get(f"{PREFIX}format")) is None:
+            raise EverlearnError(f"{path} was not exported by everlearn. Use `everlearn export`.")
+        if version != str(FORMAT):
+            raise EverlearnError(f"{path} was exported by a newer everlearn. Upgrade this one.")
+        try:
+            found = {at.name: msgspec.json.decode(texts[PREFIX + at.name]) for at in fields(cls)}
+            return msgspec.convert(found, cls)
+        except (KeyError, msgspec.DecodeError) as error:
+            raise EverlearnError(
+                f"The metadata of {path} is damaged ({cause_of(error)}). Export it again."
+            ) from error

@@ -1,0 +1,1 @@
+"""The local service, and the page to teach from."""

@@ -1,0 +1,170 @@
+"""Tasks that are learned in the background, one at a time, and the uploads that they wait with."""
+
+import logging
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+from everlearn.errors import EverlearnError, cause_of
+from everlearn.meters.memory import release_freed_memory
+from everlearn.results import Skipped, TaskReport
+from everlearn.serve.served import Served
+from everlearn.store.atomic import Busy, beside, locked
+
+MOST_WAITING, MOST_REMEMBERED = 4, 50
+
+log = logging.getLogger(__name__)
+
+
+class Full(EverlearnError):
+    """There is no room for another job now."""
+
+
+class _Cancelled(Exception):
+    """Raised into a task, which then leaves the model as it was."""
+
+
+class Upload(NamedTuple):
+    name: str
+    """The client's, which is only ever reported back."""
+    content: IO[bytes]
+    label: str
+
+
+@dataclass
+class Job:
+    id: str
+    state: Literal["waiting", "running", "done", "failed", "cancelled"] = "waiting"
+    activity: str | None = None
+    done: int = 0
+    total: int = 0
+    report: TaskReport | None = None
+    error: str | None = None
+
+    @property
+    def open(self) -> bool:
+        return self.state in ("waiting", "running")
+
+
+class Jobs:
+    def __init__(self, served: Served) -> None:
+        self._served, self._uploads = served, beside(served.path, "uploads")
+        self._jobs: dict[str, Job] = {}
+        self._cancelled: set[str] = set()
+        self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(1, "everlearn-job")
+        self._refusal: str | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Clears what a crash left. A second server, or one on a read-only disk, only predicts."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(beside(self._served.path, "server"), patience=0))
+                shutil.rmtree(self._uploads, ignore_errors=True)
+            except EverlearnError as error:
+                busy = isinstance(error, Busy)
+                self._refusal = "Another server learns for this model." if busy else str(error)
+                log.warning("This server cannot learn. %s", self._refusal)
+            try:
+                yield
+            finally:
+                self.stop()
+
+    def stop(self) -> None:
+        for job in self.all():
+            self.cancel(job)
+        self._worker.shutdown()
+
+    def all(self) -> list[Job]:
+        with self._lock:
+            return list(self._jobs.values())
+
+    def start(self, uploads: Sequence[Upload], epochs: int | None, seed: int) -> Job:
+        if self._refusal:
+            raise EverlearnError(self._refusal)
+        job = self._admitted()
+        files = {self._uploads / job.id / f"{at}": each for at, each in enumerate(uploads)}
+        try:
+            self._uploads.mkdir(mode=0o700, exist_ok=True)
+            (self._uploads / job.id).mkdir()
+            for file, upload in files.items():
+                with file.open("wb") as written:
+                    shutil.copyfileobj(upload.content, written)
+        except OSError as error:
+            job.error = f"Cannot keep the images: {cause_of(error)}. Free some space."
+            self._end(job, "failed")
+            raise EverlearnError(job.error) from error
+        self._worker.submit(self._run, job, files, epochs, seed)
+        return job
+
+    def cancel(self, job: Job) -> None:
+        """A running one stops at its next step, or ends as done if it is being saved."""
+        with self._lock:
+            if job.open:
+                self._cancelled.add(job.id)
+            unstarted = job.state == "waiting"
+        if unstarted:
+            self._end(job, "cancelled")
+
+    def _admitted(self) -> Job:
+        with self._lock:
+            ended = [job.id for job in self._jobs.values() if not job.open]
+            if len(self._jobs) - len(ended) >= MOST_WAITING:
+                raise Full(f"{MOST_WAITING} tasks are under way. Try again when one has ended.")
+            for name in ended[: 1 - MOST_REMEMBERED]:
+                del self._jobs[name]
+                self._cancelled.discard(name)
+            job = Job(secrets.token_hex(8))
+            self._jobs[job.id] = job
+            return job
+
+    def _run(self, job: Job, files: dict[Path, Upload], epochs: int | None, seed: int) -> None:
+        with self._lock:
+            job.state = job.state if job.id in self._cancelled else "running"
+        names = {str(file): upload.name for file, upload in files.items()}
+        try:
+            report = self._learn(job, files, epochs, seed)
+            skipped = [Skipped(names[str(each.path)], each.reason) for each in report.skipped]
+            job.report = replace(report, skipped=skipped)
+            self._end(job, "done")
+        except _Cancelled:
+            self._end(job, "cancelled")
+        except Exception as error:  # whatever it is, the client must hear that the job has ended
+            if not isinstance(error, EverlearnError):
+                log.exception("A task failed: %s.", cause_of(error))
+            job.error = str(error)
+            for path in sorted(names, key=len, reverse=True):
+                job.error = job.error.replace(path, names[path])
+            self._end(job, "failed")
+        release_freed_memory()
+
+    def _learn(
+        self, job: Job, files: dict[Path, Upload], epochs: int | None, seed: int
+    ) -> TaskReport:
+        def progress(activity: str, done: int, total: int) -> None:
+            if job.id in self._cancelled:
+                raise _Cancelled
+            job.activity, job.done, job.total = activity, done, total
+
+        labels = [upload.label for upload in files.values()]
+        while True:
+            progress("waiting for the model", 0, len(files))
+            try:
+                with self._served.changing() as learner:
+                    report = learner.learn(
+                        files, labels, epochs=epochs, seed=seed, progress=progress
+                    )
+                    progress("saving", len(files), len(files))
+                return report
+            except Busy:  # the command line is changing it
+                continue
+
+    def _end(self, job: Job, state: Literal["done", "failed", "cancelled"]) -> None:
+        shutil.rmtree(self._uploads / job.id, ignore_errors=True)
+        job.state = state

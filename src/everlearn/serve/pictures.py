@@ -1,0 +1,65 @@
+"""Predictions for uploaded images, with where the model looked."""
+
+from dataclasses import dataclass, replace
+from typing import IO
+
+from everlearn.engine.engine import computing
+from everlearn.images.decode import decode, decoding_bytes
+from everlearn.images.opening import UnreadableImage
+from everlearn.images.views import Crop, Views
+from everlearn.learner import Learner
+from everlearn.meters.units import MIB
+from everlearn.results import Prediction
+
+MOST_DECODING_BYTES = 512 * MIB
+MOST_IMAGE_BYTES = 32 * 10**6
+
+
+@dataclass(frozen=True)
+class Attention:
+    box: list[float]
+    """Left, top, right and bottom of what the model sees, as shares of the upright image."""
+    patches: list[list[float]]
+    """Rows of patches within it, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class Seen(Prediction):
+    attention: Attention | None = None
+
+
+def is_too_large(content: IO[bytes]) -> bool:
+    """A small file can hold a vast picture. One that cannot be read is reported in its turn."""
+    data = content.read(MOST_IMAGE_BYTES + 1)
+    content.seek(0)
+    try:
+        needed = decoding_bytes(data, Views(), 224, training=True)
+    except UnreadableImage:
+        needed = 0
+    return len(data) > MOST_IMAGE_BYTES or needed > MOST_DECODING_BYTES
+
+
+def seen(learner: Learner, name: str | None, data: bytes, *, attention: bool) -> Seen:
+    found = _attending(learner, data) if attention else Seen(**vars(learner.predict(data)[0]))
+    return replace(found, path=name)
+
+
+@computing()
+def _attending(learner: Learner, data: bytes) -> Seen:
+    model, box = learner._model, list[float]()
+    reader = model.reader
+
+    def view(width: int, height: int) -> Crop:
+        crop = reader.views.for_testing(reader.size, width, height)
+        box.extend(edge / side for edge, side in zip(crop.box, (width, height) * 2, strict=True))
+        return crop
+
+    model.classifier.plan(1, reader.memory([data], training=False))  # refuses what would not fit
+    try:
+        (number, score, unknown), patches = model.classifier.attending(
+            decode(data, view, reader.size)
+        )
+    except UnreadableImage as error:
+        return Seen(None, None, None, error=error.reason)
+    looked = Attention(box, patches) if patches else None
+    return Seen(None, model.card.classes[number], score, unknown, attention=looked)

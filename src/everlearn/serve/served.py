@@ -1,0 +1,66 @@
+"""The model being served, which is always what its file last held.
+
+Every change, ours or the command line's, reaches predictions the same way: by being saved.
+"""
+
+import copy
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from everlearn.errors import EverlearnError
+from everlearn.learner import Learner
+from everlearn.meters.memory import release_freed_memory
+from everlearn.store.atomic import locked
+from everlearn.store.model_file import ModelFiles
+
+PATIENCE = 1
+
+log = logging.getLogger(__name__)
+
+
+class Served:
+    def __init__(self, path: Path, learner: Learner, backbone: str | None) -> None:
+        """`learner` has the settings for a file that does not exist yet."""
+        self.path, self._learner, self._backbone = path, learner, backbone
+        self._lock, self._seen = threading.Lock(), tuple[int, ...]()
+        self.problem: str | None = None
+        """Why the file as it is now is not the one served."""
+
+    def current(self, *, retry: bool = False) -> Learner:
+        """Nothing changes it, so it may be used for as long as a request takes."""
+        with self._lock:
+            if (stamp := _stamp(self.path)) != self._seen or (retry and self.problem):
+                self._reopen()
+                self._seen = stamp
+            return self._learner
+
+    @contextmanager
+    def changing(self) -> Iterator[Learner]:
+        """A learner of its own, which is saved unless the change fails. Raises `Busy`."""
+        with locked(self.path, PATIENCE):
+            learner = copy.copy(self.current(retry=True))  # a lack of memory may have passed
+            if self.problem and self.path.exists():
+                raise EverlearnError(self.problem)
+            learner._files = ModelFiles()
+            yield learner
+            learner.save(self.path)
+        self.current()
+
+    def _reopen(self) -> None:
+        try:
+            self._learner, self.problem = self._learner._reopened(self.path, self._backbone), None
+        except EverlearnError as error:
+            self.problem = str(error)
+            log.warning("Serving the model as it was. %s", error)
+        release_freed_memory()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        found = path.stat()
+    except OSError:
+        return ()
+    return found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size

@@ -1,0 +1,79 @@
+"""The service on loopback, in a thread of the test's own process."""
+
+import io
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import uvicorn
+from conftest import tinted
+from PIL import Image
+
+from everlearn import Learner
+from everlearn.serve.routes import service
+from everlearn.serve.served import Served
+
+
+def pictures(number, count=3, seed=0):
+    """PNG files' bytes, all of one colour."""
+    files = []
+    for pixels in tinted([number], count, seed)[0]:
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        files.append(file.getvalue())
+    return files
+
+
+def form(files):
+    return [("images", (f"{at}.png", data)) for at, data in enumerate(files)]
+
+
+def until(condition):
+    for _ in range(6000):
+        if found := condition():
+            return found
+        time.sleep(0.01)
+    raise TimeoutError
+
+
+class Client(httpx.Client):
+    def predict(self, files, **params):
+        return self.post("/predict", files=form(files), params=params)
+
+    def labels(self, files):
+        return [each["label"] for each in self.predict(files).json()["predictions"]]
+
+    def start(self, files, label):
+        return self.post("/learn", files=form(files), data={"label": label})
+
+    def ended(self, started):
+        assert started.status_code == 202, started.text
+
+        def job():
+            found = self.get(f"/jobs/{started.json()['id']}").json()
+            return found["state"] not in ("waiting", "running") and found
+
+        return until(job)
+
+    def teach(self, files, label):
+        return self.ended(self.start(files, label))
+
+    def classes(self):
+        return self.get("/classes").json()["classes"]
+
+
+@contextmanager
+def serving(path, backbone, token=None, **options):
+    app = service(Served(path, Learner(backbone, **options), None), token)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            until(lambda: server.started)
+            with Client(base_url=address, trust_env=False, timeout=60) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()

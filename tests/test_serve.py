@@ -1,0 +1,244 @@
+"""The service, called over loopback as a camera process would."""
+
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import COMMAND, tinted
+from PIL import Image
+from serving import Client, form, pictures, serving, until
+
+from everlearn import Learner
+from everlearn.serve import guard, jobs, served
+from everlearn.store.atomic import locked
+
+ONE, TWO, THREE = pictures(1), pictures(2), pictures(4)
+TOKEN = "0123456789abcdef"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "shop.safetensors"
+
+
+@pytest.fixture
+def client(path, backbone, monkeypatch):
+    """Of a server that began with no model, and was taught "one" and "two"."""
+    monkeypatch.setattr(served, "PATIENCE", 0.05)
+    with serving(path, backbone) as client:
+        assert (client.predict(ONE).status_code, client.classes()) == (409, [])
+        assert client.teach(ONE + TWO, ["one"] * 3 + ["two"] * 3)["state"] == "done"
+        yield client
+
+
+@pytest.fixture
+def gate(client, monkeypatch):
+    """Holds each task at its first step until it is set."""
+    gate, learn = threading.Event(), Learner.learn
+
+    def held(*given, progress, **options):
+        return learn(*given, progress=lambda *step: (progress(*step), gate.wait()), **options)
+
+    monkeypatch.setattr(Learner, "learn", held)
+    yield gate
+    gate.set()
+
+
+def uploads(path):
+    return [file for file in path.parent.glob(".*.uploads/**/*") if file.is_file()]
+
+
+def test_it_answers_as_the_saved_model_does(client, path):
+    files = [*pictures(2, 2, seed=5), b"broken", *THREE]
+    expected = [vars(each) for each in Learner.load(path).predict(files)]
+    for attention in (False, True):
+        found = client.predict(files, attention=attention).json()["predictions"]
+        looks = [each.pop("attention") for each in found]
+        assert found == [
+            each | {"path": f"{at}.png", "score": pytest.approx(each["score"], abs=1e-4)}
+            for at, each in enumerate(expected)
+        ]
+    assert (np.shape(looks[0]["patches"]), np.max(looks[0]["patches"])) == ((4, 4), 1)
+    assert looks[0]["box"] == pytest.approx([0.06, 0.06, 0.93, 0.93], abs=0.02)
+
+
+def test_renaming_forgetting_and_undoing_reach_the_file(client, path):
+    known = client.post("/rename", json={"old": "one", "new": "../é"}).json()
+    assert (known["images"], known["undo"]) == ({"../é": 3, "two": 3}, "renaming one to ../é")
+    assert client.post("/forget", json={"classes": ["two"]}).json()["classes"] == ["../é"]
+    assert client.post("/undo").json()["classes"] == Learner.load(path).classes == ["../é", "two"]
+    assert client.post("/undo").status_code == 409
+    assert client.post("/forget", json={"classes": ["tow"]}).json()["detail"].endswith("'two'?")
+
+
+def test_the_old_model_answers_until_the_new_one_is_saved(client, gate, path):
+    started = client.start([*THREE, b"broken"], "three")
+    until(lambda: client.get("/jobs").json()[-1]["activity"] == "checking images")
+    assert (started.status_code, len(uploads(path))) == (202, 4)
+    assert client.get("/health").json() == {"classes": 2, "learning": True, "problem": None}
+    assert "three" not in client.labels(THREE)
+    assert client.post("/undo").status_code == 409
+    gate.set()
+    assert client.ended(started)["report"]["skipped"][0]["path"] == "3.png"
+    assert (client.labels(THREE), uploads(path)) == (["three"] * 3, [])
+
+
+def test_jobs_are_bounded_and_can_be_cancelled(client, gate, path, monkeypatch):
+    before = path.read_bytes()
+    *started, refused = (client.start(THREE, "three") for _ in range(jobs.MOST_WAITING + 1))
+    assert refused.status_code == 429
+    for each in reversed(started):
+        client.delete(f"/jobs/{each.json()['id']}")
+    gate.set()
+    assert {client.ended(each)["state"] for each in started} == {"cancelled"}
+    assert (path.read_bytes(), uploads(path)) == (before, [])
+    monkeypatch.setattr(jobs, "MOST_REMEMBERED", 3)
+    failed = client.teach([b"broken"], "none")
+    assert (failed["state"], "; 0.png: not an image" in failed["error"]) == ("failed", True)
+    assert (len(client.get("/jobs").json()), uploads(path)) == (3, [])
+
+
+def test_the_command_lines_changes_are_picked_up_and_built_on(client, run, path, model):
+    with locked(path):
+        started = client.start(THREE, "three")
+        assert run("rename", path, "one", "uno")[0] == 0
+        assert client.labels(ONE[:1]) == ["uno"]
+    assert client.ended(started)["state"] == "done"
+    assert client.classes() == ["uno", "two", "three"]
+    path.write_bytes(damaged := path.read_bytes()[:-1])
+    assert "damaged" in client.get("/health").json()["problem"]
+    assert (client.labels(ONE[:1]), client.post("/undo").status_code) == (["uno"], 409)
+    assert path.read_bytes() == damaged
+    model.replace(path)  # of another method
+    assert (client.classes(), client.get("/health").json()["problem"]) == (["green", "red"], None)
+
+
+def test_a_second_server_predicts_and_leaves_the_firsts_uploads(client, gate, path, backbone):
+    client.start(THREE, "three")
+    with serving(path, backbone) as second:
+        assert (second.labels(ONE[:1]), second.start(ONE, "x").status_code) == (["one"], 409)
+    assert len(uploads(path)) == 3
+
+
+def test_merged_patches_have_no_attention_to_show(path, backbone):
+    with serving(path, backbone, method="coda-tome", settings={"training.epochs": 1}) as client:
+        client.teach(ONE + TWO, list("aaabbb"))
+        [found] = client.predict(ONE[:1], attention=True).json()["predictions"]
+    assert (found["label"] in "ab", found["attention"]) == (True, None)
+
+
+def test_other_sites_cannot_drive_it(client):
+    port = client.base_url.port
+    for header, value, status in [
+        ("Host", f"localhost:{port}", 200),
+        ("Host", f"[::1]:{port}", 200),
+        ("Origin", f"http://127.0.0.1:{port}", 200),
+        ("Host", f"shop.example:{port}", 403),
+        ("Host", "127.0.0.1.shop.example", 403),
+        ("Host", "shop.example@127.0.0.1", 403),
+        ("Origin", "http://shop.example", 403),
+        ("Origin", f"http://127.0.0.1:{port + 1}", 403),
+        ("Origin", "null", 403),
+    ]:
+        answer = client.post("/predict", files=form(ONE[:1]), headers={header: value})
+        assert (value, answer.status_code) == (value, status)
+    assert "frame-ancestors 'none'" in client.get("/").headers["content-security-policy"]
+
+
+def test_with_a_token_only_the_page_itself_is_open(path, backbone):
+    with serving(path, backbone, TOKEN) as client:
+        right = {"Authorization": f"Bearer {TOKEN}", "Host": "camera.example"}
+        described = client.get("/openapi.json", headers=right).json()["paths"]
+        assert len(described) == 9
+        for route, methods in described.items():
+            for method in methods:
+                for wrong in (b"", b"Bearer", b"Bearer \xe9", f"Basic {TOKEN}".encode()):
+                    headers = {"Authorization": wrong}
+                    assert client.request(method, route, headers=headers).status_code == 401
+        assert client.get("/").status_code == client.get("/main.js").status_code == 200
+
+
+def test_wrong_and_oversized_requests_get_a_reason(client, monkeypatch):
+    Image.new("1", (15000, 15000)).save(vast := io.BytesIO(), "PNG")
+    monkeypatch.setitem(guard.LIMITS, "/learn", guard.Limit(10**6, 2))
+    multipart = {"Content-Type": "multipart/form-data; boundary=b"}
+    start = b'--b\r\nContent-Disposition: form-data; name="images"; filename="a"\r\n\r\n'
+    for status, answer in [
+        (422, client.predict([b"broken"])),
+        (422, client.post("/predict", data={"images": "/etc/hostname"})),
+        (422, client.start(ONE, ["a", "b"])),
+        (422, client.start(ONE, " ")),
+        (422, client.post("/rename", content=b"{")),
+        (422, client.post("/forget", json={"classes": []})),
+        (400, client.post("/predict", content=b"nonsense", headers=multipart)),
+        (404, client.get("/jobs/none")),
+        (404, client.get("/%2e%2e/routes.py")),
+        (413, client.predict(ONE * 6)),
+        (413, client.predict([vast.getvalue()])),
+        (413, client.start([vast.getvalue()], "vast")),
+        (413, client.start([bytes(10**6)], "large")),
+        (413, client.post("/learn", content=iter([start, bytes(10**6)]), headers=multipart)),
+    ]:
+        assert (answer.status_code, type(answer.json()["detail"])) == (status, str), answer.text
+    assert client.classes() == ["one", "two"]
+
+
+def test_a_stalled_upload_holds_its_place_only_so_long(client, monkeypatch):
+    monkeypatch.setitem(guard.LIMITS, "/predict", guard.Limit(10**6, 1))
+    monkeypatch.setattr(guard, "SILENCE_SECONDS", 2)
+    with socket.create_connection(("127.0.0.1", client.base_url.port)) as stalled:
+        stalled.sendall(
+            b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n"
+            b"Expect: 100-continue\r\nContent-Type: multipart/form-data; boundary=b\r\n\r\n"
+        )
+        assert b" 100 " in stalled.recv(999)
+        assert client.predict(ONE).status_code == 429
+        assert b" 408 " in stalled.recv(999)
+    assert until(lambda: client.predict(ONE).status_code == 200)
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"), [(["--host", "0.0.0.0"], "EVERLEARN_TOKEN"), (["--token", "short"], "16")]
+)
+def test_it_is_never_open_to_others_without_a_good_token(run, path, words, advice, monkeypatch):
+    monkeypatch.delenv("EVERLEARN_TOKEN", raising=False)
+    monkeypatch.setattr(socket, "create_server", None)
+    status, _, noted = run("serve", path, *words)
+    assert (status, advice in noted) == (2, True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_uploads_go_at_the_next_start_after_a_kill(path, backbone):
+    words = [COMMAND, "serve", path, "--backbone", backbone, "--port", "0"]
+    with locked(path), subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().split()[-1]
+            with Client(base_url=address, trust_env=False, timeout=60) as client:
+                assert client.start(ONE, "one").status_code == 202
+        finally:
+            server.kill()
+    assert len(uploads(path)) == 3
+    with serving(path, backbone) as client:
+        assert (uploads(path), client.teach(ONE, "one")["state"]) == ([], "done")
+
+
+def test_sixteen_clients_get_their_own_answers_throughout_a_job(backbone, tmp_path):
+    for number in range(4):
+        (tmp_path / f"{number}").mkdir()
+        for at, pixels in enumerate(tinted([number], 8, spread=45)[0]):
+            Image.fromarray(pixels).save(tmp_path / f"{number}" / f"{at}.png")
+    script = Path(__file__).parent.parent / "benchmarks" / "load.py"
+    options = ["--rounds", "1", "--idle", "0.2", "--backbone", backbone]
+    idle, learning = map(
+        json.loads,
+        subprocess.check_output([sys.executable, script, tmp_path, *options]).splitlines(),
+    )
+    assert (idle["wrong"], learning["wrong"], learning["job"]) == (0, 0, "done")
+    assert min(learning["old"], learning["new"]) >= 16
