@@ -17,8 +17,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from everlearn import Learner
+from everlearn import Learner, Predictor
+from everlearn.export import writing
 from everlearn.meters.speed import matmul_gflops
+from everlearn.results import no_progress
 
 SHAPES = {"vit-tiny": (192, 16), "dinov2-small": (384, 14)}
 CLASSES = 4
@@ -79,6 +81,11 @@ def contenders(args, folder):
             cps.undo()
 
         tasks[precision], images[precision] = first_task, partial(auto.predict, files[0])
+        if precision in writing.PRECISIONS and args.device == "cpu":
+            auto.save(folder / "auto")
+            model, file = Learner.load(folder / "auto", device="cpu")._model, folder / "auto.onnx"
+            writing.export(model, file, 17, precision, [], no_progress)
+            images[f"{precision} export"] = partial(Predictor(file).predict, files[0])
     return tasks, images
 
 
@@ -95,7 +102,7 @@ def race(title, works, rounds):
     print(title)
     for name, own in zip(works, times.T, strict=True):
         least, median, most = np.quantile(times[:, 0] / own, [0, 0.5, 1])
-        print(f"  {name:10}{np.median(own):8.3f} s{median:7.2f}x  ({least:.2f} to {most:.2f})")
+        print(f"  {name:15}{np.median(own):8.3f} s{median:7.2f}x  ({least:.2f} to {most:.2f})")
 
 
 def arguments():
@@ -113,7 +120,7 @@ def main(args, contenders=contenders):
     with TemporaryDirectory() as folder:
         tasks, images = contenders(args, Path(folder))
         race(f"A task of {args.images} images and {args.epochs} epochs", tasks, args.rounds)
-        print(f"  {'floor':10}{floor_seconds(args):8.3f} s")
+        print(f"  {'floor':15}{floor_seconds(args):8.3f} s")
         race("One image", images, 10 * args.rounds)
 
 

@@ -31,4 +31,4 @@ def test_the_benchmark_prints_every_contender():
     words = ["--images", "4", "--epochs", "1", "--rounds", "1", "--precisions", "float32"]
     printed = subprocess.check_output([sys.executable, BENCHMARKS / "speed.py", *words], text=True)
     names = [line.split()[0] for line in printed.splitlines() if line.startswith(" ")]
-    assert names == ["textbook", "float32", "floor", "textbook", "float32"]
+    assert names == ["textbook", "float32", "floor", "textbook", "float32", "float32"]

@@ -78,12 +78,12 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
         expect(said).to_contain_text(f"Learned “{HOSTILE}”")
 
         press(page, "Recognise")
-        choose(page, "Choose a photo", pictures(1, 1))
+        choose(page, "Choose photo", pictures(1, 1))
         expect(label).to_have_text("plum")
         expect(page.locator("#patches")).to_be_visible()
         # So that the next picture is unknown, whatever this miniature backbone makes of it.
         monkeypatch.setattr(Calibration, "threshold", lambda _: 2)
-        choose(page, "Choose a photo", pictures(4, 1))
+        choose(page, "Choose photo", pictures(4, 1))
         expect(label).to_have_text("Unknown")
         monkeypatch.undo()
         press(page, "Teach this picture")
@@ -100,11 +100,15 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
         press(page, "Forget fig")
         page.get_by_role("dialog").get_by_role("button", name="Forget").click()
         expect(page.locator("#classes li")).to_have_count(2)
+        press(page, "Recognise")
+        expect(label).not_to_have_text("fig")
+        press(page, "Known")
         press(page, "Undo forgetting fig")
+        page.get_by_role("dialog").get_by_role("button", name="Undo").click()
         expect(page.locator("#classes li")).to_have_count(3)
     assert Learner.load(tmp_path / "model").classes == ["plum", "pear", "fig"]
     press(page, "Recognise")
-    choose(page, "Choose a photo", pictures(1, 1))
+    choose(page, "Choose photo", pictures(1, 1))
     expect(said).to_contain_text("does not answer")
 
 
@@ -135,8 +139,9 @@ def test_the_camera_a_cancelled_task_and_a_token(page, backbone, tmp_path, monke
         expect(page.get_by_role("status")).to_contain_text("Learned “dial”")
 
         page.evaluate("localStorage.clear()")
-        page.goto(f"{client.base_url}/index.html#token={token}")
+        page.goto(f"{client.base_url}/index.html#token={token}\N{ZERO WIDTH SPACE}")
         expect(page.locator("#recognise")).to_be_visible()
+        page.route("**/predict*", lambda route: route.abort(), times=1)
         press(page, "Use camera")
         for _ in range(3):
             with page.expect_response("**/predict*") as live:

@@ -106,7 +106,7 @@ def test_a_model_learned_at_one_precision_is_right_at_another(backbone, method, 
         assert other.predict(tests[0]) != learner.predict(tests[0])
 
 
-def saturating(weight, bias):
+def saturating(weight, bias, after_gelu):
     return lambda rows: F.linear(rows, weight, bias).clamp(max=10)
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from conftest import COMMAND, tinted
 from PIL import Image
 from serving import Client, form, pictures, serving, until
 
-from everlearn import Learner
+from everlearn import EverlearnError, Learner
 from everlearn.serve import guard, jobs, served
 from everlearn.store.atomic import locked
 
@@ -242,3 +243,23 @@ def test_sixteen_clients_get_their_own_answers_throughout_a_job(backbone, tmp_pa
     )
     assert (idle["wrong"], learning["wrong"], learning["job"]) == (0, 0, "done")
     assert min(learning["old"], learning["new"]) >= 16
+
+
+def test_a_reload_that_failed_is_tried_again(client, path, run, monkeypatch):
+    def fail(*_):
+        raise EverlearnError("Out of memory.")
+
+    with monkeypatch.context() as faulty:
+        faulty.setattr(Learner, "_reopened", fail)
+        run("forget", path, "one")
+        assert client.classes() == ["one", "two"]
+    monkeypatch.setattr(served, "RETRY_SECONDS", 0)
+    assert client.classes() == ["two"]
+
+
+def test_a_server_learns_once_the_one_before_it_has_gone(path, backbone):
+    with ExitStack() as first:
+        first.enter_context(serving(path, backbone))
+        with serving(path, backbone) as second:
+            first.close()
+            assert second.teach(ONE, "one")["state"] == "done"

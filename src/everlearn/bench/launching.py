@@ -72,6 +72,7 @@ def on_slurm(options: Mapping[str, str], pending: Pending) -> Ended:
     with needing("bench", "Slurm"):
         import submitit
 
+    logging.getLogger("submitit").setLevel(logging.ERROR)  # it warns on stdout, among the results
     logs = pending[0][0].path.parent.with_name("slurm")
     given: dict[str, Any] = {
         name.replace("-", "_"): True if value == "true" else value
@@ -107,6 +108,9 @@ class _Requeued:
 
     def __call__(self, folder: RunFolder) -> None:
         logging.basicConfig(level=logging.INFO)
+        # Where a cluster does not confine a job, torch would take every core of the node.
+        given = int(os.environ.get("SLURM_CPUS_PER_TASK", torch.get_num_threads()))
+        torch.set_num_threads(min(given, torch.get_num_threads()))
         carry_out(folder, folder.job())
 
     def checkpoint(self, folder: RunFolder) -> Any:

@@ -34,8 +34,8 @@ class Classifier:
     previous: "Classifier | None" = field(default=None, init=False)
     """What it was before the task that it is being trained on."""
     _rehearsed: bool = field(default=False, init=False)
-    _one_image: tuple[int, Plan] | None = field(default=None, init=False)
-    """The most bytes that reading one image was allowed, and the plan for it."""
+    _one_image: tuple[int, Plan] | None = None
+    """The most bytes that reading one image was allowed, and its plan. Copies keep it."""
 
     def copy(self) -> "Classifier":
         """Every change is made to a copy, so that a failure leaves this one whole."""

@@ -20,7 +20,8 @@ class Limit(NamedTuple):
     at_once: int
 
 
-LIMITS = {"/predict": Limit(32 * 10**6, 32), "/learn": Limit(500 * 10**6, 2)}
+# Files of under 1 MB stay in memory until their request has come whole.
+LIMITS = {"/predict": Limit(32 * 10**6, 32), "/learn": Limit(250 * 10**6, 1)}
 OTHER_LIMIT = Limit(10**6, 32)
 SILENCE_SECONDS = 20
 POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"

@@ -58,36 +58,43 @@ class Jobs:
         self._jobs: dict[str, Job] = {}
         self._cancelled: set[str] = set()
         self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(1, "everlearn-job")
-        self._refusal: str | None = None
+        self._claimed, self._claim = False, ExitStack()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Clears what a crash left. A second server, or one on a read-only disk, only predicts."""
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(locked(beside(self._served.path, "server"), patience=0))
-                shutil.rmtree(self._uploads, ignore_errors=True)
-            except EverlearnError as error:
-                busy = isinstance(error, Busy)
-                self._refusal = "Another server learns for this model." if busy else str(error)
-                log.warning("This server cannot learn. %s", self._refusal)
-            try:
-                yield
-            finally:
-                self.stop()
+        try:
+            self._require_claim()
+        except EverlearnError as error:
+            log.warning("This server cannot learn for now. %s", error)
+        try:
+            yield
+        finally:
+            for job in self.all():
+                self.cancel(job)
+            self._worker.submit(self._claim.close)
+            self._worker.shutdown()
 
-    def stop(self) -> None:
-        for job in self.all():
-            self.cancel(job)
-        self._worker.shutdown()
+    def _require_claim(self) -> None:
+        """Be the one server that keeps uploads for this model, and clear what a crash left."""
+
+        def claim() -> None:
+            if not self._claimed:
+                self._claim.enter_context(locked(beside(self._served.path, "server"), patience=0))
+                shutil.rmtree(self._uploads, ignore_errors=True)
+                self._claimed = True
+
+        try:
+            if not self._claimed:
+                self._worker.submit(claim).result()  # a lock belongs to the thread that took it
+        except Busy as error:
+            raise EverlearnError("Another server learns for this model. Use that one.") from error
 
     def all(self) -> list[Job]:
         with self._lock:
             return list(self._jobs.values())
 
     def start(self, uploads: Sequence[Upload], epochs: int | None, seed: int) -> Job:
-        if self._refusal:
-            raise EverlearnError(self._refusal)
+        self._require_claim()
         job = self._admitted()
         files = {self._uploads / job.id / f"{at}": each for at, each in enumerate(uploads)}
         try:
@@ -97,6 +104,9 @@ class Jobs:
                 with file.open("wb") as written:
                     shutil.copyfileobj(upload.content, written)
         except OSError as error:
+            if job.id in self._cancelled:  # which removed its folder
+                self._end(job, "cancelled")
+                return job
             job.error = f"Cannot keep the images: {cause_of(error)}. Free some space."
             self._end(job, "failed")
             raise EverlearnError(job.error) from error

@@ -6,6 +6,7 @@ Every change, ours or the command line's, reaches predictions the same way: by b
 import copy
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from everlearn.store.atomic import locked
 from everlearn.store.model_file import ModelFiles
 
 PATIENCE = 1
+RETRY_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -26,22 +28,25 @@ class Served:
         """`learner` has the settings for a file that does not exist yet."""
         self.path, self._learner, self._backbone = path, learner, backbone
         self._lock, self._seen = threading.Lock(), tuple[int, ...]()
+        self._tried = 0.0
         self.problem: str | None = None
         """Why the file as it is now is not the one served."""
 
     def current(self, *, retry: bool = False) -> Learner:
         """Nothing changes it, so it may be used for as long as a request takes."""
         with self._lock:
+            # A failure may have passed, as a lack of memory does.
+            retry = retry or time.monotonic() - self._tried > RETRY_SECONDS
             if (stamp := _stamp(self.path)) != self._seen or (retry and self.problem):
                 self._reopen()
-                self._seen = stamp
+                self._seen, self._tried = stamp, time.monotonic()
             return self._learner
 
     @contextmanager
     def changing(self) -> Iterator[Learner]:
         """A learner of its own, which is saved unless the change fails. Raises `Busy`."""
         with locked(self.path, PATIENCE):
-            learner = copy.copy(self.current(retry=True))  # a lack of memory may have passed
+            learner = copy.copy(self.current(retry=True))
             if self.problem and self.path.exists():
                 raise EverlearnError(self.problem)
             learner._files = ModelFiles()
@@ -53,8 +58,9 @@ class Served:
         try:
             self._learner, self.problem = self._learner._reopened(self.path, self._backbone), None
         except EverlearnError as error:
+            if self.problem != str(error):
+                log.warning("Serving the model as it was. %s", error)
             self.problem = str(error)
-            log.warning("Serving the model as it was. %s", error)
         release_freed_memory()
 
 

@@ -4,17 +4,22 @@ import { ask } from "./ui.js";
 
 const [, linked] = location.hash.match(/^#token=(.+)/) ?? [];
 if (linked) {
-  localStorage.token = decodeURIComponent(linked);
+  keep(linked.replace(/%([0-9a-f]{2})/gi, (_, code) => String.fromCharCode(parseInt(code, 16))));
   history.replaceState(null, "", location.pathname);
 }
 let asking = null;
 
-export async function call(path, method = "GET", content) {
+function keep(token) {
+  localStorage.token = token.replace(/[^!-~]/g, ""); // a header can hold nothing else
+}
+
+export async function call(path, method = "GET", content, signal) {
   const headers = localStorage.token ? { Authorization: `Bearer ${localStorage.token}` } : {};
   const json = content !== undefined && !(content instanceof FormData);
   if (json) headers["Content-Type"] = "application/json";
   const body = json ? JSON.stringify(content) : content;
-  const response = await fetch(path, { method, headers, body }).catch(() => {
+  const response = await fetch(path, { method, headers, body, signal }).catch(() => {
+    if (signal?.aborted) throw new Error("Stopped sending the photos.");
     throw new Error("The device does not answer. Check that it is on and connected.");
   });
   if (response.status === 401) {
@@ -22,8 +27,8 @@ export async function call(path, method = "GET", content) {
     const token = await asking;
     asking = null;
     if (!token) throw new Error("This device needs its access token. Reload the page to enter it.");
-    localStorage.token = token.replace(/[^!-~]/g, ""); // a header can hold nothing else
-    return call(path, method, content);
+    keep(token);
+    return call(path, method, content, signal);
   }
   const answer = await response.json().catch(() => ({}));
   if (response.ok) return answer;

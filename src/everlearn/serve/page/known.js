@@ -50,4 +50,8 @@ async function forget(name) {
     await change("forget", { classes: [name] }, `Forgot “${name}”. Undo brings it back.`);
 }
 
-$("undo").onclick = () => change("undo", undefined, "Undone.");
+$("undo").onclick = async () => {
+  await refresh(); // another phone may have made a later change
+  const question = `${$("undo").textContent}? This cannot be taken back.`;
+  if (await ask(question, "Undo")) await change("undo", undefined, "Undone.");
+};

@@ -14,6 +14,7 @@ function show(name) {
   }
   for (const camera of [teach.camera, recognise.camera]) if (camera.on) camera.stop();
   tell();
+  if (name === "recognise") recognise.lookAgain();
 }
 
 // Whatever fails, in any handler, is said in one place.
@@ -32,10 +33,13 @@ addEventListener("drop", async (event) => {
 for (const tab of tabs) tab.onclick = () => show(tab.dataset.show);
 
 async function start() {
-  await refresh();
-  if (!document.querySelector("[aria-current=true]")) show(classes.length ? "recognise" : "teach");
   setInterval(() => document.hidden || $("dialog").open || refresh().catch(() => {}), REFRESH_MS);
-  const job = (await call("jobs")).find((each) => each.state === "running");
+  try {
+    await refresh();
+  } finally {
+    if (!document.querySelector("[aria-current=true]")) show(classes.length ? "recognise" : "teach");
+  }
+  const job = (await call("jobs")).find((each) => ["waiting", "running"].includes(each.state));
   if (job && !teach.busy) await teach.follow(job, "something new");
 }
 

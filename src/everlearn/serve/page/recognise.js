@@ -4,9 +4,9 @@ import { call, upload } from "./api.js";
 import { Camera } from "./camera.js";
 import { classes, spelt } from "./known.js";
 import { teach } from "./teach.js";
-import { $, ask, pick, tell } from "./ui.js";
+import { $, ask, pause, pick, tell } from "./ui.js";
 
-const PAUSE_MS = 150;
+const [PAUSE_MS, RETRY_MS] = [150, 3000];
 const GRID_SIDE = 480;
 let picture = null; // the one that the answer shown is for
 let turn = 0; // so that a late answer never replaces a newer one
@@ -38,15 +38,23 @@ export async function look([file]) {
 }
 
 async function watch(mine) {
-  try {
-    while (mine === turn) {
+  while (mine === turn) {
+    try {
       if (!document.hidden) await predict(await camera.frame(), mine);
-      await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+    } catch (error) {
+      if (mine !== turn) return;
+      tell(error.message, true);
+      $("answer").hidden = $("patches").hidden = true;
+      await pause(RETRY_MS);
+      if (mine === turn) tell();
     }
-  } catch (error) {
-    camera.stop();
-    throw error;
+    await pause(PAUSE_MS);
   }
+}
+
+// What was taught or forgotten since may have changed the answer.
+export function lookAgain() {
+  if (picture && !$("answer").hidden) return classes.length ? look([picture]) : clear();
 }
 
 async function predict(photo, mine) {

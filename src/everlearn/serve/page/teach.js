@@ -3,7 +3,7 @@
 import { call, upload } from "./api.js";
 import { Camera } from "./camera.js";
 import { refresh, spelt } from "./known.js";
-import { $, counted, element, pick, tell } from "./ui.js";
+import { $, counted, element, pause, pick, tell } from "./ui.js";
 
 const POLL_MS = 300;
 const photos = new Map(); // to their thumbnails
@@ -40,7 +40,9 @@ function update() {
 
 // Resolves to whether they were learned.
 export function teach(files, name) {
-  return follow(call("learn", "POST", upload(files, name)), `“${name}”`);
+  const sending = new AbortController();
+  $("cancel").onclick = () => sending.abort();
+  return follow(call("learn", "POST", upload(files, name), sending.signal), `“${name}”`);
 }
 
 export async function follow(started, what) {
@@ -49,7 +51,7 @@ export async function follow(started, what) {
     if (share === undefined) $("progress").removeAttribute("value");
     else $("progress").value = share;
   };
-  busy = $("cancel").disabled = true;
+  busy = true;
   $("job").hidden = false;
   $("job").scrollIntoView({ block: "nearest" });
   tell();
@@ -57,19 +59,19 @@ export async function follow(started, what) {
   show("Sending the photos…");
   try {
     let job = await started;
-    $("cancel").disabled = false;
     $("cancel").onclick = () => call(`jobs/${job.id}`, "DELETE");
     while (["waiting", "running"].includes(job.state)) {
-      if (!job.done) show("Getting ready…");
+      if (job.unheard) show("Waiting for the device to answer…");
+      else if (!job.done) show("Getting ready…");
       else if (job.activity === "checking images") show("Checking the photos…");
       else show(`Learning ${what}…`, job.done / job.total);
-      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+      await pause(POLL_MS);
       job = await call(`jobs/${job.id}`).catch((error) => {
         if (error.status === 404) throw new Error("The device restarted. Please teach it again.");
-        return job; // a phone's connection comes and goes, and the task goes on
+        return { ...job, unheard: true }; // a phone's connection comes and goes, and the task goes on
       });
     }
-    await refresh();
+    await refresh().catch(() => {}); // the task's end must be told either way
     conclude(job, what);
     return job.state === "done";
   } finally {

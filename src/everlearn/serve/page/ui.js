@@ -10,6 +10,8 @@ export function element(tag, properties, ...children) {
 
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 export function tell(text = "", bad = false) {
   Object.assign($("message"), { textContent: text, hidden: !text, className: bad ? "bad" : "" });
   if (text) $("message").scrollIntoView({ block: "nearest" });
