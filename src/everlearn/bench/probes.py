@@ -53,7 +53,8 @@ def class_tokens(model: Model, paths: Sequence[str]) -> np.ndarray:
 
 
 def drift(then: np.ndarray, now: np.ndarray) -> list[float]:
-    return (1 - (then * now).sum(axis=-1)).clip(min=0).mean(axis=-1).tolist()
+    """1 − cosine, in a form that does not round a small one away."""
+    return (np.square(then - now).sum(axis=-1) / 2).mean(axis=-1).tolist()
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from statistics import fmean
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,9 @@ class Plotter:
                 means[task, : task + 1] = 100 * np.mean(rows, axis=0)
             numbers = [str(task + 1) for task in range(count)]
             image = _heat(axes, means, numbers, numbers, (0, 100), decimals=0)
-            axes.set(title=cell.label, xlabel="Task tested", ylabel="After task")
+            axes.set(
+                title=fill(cell.label, 96 // across), xlabel="Task tested", ylabel="After task"
+            )
         figure.colorbar(image, ax=panels, label="Accuracy (%)", shrink=0.8, aspect=30)
         caption = "The accuracy matrix. A column that darkens downwards is a task being forgotten."
         return Plot("matrix", caption, figure)
