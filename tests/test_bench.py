@@ -201,3 +201,11 @@ def test_results_are_never_put_among_the_classes(bench, data_set, tmp_path):
     copy = shutil.copytree(data_set, tmp_path / "data")
     for data in (copy, copy / "train"):
         assert bench(data=data, out=copy / "train" / "out")[:2] == (2, None)
+
+
+def test_two_sweeps_make_a_heat_map_and_a_third_is_averaged(bench, no_new_processes, tmp_path):
+    axes = ("head.score=linear,cosine", "head.features=class", "head.shrinkage=0.01,1")
+    _, results, _ = bench("--method", "slda", *(word for at in axes for word in ("--sweep", at)))
+    first, second = (run["acc"] for run in results["runs"][:2])
+    assert results["summary"][0]["acc"] == {"mean": fmean([first, second]), "deviation": None}
+    assert (len(results["summary"]), len(list(tmp_path.rglob("*-sweep.svg")))) == (2, 1)

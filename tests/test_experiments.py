@@ -17,9 +17,8 @@ from everlearn.bench.experiment import experiment_of, listed
 from everlearn.bench.report import page
 from everlearn.methods.catalogue import recipe_of
 
-# Between them they have every kind of figure.
-DRAWN = {"cps-sweep": "sweep", "os-figure-2": "drift", "os-figure-4": "batch_latency"}
-DRAWN |= {"os-figure-6": "sweep-lines"}
+# Those with a kind of figure of their own. Drawing is slow, so the others go without.
+DRAWN = {"os-figure-6": "sweep-lines", "os-figure-2": "drift", "os-figure-4": "batch_latency"}
 
 
 @pytest.fixture(scope="module")

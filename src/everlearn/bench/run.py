@@ -10,7 +10,7 @@ from everlearn.backbone.locate import DEFAULT_BACKBONE
 from everlearn.backbone.other import BACKBONE, OWN
 from everlearn.bench import probes
 from everlearn.bench.counting import Tally
-from everlearn.bench.data.tasks import read_list
+from everlearn.bench.data.tasks import listed_images
 from everlearn.bench.records import Job, Result, RunFolder, TaskCost
 from everlearn.bench.scores import average_accuracy
 from everlearn.errors import EverlearnError
@@ -69,7 +69,7 @@ class _Runner:
             self._conclude()
 
     def _conclude(self) -> None:
-        paths, _ = read_list(self.job.lists, "test", 1)
+        paths, _ = listed_images(self.job.lists, "test", 1)
         if self.run.recipe.tokens.queries:
             key = Key(self.run.seed, 0)
             probes.draw_patches(self.learner._model, paths, key, self.folder.patches)
@@ -129,7 +129,7 @@ class _Runner:
                 seen = total
             self.progress(activity, done, total)
 
-        given, run = read_list(self.job.lists, "train", *tasks), self.run
+        given, run = listed_images(self.job.lists, "train", *tasks), self.run
         reset_peak(self.engine.device)
         report = self.learner.learn(given, seed=run.seed, strict=run.strict, progress=watch)
         own = (self.tally.multiply_adds, report.peak_memory_bytes)
@@ -147,12 +147,12 @@ class _Runner:
         )
 
     def _accuracy(self, task: int) -> float:
-        given, strict = read_list(self.job.lists, "test", task), self.run.strict
+        given, strict = listed_images(self.job.lists, "test", task), self.run.strict
         return self.learner.evaluate(given, strict=strict, progress=self.progress).accuracy
 
     def _drift(self, step: list[int]) -> list[list[float]]:
         def tokens(task: int) -> np.ndarray:
-            paths, _ = read_list(self.job.lists, "train", task)
+            paths, _ = listed_images(self.job.lists, "train", task)
             return probes.class_tokens(self.learner._model, paths)
 
         np.save(self.folder.path / f"{step[0]}.npy", tokens(step[0]))

@@ -21,7 +21,7 @@ from everlearn.results import OnProgress
 USUAL_TASKS = 10
 
 
-class Task(NamedTuple):
+class TaskImages(NamedTuple):
     train: list[Example]
     test: list[Example]
 
@@ -63,7 +63,7 @@ def task_count(protocol: Protocol, groups: int) -> int:
     return count
 
 
-def cut(data: DataSet, protocol: Protocol, seed: int) -> list[Task]:
+def cut(data: DataSet, protocol: Protocol, seed: int) -> list[TaskImages]:
     """Where the classes do not divide evenly, the first tasks get one more."""
     order = list(data.domains if protocol.by == "domain" else data.classes)
     if protocol.shuffle and seed:
@@ -78,11 +78,11 @@ def cut(data: DataSet, protocol: Protocol, seed: int) -> list[Task]:
                 f"The task of {order[places[0]]!r} has no {'test' if train else 'training'} "
                 "images. Add some, or make fewer tasks."
             )
-        tasks.append(Task(train, test))
+        tasks.append(TaskImages(train, test))
     return tasks[: protocol.stop_after]
 
 
-def write_lists(tasks: Sequence[Task], out: Path) -> Path:
+def write_lists(tasks: Sequence[TaskImages], out: Path) -> Path:
     """Their folder, which is named by what they list and by those files' sizes."""
     lists = {
         f"{number}-{split}.json": [each[:2] for each in examples]
@@ -97,7 +97,7 @@ def write_lists(tasks: Sequence[Task], out: Path) -> Path:
     return folder
 
 
-def read_list(folder: str, split: str, *numbers: int) -> tuple[list[str], list[str]]:
+def listed_images(folder: str, split: str, *numbers: int) -> tuple[list[str], list[str]]:
     """The paths and labels of these tasks."""
     files = (Path(folder, f"{number}-{split}.json") for number in numbers)
     pairs = [pair for file in files for pair in json.loads(file.read_bytes())]
