@@ -66,7 +66,7 @@ def _cached(repository: str) -> Path | None:
 
 
 def _download(repository: str, vet: Callable[[Path], object]) -> Path:
-    from huggingface_hub import get_session, hf_hub_download, hf_hub_url
+    from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     def fetch_if_present(name: str) -> Path | None:
@@ -79,6 +79,7 @@ def _download(repository: str, vet: Callable[[Path], object]) -> Path:
 
     # A download retries for minutes, so one request first shows whether the hub is there at all.
     get_session().head(hf_hub_url(repository, CONFIG), timeout=HUB_SECONDS)
+    get_hf_file_metadata(hf_hub_url(repository, CONFIG))  # and this, in its words, what it lacks
     # Weights come last, so that weights in the cache mean that everything else is there too.
     config = Path(hf_hub_download(repository, CONFIG))
     vet(config.parent)

@@ -136,7 +136,9 @@ class Jobs:
 
     def _run(self, job: Job, files: dict[Path, Upload], epochs: int | None, seed: int) -> None:
         with self._lock:
-            job.state = job.state if job.id in self._cancelled else "running"
+            if job.id in self._cancelled or not job.open:
+                return self._end(job, "cancelled")
+            job.state = "running"
         names = {str(file): upload.name for file, upload in files.items()}
         try:
             report = self._learn(job, files, epochs, seed)
