@@ -137,7 +137,8 @@ class Jobs:
     def _run(self, job: Job, files: dict[Path, Upload], epochs: int | None, seed: int) -> None:
         with self._lock:
             if job.id in self._cancelled or not job.open:
-                return self._end(job, "cancelled")
+                self._end(job, "cancelled")
+                return
             job.state = "running"
         names = {str(file): upload.name for file, upload in files.items()}
         try:
