@@ -179,6 +179,7 @@ class LastBlock(Layers):
         else:
             keys, values = by_head(prefix, self.heads).chunk(2, dim=2)
             logits = torch.cat([torch.einsum("bhe,bhle->bhl", query, keys), logits], dim=-1)
+            # Sliced, as torch exports `tensor_split` wrongly.
             shares, length = logits.softmax(-1), keys.shape[2]
             to_prefix, attention = shares[..., :length], shares[..., length:]
             mixed = self.mix_values(attention, normed)

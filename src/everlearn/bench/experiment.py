@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from everlearn.bench.data.named import NAMED
-from everlearn.bench.measures import USUAL_MEASURES, measure_of
+from everlearn.bench.measures import RATIO, USUAL_MEASURES, measure_of
 from everlearn.bench.options import Count, Protocol, Run, Seed, settings_for
 from everlearn.errors import SettingError, cause_of, needing, require
 from everlearn.images.text import read_text
@@ -80,7 +81,7 @@ class Experiment:
     changes: list[str]
     """How these runs depart from the file's."""
 
-    @property
+    @cached_property
     def runs(self) -> dict[str, tuple[str, Run]]:
         """Each once, by its id, with a label."""
         runs: dict[str, tuple[str, Run]] = {}
@@ -125,7 +126,7 @@ def _built(
         base = _layer(top, _Page, folder)
         rows, columns = _lines(page.rows, base, folder), _lines(page.columns, None, folder)
         require(
-            page.relative_to in rows or not any(key.endswith("_ratio") for key in page.show),
+            page.relative_to in rows or not any(key.endswith(RATIO) for key in page.show),
             f"A ratio in {source} needs `relative_to`, with the name of a row.",
         )
         chosen = [row for row in rows.values() if not methods or row.method in methods]

@@ -1,6 +1,5 @@
 """All the runs of an experiment: those not yet finished are carried out, and each is kept."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,7 +12,7 @@ from everlearn.backbone.locate import DEFAULT_BACKBONE, locate
 from everlearn.bench.data.tasks import cut, read_data, write_lists
 from everlearn.bench.experiment import Experiment
 from everlearn.bench.launching import Launcher
-from everlearn.bench.options import Protocol, digest
+from everlearn.bench.options import Protocol, digest, file_digest
 from everlearn.bench.records import Job, RunFolder
 from everlearn.bench.summary import Summary
 from everlearn.engine.engine import Engine
@@ -83,8 +82,4 @@ def sweep(
 def _weights_digest(backbone: str) -> str:
     with refusing(backbone):
         _, weights = locate(backbone)
-    found = hashlib.sha256()
-    with weights.open("rb") as file:
-        while block := file.read(2**20):
-            found.update(block)
-    return found.hexdigest()
+    return file_digest(weights, "sha256")

@@ -37,11 +37,7 @@ class _Product:
         self.offsets = torch.full(weight.shape[1:], zero + 0.5)
 
     def __call__(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        levels = 255 - self.zero
-        if self.zero == ZERO:
-            peaks = _peaks(rows)
-        else:
-            peaks = rows.amax(dim=-1, keepdim=True).clamp_(min=-LEAST_GELU * levels / self.zero)
+        levels, peaks = 255 - self.zero, token_peaks(rows, self.zero)
         shifted = torch.addcdiv(self.offsets, rows, peaks, value=levels).numpy()
         with np.errstate(invalid="ignore"):  # a row of zeros or infinities is set by its peak
             rows = torch.from_numpy(shifted.astype(np.uint8))  # five times as fast as torch's cast
@@ -51,6 +47,13 @@ class _Product:
             *(None, 1.0, 0, torch.float32, "none", [], ""),
         )
         return sums.mul_(peaks) if bias is None else torch.addcmul(bias, sums, peaks, out=sums)
+
+
+def token_peaks(rows: Tensor, zero: int) -> Tensor:
+    """[..., I] -> the value of each row that the highest byte stands for [..., 1]."""
+    if zero == ZERO:
+        return _peaks(rows)
+    return rows.amax(dim=-1, keepdim=True).clamp_(min=-LEAST_GELU * (255 - zero) / zero)
 
 
 def weight_levels(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from everlearn.engine.int8 import LEAST_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
+from everlearn.engine.int8 import ZERO, ZERO_AFTER_GELU, token_peaks, weight_levels
 
 
 class OnnxInt8Linear(nn.Module):
@@ -25,11 +25,9 @@ class OnnxInt8Linear(nn.Module):
         self.register_buffer("bias", bias)
 
     def forward(self, rows: Tensor) -> Tensor:
-        if self.zero == ZERO:
-            peaks = rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30)
-        else:
-            least = -LEAST_GELU * (255 - self.zero) / self.zero
-            peaks = rows.amax(dim=-1, keepdim=True).clamp(min=least)
+        peaks = token_peaks(rows, self.zero)
+        if self.zero == ZERO:  # the only case in which a peak can be 0
+            peaks = peaks.clamp(min=1e-30)
         sums = _Product.apply(rows * peaks.reciprocal(), self.levels, self.zero)
         return sums * self.scales * peaks + self.bias
 

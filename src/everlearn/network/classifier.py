@@ -94,15 +94,11 @@ class Classifier:
     def attending(self, view: Pixels) -> tuple[Answer, list[list[float]] | None]:
         """With each patch's score over the highest, by rows. Merged patches have no place."""
         encoding, shape = self.network.encoded(self.vit, self.pixels([view])), self.vit.shape
-        [answer], scores = (
-            self._answers(self.network.answering.read(encoding)),
-            encoding.patch_scores,
-        )
-        if scores.shape[1] < shape.patches:
+        [answer] = self._answers(self.network.answering.read(encoding))
+        if (scores := encoding.patch_scores).shape[1] < shape.patches:
             return answer, None
-        return answer, (scores / scores.max().clamp(min=1e-30)).view(
-            -1, shape.size // shape.patch
-        ).tolist()
+        shares = scores / scores.max().clamp(min=1e-30)
+        return answer, shares.view(-1, shape.size // shape.patch).tolist()
 
     def features(
         self, plan: Plan, views: Iterable[Pixels], *, prompted: bool = True

@@ -1,6 +1,5 @@
 """Getting a public set's files: from the user's copy, from the cache, or by download."""
 
-import hashlib
 import logging
 import os
 import shutil
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from everlearn.bench.options import file_digest
 from everlearn.errors import EverlearnError, cause_of, needing
 from everlearn.results import OnProgress
 from everlearn.store.atomic import beside, locked
@@ -143,11 +143,7 @@ def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
 
 def _verify(file: Path, checksum: str) -> None:
     algorithm, _, expected = checksum.partition(":")
-    found = hashlib.new(algorithm, usedforsecurity=False)
-    with file.open("rb") as opened:
-        while block := opened.read(2**20):
-            found.update(block)
-    if found.hexdigest() != expected:
+    if file_digest(file, algorithm) != expected:
         raise EverlearnError(f"{file} does not have the published checksum. Download it again.")
 
 
