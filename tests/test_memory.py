@@ -100,7 +100,10 @@ def test_decoding_counts_against_the_cap(two_cores, tiny):
     assert decoding - alone == 100 * MIB
 
 
-def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, tiny):
+def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, tiny, monkeypatch):
+    # Timing the steps would be most of this test, and only their memory is in question.
+    monkeypatch.setattr("everlearn.bench.profile.median_seconds", lambda *_: 0.0)
+
     def working_memory(cap):
         return (
             profile(recipe_of("cps"), tiny, two_cores(cap), repeats=1).steps[0].working_memory_bytes
