@@ -22,6 +22,7 @@ from everlearn.bench.digits import write_images
 from everlearn.cli import app
 from everlearn.engine.engine import Engine
 from everlearn.images.decode import decode
+from everlearn.images.find import find_labelled
 from everlearn.images.sources import as_source
 from everlearn.images.views import Views
 from everlearn.keyed import Key
@@ -54,6 +55,19 @@ def write_colours(folder, names, count=8, seed=0):
             pixels = np.clip(rng.normal(COLOURS[name], 20, (40, 48, 3)), 0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{number}.png")
     return folder
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def found(root, *given, **options):
+    """Each image's path from `root`, and its label."""
+    task = find_labelled(*given, **options)
+    paths = (image.absolute().relative_to(root).as_posix() for image in task.images)
+    return list(zip(paths, task.labels, strict=True))
 
 
 def tinted(classes, count, seed=0, spread=10):

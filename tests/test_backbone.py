@@ -2,21 +2,18 @@
 
 import json
 import re
-import shutil
 
-import huggingface_hub
 import pytest
 import timm
 import torch
 import transformers
 from conftest import tinted, write_backbone
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors.torch import save_file
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
-from everlearn.backbone.config import HALVES, IMAGENET
+from everlearn.backbone.config import IMAGENET
 from everlearn.backbone.load import load_backbone
 from everlearn.backbone.locate import PAPER_BACKBONES
 
@@ -217,46 +214,3 @@ def test_a_cut_file_and_an_odd_bare_file_are_refused(weights, tmp_path):
 def test_a_size_that_the_patch_does_not_divide_is_refused(backbone, size, advice):
     with pytest.raises(SettingError, match=advice):
         load_backbone(str(backbone), size)
-
-
-@pytest.fixture
-def hub(backbone, tmp_path, monkeypatch):
-    """Stands in for the hub's downloads, in front of a real, empty cache. Lists the requests."""
-    repository, requests = tmp_path / "models--someone--vit", []
-    snapshot = repository / "snapshots" / ("a" * 40)
-    snapshot.mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(snapshot.name)
-
-    def download(name, file):
-        requests.append(file)
-        if name != "someone/vit":
-            raise LocalEntryNotFoundError("no connection")
-        if not (backbone / file).exists():
-            raise EntryNotFoundError(file)
-        return shutil.copy(backbone / file, snapshot)
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *given, **named: None)
-    return requests
-
-
-def test_the_hub_is_asked_only_until_the_weights_are_on_disk(hub):
-    first = load_backbone("someone/vit")
-    assert hub == ["config.json", "model.safetensors"]
-    hub.clear()
-    second = load_backbone("someone/vit")
-    assert hub == []
-    assert (second.name, second.sha256, second.normalisation) == (first.name, first.sha256, HALVES)
-
-
-def test_an_unreachable_hub_says_how_to_bring_the_weights(hub):
-    with pytest.raises(EverlearnError, match=r"no connection.*into a folder"):
-        load_backbone("someone/else")
-
-
-def test_a_missing_local_path_is_not_looked_up_on_the_hub(hub, tmp_path):
-    with pytest.raises(EverlearnError, match="no backbone at"):
-        load_backbone(str(tmp_path / "gone"))
-    assert hub == []

@@ -246,3 +246,24 @@ def test_two_sweeps_make_a_heat_map_and_a_third_is_averaged(bench, light_runs, t
     first, second = (run["acc"] for run in results["runs"][:2])
     assert results["summary"][0]["acc"] == {"mean": fmean([first, second]), "deviation": None}
     assert (len(results["summary"]), len(list(tmp_path.rglob("*-sweep.svg")))) == (2, 1)
+
+
+def test_a_sweep_touches_only_the_files_that_it_wrote(bench, light_runs, tmp_path):
+    out = tmp_path / "out"
+    (out / "report-figures").mkdir(parents=True)
+    (mine := out / "report-figures" / "mine.png").write_text("mine")
+    for name in ("results.csv", "results.md"):  # the user's own, and then ours with their edits
+        (out / name).write_text("mine")
+        status, _, said = bench("--method", "ncm", out=out)
+        assert (status, name in said, (out / name).read_text()) == (1, True, "mine")
+        (out / name).unlink()
+        assert bench("--method", "ncm", out=out)[0] == 0
+    assert bench("--method", "slda", "--final-only", out=out)[0] == 0
+    assert mine.read_text() == "mine"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_an_experiment_that_is_not_utf_8_is_told_so(encoding, run, tmp_path):
+    (file := tmp_path / "mine.toml").write_text('title = "Café"', encoding)
+    status, _, noted = run("bench", "--experiment", file, "--dry-run")
+    assert (status, "not UTF-8, as TOML must be" in noted) == (2, True)

@@ -3,7 +3,7 @@ import json
 import sys
 
 import pytest
-from conftest import write_colours
+from conftest import touch, write_colours
 
 from everlearn.cli import demo, terminal
 
@@ -24,7 +24,7 @@ def test_the_contract_as_json(run, backbone, photos, tmp_path, monkeypatch):
 
     info = json.loads(run("info", model, "--json")[1])
     assert info["classes"] == ["green", "red", "blue", "yellow"]
-    assert (info["tasks"], info["method"], info["format"]) == (3, "cps", 1)
+    assert (info["tasks"], info["method"], info["format"]) == (3, "cps", 2)
     assert (info["backbone"], info["settings"]["tokens"]) == (str(backbone), "top-k")
 
     lines = map(json.loads, run("predict", model, photos / "test", "--json")[1].splitlines())
@@ -80,16 +80,13 @@ def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     assert run("undo", model)[0] == 1
 
 
-def test_a_flat_folder_takes_a_label_and_a_near_twin_gets_a_warning(
-    run, backbone, photos, tmp_path
-):
+def test_a_flat_folder_takes_a_label_and_a_twin_is_refused(run, backbone, photos, tmp_path):
     model, red = tmp_path / "model", photos / "first" / "red"
     assert run("learn", model, red, "--label", "Red apple", "--backbone", backbone)[0] == 0
-    assert run("learn", model, red / "0.png", "--label", "Red apple")[2].count("differs") == 0
+    assert run("learn", model, red / "0.png", "--label", "Red apple")[0] == 0
     assert "100.0% on 8 images" in run("eval", model, red, "--label", "Red apple")[1]
-    twin = "'red_apple' differs from 'Red apple' only in case or spacing"
-    assert twin in run("learn", model, red, "--label", "red_apple")[2]
-    assert "differs from 'Red apple'" in run("rename", model, "red_apple", "REDAPPLE")[2]
+    status, _, noted = run("learn", model, red, "--label", "red_apple")
+    assert (status, "'red_apple' is only another spelling of 'Red apple'" in noted) == (1, True)
     assert "Did you mean" in run("forget", model, "red apple")[2]
 
 
@@ -133,8 +130,8 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatc
         ("learn MODEL junk/a", 1, "--label NAME"),
         ("learn MODEL junk/a/1.jpg", 1, "--label NAME"),
         ("learn MODEL nowhere --label a", 1, "no folder or file"),
-        ("learn MODEL MODEL", 1, "not UTF-8"),
-        ("learn MODEL MODEL --encoding klingon", 2, "no encoding"),
+        ("learn MODEL MODEL", 1, "a model file"),
+        ("learn MODEL junk/list --encoding klingon", 2, "no encoding"),
         ("learn MODEL junk", 1, "no images"),
         ("learn MODEL DATA --method coda", 2, "--method cps"),
         ("learn MODEL DATA --size 16", 2, "--size 32"),
@@ -179,6 +176,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
+    touch(tmp_path, "junk/list")
     (tmp_path / "loop").symlink_to("loop")
     for name in "ab":
         (tmp_path / "junk" / name).mkdir(parents=True)

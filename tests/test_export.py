@@ -12,7 +12,7 @@ from conftest import picture, tinted, write_backbone
 from PIL import Image
 
 from everlearn import EverlearnError, Learner, Predictor
-from everlearn.export import writing
+from everlearn.export import int8, writing
 from everlearn.export.session import Session
 from everlearn.heads.calibration import Calibration
 from everlearn.heads.linear import LinearHead
@@ -137,18 +137,18 @@ def test_int8_reports_its_agreement_and_keeps_images_apart(exported, run, data_s
     report = json.loads(
         run("export", model, out, "--precision", "int8", "--check", images, "--json")[1]
     )
-    pairs = zip((narrow := Predictor(out)).predict(images), learner.predict(images), strict=True)
+    pairs = zip(Predictor(out).predict(images), learner.predict(images), strict=True)
     assert report["agreement"] == np.mean([ours.label == its.label for ours, its in pairs]) > 0.8
     assert (report["images"], report["made_up"]) == (25, False)
     assert "MatMulInteger" in {node.op_type for node in onnx.load(out).graph.node}
-    assert narrow._session.outputs(TESTS)[1][:1] == pytest.approx(
-        narrow._session.outputs(TESTS[:1])[1], abs=1e-4
+    assert Session(out).outputs(TESTS)[1][:1] == pytest.approx(
+        Session(out).outputs(TESTS[:1])[1], abs=1e-4
     )
 
 
 @pytest.mark.parametrize("fault", ["differs", "inexpressible"])
 def test_a_failed_export_names_the_method_and_keeps_the_old_file(
-    fault, model, run, tmp_path, monkeypatch
+    fault, model, exported, run, tmp_path, monkeypatch
 ):
     def forward(head, features, usual=LinearHead.forward):
         logits = usual(head, features)
@@ -157,9 +157,36 @@ def test_a_failed_export_names_the_method_and_keeps_the_old_file(
         return logits * 0.9 if fault == "differs" else logits.lgamma()
 
     monkeypatch.setattr(LinearHead, "forward", forward)
-    (out := tmp_path / "out.onnx").write_text("old")
+    (out := tmp_path / "out.onnx").write_bytes(old := exported[2].read_bytes())
     status, _, noted = run("export", model, out)
-    assert (status, "cps model" in noted, out.read_text()) == (1, True, "old")
+    assert (status, "cps model" in noted, out.read_bytes()) == (1, True, old)
+
+
+@pytest.mark.parametrize("own_images", [False, True])
+def test_an_int8_export_that_disagrees_keeps_the_old_file(
+    own_images, exported, run, data_set, tmp_path, monkeypatch
+):
+    def coarse(weight, usual=int8.weight_levels):
+        levels, scales = usual(weight)
+        return levels.flip(0), scales
+
+    (_, model, _), out = exported, tmp_path / "out.onnx"
+    words = ["export", model, out, "--precision", "int8", *["--check", data_set] * own_images]
+    assert run(*words)[0] == 0
+    old = out.read_bytes()
+    monkeypatch.setattr(int8, "weight_levels", coarse)
+    status, _, noted = run(*words)
+    assert (status, "nothing was written" in noted, out.read_bytes()) == (1, True, old)
+
+
+def test_only_an_export_is_replaced_by_one(exported, run, tmp_path):
+    (_, model, file), out = exported, tmp_path / "out.onnx"
+    foreign = onnx.load(file)
+    del foreign.metadata_props[:]
+    for content in (b"path,label", model.read_bytes(), foreign.SerializeToString()):
+        out.write_bytes(content)
+        status, _, noted = run("export", model, out)
+        assert (status, "not a whole export" in noted, out.read_bytes()) == (1, True, content)
 
 
 def test_wrong_calls_and_files_are_explained(exported, run, photos, tmp_path):
@@ -174,7 +201,7 @@ def test_wrong_calls_and_files_are_explained(exported, run, photos, tmp_path):
         ("undo", file),
     ):
         assert run(*words)[0] == 2
-    for key, value, advice in (("format", "2", "newer"), ("classes", "[1", "damaged")):
+    for key, value, advice in (("format", "3", "newer"), ("classes", "[1", "damaged")):
         graph = onnx.load(file)
         next(each for each in graph.metadata_props if each.key.endswith(key)).value = value
         onnx.save(graph, out)

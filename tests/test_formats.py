@@ -3,8 +3,10 @@
 import io
 import os
 import struct
+import subprocess
 import sys
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,10 +47,8 @@ def test_heic_is_read_upright_or_names_the_fix(monkeypatch):
     assert distance(HEIC) < 3
     monkeypatch.setitem(sys.modules, "pi_heif", sys.modules["pillow_heif"])
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    opening._register_heic.cache_clear()
     assert distance(HEIC) < 3
     monkeypatch.setitem(sys.modules, "pi_heif", None)
-    opening._register_heic.cache_clear()
     with pytest.raises(UnreadableImage, match=r"turned\.heic.*everlearn\[heic\]"):
         seen(HEIC)
 
@@ -118,16 +118,22 @@ def test_other_kinds_of_pixel(mode):
 
 
 def test_transparency_lies_over_white():
-    for mode, colour in [("RGBA", (9, 9, 9, 0)), ("LA", (9, 0))]:
-        assert (seen(saved(Image.new(mode, (9, 9), colour), "PNG")) == 255).all()
-    for mode, kind, key in [
-        ("P", "GIF", 0),
-        ("P", "PNG", 0),
-        ("L", "PNG", 0),
-        ("RGB", "PNG", (0, 0, 0)),
-    ]:
-        assert (seen(saved(Image.new(mode, (9, 9)), kind, transparency=key)) == 255).all()
+    def corner(mode, colour, other, kind="PNG", **options):
+        image = Image.new(mode, (90, 90), colour)
+        image.putpixel((89, 89), other)
+        return seen(saved(image, kind, **options))[:9, :9]
+
+    assert (corner("RGBA", (9, 9, 9, 0), (9, 9, 9, 255)) == 255).all()
+    assert (corner("LA", (9, 0), (9, 255)) == 255).all()
+    assert (corner("L", 0, 9, transparency=0) == 255).all()
+    assert (corner("P", (0, 0, 0), (9, 9, 9), "GIF", transparency=0) == 255).all()
+    assert (corner("RGB", (0, 0, 0), (9, 9, 9), transparency=(0, 0, 0)) == 255).all()
     assert (seen(Image.new("RGBA", (9, 9), (0, 0, 0, 51))) == 204).all()
+
+
+def test_a_fourth_channel_of_zeros_is_padding():
+    frame = np.pad(np.asarray(CLEAN), [(0, 0), (0, 0), (0, 1)])
+    assert distance(frame) == distance(saved(Image.fromarray(frame), "PNG")) == 0
 
 
 @pytest.mark.parametrize("bits", [8, 12, 16])
@@ -199,7 +205,7 @@ def test_all_forms_in_python_agree(tmp_path):
         np.zeros((3, 9, 9), np.uint8),
         np.zeros((0, 9, 3), np.uint8),
         torch.zeros(3, 9, 3),
-        torch.zeros(9),
+        torch.zeros(9, 9, 9),
         None,
         5,
     ],
@@ -220,7 +226,6 @@ def test_a_cut_file_is_never_padded(kind, padding, monkeypatch):
     assert ImageFile.LOAD_TRUNCATED_IMAGES is padding
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [16_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     data = bytearray(saved(CLEAN, "PNG"))
@@ -238,3 +243,48 @@ def test_a_pipe_and_a_huge_file_are_not_read(tmp_path):
     for name, reason in [("pipe", "not a plain file"), ("huge", "larger than 1 GB")]:
         with pytest.raises(UnreadableImage, match=reason):
             seen(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 2}, {"progressive": True}, {"restart_marker_blocks": 2}]
+)
+@pytest.mark.parametrize("image", [CLEAN, GREY, CLEAN.crop((0, 0, 120, 160))])
+def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(image, options):
+    data = saved(image, "JPEG", **options)
+    assert distance(data[:-2], data) == distance(data[:-1], data) == 0
+    for end in range(len(data) - 30, 0, -61):
+        with pytest.raises(UnreadableImage):
+            seen(data[:end])
+
+
+def test_a_cameras_raw_file_is_not_taken_for_its_thumbnail(tmp_path):
+    (path := tmp_path / "photo.NEF").write_bytes(saved(CLEAN, "TIFF"))
+    tagged = [saved(CLEAN, "TIFF", tiffinfo=tags) for tags in ({254: 1}, {50706: b"\1\4\0\0"})]
+    for source in (path, *tagged):
+        with pytest.raises(UnreadableImage, match="camera's raw file"):
+            seen(source)
+
+
+@pytest.mark.parametrize("bits", [10, 14])
+def test_a_tiff_of_an_odd_depth_names_it(bits):
+    tag = partial(struct.pack, "<HHIH", 258, 3, 1)
+    data = saved(Image.new("I;16", (9, 9)), "TIFF").replace(tag(16), tag(bits))
+    with pytest.raises(UnreadableImage, match=f"TIFF.* {bits} bits"):
+        seen(data)
+
+
+def test_a_phones_largest_photo_is_read_and_pillows_settings_are_left_alone(tmp_path):
+    Image.new("L", (16320, 12240), 77).save(tmp_path / "huge.jpg")
+    program = """
+import sys
+from pathlib import Path
+from PIL import Image
+Image.init()
+before = Image.MAX_IMAGE_PIXELS, set(Image.OPEN)
+from everlearn import Predictor
+from everlearn.images.reader import Reader, Views
+huge, _ = Reader(Views(), 8, 1).plain_views(map(Path, sys.argv[1:]))
+assert (huge == 77).all() and before == (Image.MAX_IMAGE_PIXELS, set(Image.OPEN))
+"""
+    command = [sys.executable, "-W", "error", "-c", program, tmp_path / "huge.jpg", HEIC]
+    assert subprocess.run(command).returncode == 0

@@ -1,5 +1,7 @@
 """What `Learner` does alike for every method."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from conftest import same, tinted, write_colours
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
+from everlearn.methods.catalogue import METHODS
 
 
 def test_a_score_does_not_depend_on_the_images_form(model, photos):
@@ -22,14 +25,33 @@ def test_a_score_does_not_depend_on_the_images_form(model, photos):
                 )
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_callers_gradient_mode_does_not_matter(mode, model, photos, tensors_of):
-    def run():
-        learner = Learner.load(model, memory="60GB")
-        learner.learn(photos / "second", epochs=3)
-        return tensors_of(learner)
+@contextmanager
+def hosts_modes():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            yield
+            assert torch.is_autocast_enabled("cpu")
+            assert (torch.ones(1).dtype, torch.ones(1).is_meta) == (torch.float64, True)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
-    assert same(mode()(run)(), run())
+
+@pytest.mark.parametrize(
+    ("method", "precision"), [*((name, "float32") for name in METHODS), ("cps", "int8")]
+)
+def test_the_callers_modes_of_torch_do_not_matter(method, precision, backbone, tmp_path):
+    def run(path):
+        settings = {"head.width": 50} if method == "ranpac" else {}
+        Learner(backbone, method=method, settings=settings).save(path)
+        learner = Learner.load(path, memory="60GB", precision=precision)
+        for classes in [[0, 1], [2, 3]][: 1 if method == "joint" else 2]:
+            learner.learn(tinted(classes, 2), epochs=3, save_to=path)
+        return learner.predict(tinted(range(4), 1)[0])
+
+    with hosts_modes():
+        inside = run(tmp_path / "inside")
+    assert inside == run(tmp_path / "outside")
 
 
 def test_numpys_whole_numbers_serve_and_booleans_do_not(backbone, photos, tmp_path):
@@ -56,16 +78,11 @@ def test_unreadable_files_are_skipped_as_if_absent(model, tmp_path, tensors_of):
     clean = Learner.load(model)
     clean.learn(data)
     (data / "blue" / "0.cut.png").write_bytes((data / "blue" / "0.png").read_bytes()[:999])
-    (data / "all bad").mkdir()
-    (data / "all bad" / "notes.txt").write_text("hello")
 
     learner = Learner.load(model)
     report = learner.learn(data)
     assert (report.images, report.new_classes) == (16, ["blue", "yellow"])
-    assert [each.path for each in report.skipped] == [
-        str(data / "all bad" / "notes.txt"),
-        str(data / "blue" / "0.cut.png"),
-    ]
+    assert [each.path for each in report.skipped] == [str(data / "blue" / "0.cut.png")]
     assert same(tensors_of(learner), tensors_of(clean))
     bad, good = learner.predict([data / "blue" / "0.cut.png", data / "blue" / "0.png"])
     assert (bad.label, "truncated" in bad.error, good.error) == (None, True, None)
@@ -95,14 +112,12 @@ def test_a_model_given_as_the_backbone_is_pointed_to_load(model):
         Learner(model)
 
 
-def test_a_repeated_task_and_a_folder_too_high_get_a_warning(backbone, photos, caplog):
+def test_a_repeated_task_gets_a_warning(backbone, photos, caplog):
     learner = Learner(backbone, method="slda")
     learner.learn(photos / "first")
     assert not caplog.text
     learner.learn(photos / "first")
     assert "count twice" in caplog.text
-    learner.learn(photos)
-    assert f"name {photos / 'first'}." in caplog.text
 
 
 def test_an_evaluation_says_how_many_are_called_unknown(backbone):

@@ -9,7 +9,8 @@ from everlearn.bench.profile import profile
 from everlearn.engine import engine as engine_module
 from everlearn.engine.engine import Engine, computing
 from everlearn.engine.plans import Processor, Workload
-from everlearn.meters.memory import container_room
+from everlearn.meters import limits
+from everlearn.meters.limits import container_room
 from everlearn.meters.tensors import live_peak_bytes, saved_bytes
 from everlearn.meters.units import MIB, parse_bytes
 from everlearn.methods.catalogue import recipe_of
@@ -125,18 +126,20 @@ def write_files(root, files):
         (root / name).write_text(text)
 
 
-def test_container_limits_of_version_2_at_every_level(tmp_path):
+def test_container_limits_of_version_2_at_every_level(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT", tmp_path)
     files = {"proc/self/cgroup": "0::/pod/app\n"}
     for group, limit in [("pod/app", "max"), ("pod", "1000"), ("", "5000")]:
         files[f"sys/fs/cgroup/{group}/memory.max"] = limit
         files[f"sys/fs/cgroup/{group}/memory.current"] = "700\n"
         files[f"sys/fs/cgroup/{group}/memory.stat"] = "anon 500\ninactive_file 150\n"
     write_files(tmp_path, files)
-    assert list(container_room(tmp_path)) == [450, 4450]
+    assert list(container_room()) == [450, 4450]
 
 
-def test_a_container_limit_of_version_1_seen_from_inside(tmp_path):
-    assert list(container_room(tmp_path)) == []
+def test_a_container_limit_of_version_1_seen_from_inside(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT", tmp_path)
+    assert list(container_room()) == []
     files = {
         "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n",
         "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
@@ -144,7 +147,7 @@ def test_a_container_limit_of_version_1_seen_from_inside(tmp_path):
         "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 50\n",
     }
     write_files(tmp_path, files)
-    assert list(container_room(tmp_path)) == [350]
+    assert list(container_room()) == [350]
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,14 @@ from conftest import tinted, write_backbone
 from safetensors import safe_open
 
 from everlearn import EverlearnError, Learner
+from everlearn.learner import model_of
 from everlearn.meters.tensors import live_peak_bytes
 from everlearn.meters.units import MIB
-from everlearn.store.model_file import ModelFiles, read_card
+from everlearn.store.model_file import ModelFiles
 from everlearn.store.sealed import read_sealed, write_sealed
 
 
-def rewrite(path, card=None, tensors=None, version="1"):
+def rewrite(path, card=None, tensors=None, version="2"):
     """With a checksum to match, as a careful forger would."""
     metadata, arrays = read_sealed(path)
     old = json.loads(metadata["everlearn.card"])
@@ -34,18 +35,18 @@ def test_the_file_holds_a_card_and_the_learned_tensors_alone(model, backbone):
     with safe_open(model, "np") as file:
         metadata, names = file.metadata(), file.keys()
     card = json.loads(metadata["everlearn.card"])
-    assert metadata["everlearn.format"] == "1"
+    assert metadata["everlearn.format"] == "2"
     assert {name.split(".")[0] for name in names} == {"prompts", "head", "undo"}
     assert (card["method"], card["classes"]) == ("cps", ["green", "red"])
     assert card["settings"]["tokens.drop"] == 0.4
-    assert card["preprocessing"] == {"size": 32, "mean": [0.5] * 3, "std": [0.5] * 3}
+    assert card["preprocessing"] == {"size": 32, "mean": [0.5] * 3, "std": [0.5] * 3, "range": None}
     assert (card["backbone"]["name"], len(card["backbone"]["sha256"])) == (str(backbone), 64)
     assert card["history"][0]["classes"] == {"green": 8, "red": 8}
 
 
 def test_normalisation_can_be_left_out_as_in_the_papers(backbone, tmp_path):
     Learner(backbone, settings={"images.normalisation": "none"}).save(tmp_path / "model")
-    stored = read_card(tmp_path / "model").preprocessing
+    stored = ModelFiles().read(tmp_path / "model").card.preprocessing
     assert (stored.mean, stored.std) == ((0, 0, 0), (1, 1, 1))
 
 
@@ -81,7 +82,7 @@ def test_other_weights_under_the_same_name_are_an_error(weights, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        ({"version": "2"}, "Upgrade"),
+        ({"version": "3"}, "Upgrade"),
         ({"card": {"method": "future"}}, "newer"),
         ({"card": {"classes": 3}}, "damaged"),
         ({"card": {"classes": ["only"]}}, "damaged"),
@@ -118,16 +119,66 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(model, backbone, ca
     before, learner = model.read_bytes(), Learner(backbone)
     monkeypatch.setattr(os if call == "fsync" else type(model), call, full)
     with pytest.raises(EverlearnError, match="No space left"):
-        learner.save(model)
+        learner.save(model, overwrite=True)
     assert model.read_bytes() == before
     assert [path for path in model.parent.iterdir() if path.suffix != ".lock"] == [model]
+
+
+@pytest.mark.parametrize("content", [None, b"path,label\n1.jpg,cat\n", b"\0" * 99])
+def test_a_file_that_the_learner_never_read_is_replaced_only_if_asked(content, model, backbone):
+    model.write_bytes(before := content or model.read_bytes())
+    learner = Learner(backbone)
+    with pytest.raises(EverlearnError, match="overwrite=True"):
+        learner.save(model)
+    assert model.read_bytes() == before
+    learner.save(model, overwrite=True)
+    learner.save(model)
+    assert Learner.load(model).classes == []
+
+
+def test_a_file_that_became_something_else_is_kept_and_an_empty_one_is_not(model):
+    learner = Learner.load(model)
+    model.write_text("path,label")
+    with pytest.raises(EverlearnError, match="has changed"):
+        learner.save(model)
+    model.write_text("")
+    learner.save(model)
+    assert Learner.load(model).classes == ["green", "red"]
+
+
+def test_a_state_that_would_not_open_is_never_saved(model):
+    learner, before = Learner.load(model), model.read_bytes()
+    model_of(learner).card.classes.append("with no row in the head")
+    with pytest.raises(EverlearnError, match="would not open"):
+        learner.save(model)
+    assert model.read_bytes() == before
+
+
+def test_the_history_keeps_what_a_task_taught_until_it_is_purged(backbone, tmp_path, run):
+    learner, path = Learner(backbone), tmp_path / "model"
+
+    def history():
+        learner.save(path)
+        tasks = json.loads(run("info", path, "--json")[1])["history"]
+        return [(task["classes"], task["forgotten"]) for task in tasks]
+
+    learner.learn(tinted([0], 3)[0] + tinted([1], 2)[0], list("aaabb"))
+    learner.forget("a")
+    learner.learn(tinted([0], 1)[0], "a")
+    assert history() == [({"a": 3, "b": 2}, ["a"]), ({"a": 1}, [])]
+    assert model_of(learner).card.images == {"a": 1, "b": 2}
+    learner.forget("a")
+    learner.rename("b", "a")
+    assert history() == [({"a (forgotten)": 3, "a": 2}, ["a (forgotten)"]), ({"a": 1}, ["a"])]
+    learner.forget(purge=True)
+    assert history() == [({"a": 2}, []), ({}, [])]
 
 
 def test_saving_keeps_a_link_and_the_permissions(model, backbone, tmp_path):
     model.chmod(0o640)
     (tmp_path / "link").symlink_to(model)
-    Learner(backbone).save(tmp_path / "link")
-    assert read_card(model).classes == []
+    Learner(backbone).save(tmp_path / "link", overwrite=True)
+    assert ModelFiles().read(model).card.classes == []
     assert model.stat().st_mode & 0o777 == 0o640
 
 
@@ -194,6 +245,16 @@ def test_a_file_of_format_1_predicts_as_it_did_and_can_be_taught_on(name, backbo
     ]
     assert learner.undo() == "learning task 2"
     assert learner.learn(tinted([5, 6], 2), epochs=1).task == 2
+
+
+def test_a_file_of_format_1_reads_deep_images_as_it_did(backbone, tmp_path, run):
+    assert json.loads(run("info", FORMAT_1 / "slda.safetensors", "--json")[1])["format"] == 1
+    learner = Learner.load(FORMAT_1 / "slda.safetensors", backbone=backbone)
+    learner.learn(np.full((2, 9, 9, 1), [[[[30000]]], [[[30100]]]], np.uint16), "thermal")
+    learner.save(tmp_path / "model")
+    grey = np.load(FORMAT_1 / "images.npy")[0, ..., 0]
+    deep, plain = Learner.load(tmp_path / "model").predict([grey.astype(np.uint16) << 4, grey])
+    assert deep == plain
 
 
 def test_a_loaded_model_no_longer_depends_on_its_file(model, photos):

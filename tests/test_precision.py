@@ -1,7 +1,9 @@
 """Narrow precisions against the plain ViT, and what a GPU needs that a CPU can check."""
 
+import copy
 import weakref
 from copy import deepcopy
+from functools import cached_property
 
 import numpy as np
 import pytest
@@ -14,14 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from everlearn import Learner
 from everlearn.backbone.load import load_backbone
+from everlearn.bench.profile import profile
 from everlearn.engine import graphs, precision
+from everlearn.engine.engine import Engine
 from everlearn.engine.int8 import Int8Linear
 from everlearn.engine.plans import Plan
 from everlearn.engine.precision import NARROW, narrowed, obstacle
 from everlearn.meters.tensors import saved_bytes
 from everlearn.methods.batches import Batch
-from everlearn.methods.catalogue import METHODS
+from everlearn.methods.catalogue import METHODS, recipe_of
 from everlearn.methods.training import Trainer
+from everlearn.network.classifier import Classifier
 
 
 @pytest.fixture(autouse=True)
@@ -198,3 +203,31 @@ def test_a_gpu_replays_single_images(backbone, name, caplog):
     learner.learn(images, labels)
     assert [learner.predict(image)[0].label for image in images] == labels
     assert "CUDA graph" not in caplog.text
+
+
+@pytest.mark.parametrize("lead", [1.0, -1.0])
+def test_what_a_graph_records_never_waits_for_the_device(lead, vit, monkeypatch):
+    _, classifier = classifier_of("auto", vit)
+    classifier = classifier.grown(task_of(1))
+    classifier.network.prompts.lead = torch.tensor(lead)
+    recorded, pixels = classifier._settled_features, classifier.pixels([classifier.blank_view()])
+    expected = classifier.network.answering_features(vit, pixels)
+    with NoWaiting():
+        found = recorded(pixels)
+    assert_close(found, expected)
+
+
+def test_a_profile_counts_passes_that_a_graph_would_replay(vit, monkeypatch):
+    def replayed(classifier):
+        pixels = classifier.pixels([classifier.blank_view()])
+        features = classifier.network.answering_features(classifier.vit, pixels)
+        return lambda given: features.expand(len(given), -1)
+
+    def count():
+        return profile(recipe_of("ncm"), copy.deepcopy(vit), Engine("cpu"), 1).dense_multiply_adds
+
+    plain = count()
+    graphed = cached_property(replayed)
+    graphed.__set_name__(Classifier, "_settled_features")
+    monkeypatch.setattr(Classifier, "_settled_features", graphed)
+    assert count() == plain > 0

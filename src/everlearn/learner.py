@@ -3,8 +3,9 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
@@ -18,26 +19,39 @@ from everlearn.heads.calibration import UNKNOWN_RATE
 from everlearn.heads.statistics import Statistics
 from everlearn.images.checking import check
 from everlearn.images.find import Data, Labels, find_labelled
-from everlearn.images.sources import Source
 from everlearn.keyed import LARGEST_SEED
 from everlearn.lesson import teach
 from everlearn.methods.catalogue import DEFAULT_METHOD
 from everlearn.methods.recalibration import recalibrate
 from everlearn.methods.settings import Value, configured
 from everlearn.model import Model
-from everlearn.names import class_name, known_name, warn_of_twins
-from everlearn.predicting import Predicting
+from everlearn.names import class_name, known_name, require_no_twins
+from everlearn.predicting import Predicting, class_numbers
 from everlearn.ranks import leads
-from everlearn.results import (
-    Answer,
-    CalibrationReport,
-    OnProgress,
-    Skipped,
-    TaskReport,
-    no_progress,
-)
+from everlearn.results import CalibrationReport, OnProgress, TaskReport, no_progress
 from everlearn.store.atomic import locked
 from everlearn.store.model_file import ModelFiles
+
+
+class _Turns:
+    """Changes wait for each other, as each builds on the model that the last one left."""
+
+    def __init__(self) -> None:
+        self._lock, self._taken = threading.RLock(), False
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        with self._lock:
+            require(not self._taken, "A `progress` function cannot change its own learner.")
+            self._taken = True
+            try:
+                with computing():
+                    yield
+            finally:
+                self._taken = False
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Turns, ()  # a copy of a learner takes its own turns
 
 
 class Learner(Predicting):
@@ -46,10 +60,13 @@ class Learner(Predicting):
     `backbone` is a Hugging Face name or a local folder or file. It, `method`, `size` and
     `settings` are fixed for the model's life and saved with it. `device`, `memory` (a cap on the
     whole process, such as "900MB") and `precision` say how to run, and are not saved.
+
+    Threads may share one. Changes take turns, and predictions come from the last whole model.
     """
 
     _model: Model
     _files: ModelFiles
+    _turns: _Turns
 
     @computing()
     def __init__(
@@ -65,7 +82,7 @@ class Learner(Predicting):
     ) -> None:
         engine = Engine(device, memory, precision)
         self._model = Model.new(os.fspath(backbone), method, size, settings or {}, engine)
-        self._files = ModelFiles()
+        self._files, self._turns = ModelFiles(), _Turns()
 
     @classmethod
     @computing()
@@ -81,15 +98,10 @@ class Learner(Predicting):
         """Open a saved model. `backbone` says where its weights are, if they have moved."""
         learner, engine = cls.__new__(cls), Engine(device, memory, precision)
         moved = None if backbone is None else os.fspath(backbone)
-        learner._files = ModelFiles()
+        learner._files, learner._turns = ModelFiles(), _Turns()
         learner._model = Model.of(learner._files.read(Path(path)), Path(path), moved, engine)
         return learner
 
-    @property
-    def classes(self) -> list[str]:
-        return list(self._model.card.classes)
-
-    @computing()
     def learn(
         self,
         data: Data,
@@ -114,7 +126,7 @@ class Learner(Predicting):
         )
         given = find_labelled(data, labels)
         file = Path(save_to) if save_to is not None and leads() else None
-        with locked(file) if file else nullcontext():
+        with self._turns.taken(), locked(file) if file else nullcontext():
             if file:
                 self._files.require_own(file)
             model, report = teach(
@@ -122,10 +134,9 @@ class Learner(Predicting):
             )
             if file:
                 self._files.write(file, model.stored())
-        self._model = model
+            self._model = model  # under the file's lock, or a `save` could put the old one back
         return report
 
-    @computing()
     def calibrate(
         self,
         data: Data,
@@ -149,79 +160,71 @@ class Learner(Predicting):
                 "means to compare with. Make a model with auto, or with --set head=statistics."
             )
         given = find_labelled(data, labels)
-        numbers = self._require_any_known(given.labels)
-        classifier = self._model.classifier.copy()
-        plan = classifier.plan(
-            len(given.images), self._model.reader.memory(given.images, training=False)
-        )
-        task, skipped, _ = check(given, self._model.reader, progress, strict=strict)
-        classes = [numbers.get(name) for name in task.labels]
-        if (taught := len(classes) - classes.count(None)) < (needed := math.ceil(1 / rate)):
-            raise EverlearnError(
-                f"A rate of {rate:g} needs {needed} images of known classes, and there are "
-                f"{taught}. Add images, or raise the rate."
-            )
-        views = partial(self._model.reader.plain_views, task.images)
-        report = recalibrate(classifier, plan, views, classes, float(rate), progress)
-        self._model = self._model.changed("calibrating", self._model.card, classifier)
-        return replace(report, skipped=skipped)
+        with self._turns.taken():
+            model = self._model
+            numbers, classifier = class_numbers(model, given.labels), model.classifier.copy()
+            reading_bytes = model.reader.memory(given.images, training=False)
+            plan = classifier.plan(len(given.images), reading_bytes)
+            task, _ = check(given, model.reader, progress, strict=strict, every_class=False)
+            classes = [numbers.get(name) for name in task.labels]
+            if (taught := len(classes) - classes.count(None)) < (needed := math.ceil(1 / rate)):
+                raise EverlearnError(
+                    f"A rate of {rate:g} needs {needed} images of known classes, and there are "
+                    f"{taught}. Add images, or raise the rate."
+                )
+            views = partial(model.reader.plain_views, task.images)
+            report = recalibrate(classifier, plan, views, classes, float(rate), progress)
+            self._model = model.changed("calibrating", model.card, classifier)
+        return replace(report, skipped=task.skipped)
 
-    @computing()
     def forget(self, classes: Labels = (), *, purge: bool = False) -> None:
-        """Remove a class, or several. `purge` also drops the copy that `undo` would go back to."""
+        """Remove a class, or several.
+
+        `purge` also drops the copy that `undo` would go back to, and the history's word of all
+        classes that were forgotten.
+        """
         given = [classes] if isinstance(classes, str | Integral) else classes
         require(isinstance(given, Iterable), f"Give a class's name, or a list, not {classes!r}.")
-        gone = {
-            known_name(name, self._model.card.classes) for name in cast(Iterable[object], given)
-        }
-        require(bool(gone) or purge, "Name at least one class to forget.")
-        if gone:
-            kept = {
-                name: at for at, name in enumerate(self._model.card.classes) if name not in gone
-            }
-            classifier = self._model.classifier.copy()
-            classifier.network.keep(list(kept.values()))
-            card = self._model.card.with_names({name: name for name in kept})
-            self._model = self._model.changed(
-                f"forgetting {', '.join(sorted(gone))}", card, classifier
-            )
-        if purge:
-            self._model = replace(self._model, undo=None)
+        with self._turns.taken():
+            model = self._model
+            gone = {known_name(name, model.classes) for name in cast(Iterable[object], given)}
+            require(bool(gone) or purge, "Name at least one class to forget.")
+            if gone:
+                classifier = model.classifier.copy()
+                classifier.network.keep([at for at, n in enumerate(model.classes) if n not in gone])
+                change = f"forgetting {', '.join(sorted(gone))}"
+                model = model.changed(change, model.card.without(gone), classifier)
+            self._model = replace(model, card=model.card.purged(), undo=None) if purge else model
 
     def rename(self, old: str | int, new: str | int) -> None:
         """Give a class another name."""
-        old, new = known_name(old, self._model.card.classes), class_name(new)
-        if new in self._model.card.classes:
-            raise EverlearnError(f"There is already a class {new!r}. Choose another name.")
-        others = {name: name for name in self._model.card.classes if name != old}
-        warn_of_twins([new], others, "Rename it again if that is confusing.")
-        card = self._model.card.with_names(others | {old: new})
-        self._model = self._model.changed(f"renaming {old} to {new}", card, self._model.classifier)
+        with self._turns.taken():
+            model = self._model
+            old, new = known_name(old, model.classes), class_name(new)
+            if new in model.classes:
+                raise EverlearnError(f"There is already a class {new!r}. Choose another name.")
+            require_no_twins([new], (name for name in model.classes if name != old))
+            card = model.card.renamed(old, new)
+            self._model = model.changed(f"renaming {old} to {new}", card, model.classifier)
 
-    @computing()
     def undo(self) -> str:
         """Take back the last `learn`, `forget`, `rename` or `calibrate`, and say what it was."""
-        if (undo := self._model.undo) is None:
-            raise EverlearnError("There is nothing to undo: only the last change is kept, once.")
-        self._model = self._model.undone(undo)
+        with self._turns.taken():
+            if (undo := self._model.undo) is None:
+                raise EverlearnError(
+                    "There is nothing to undo: only the last change is kept, once."
+                )
+            self._model = self._model.undone(undo)
         return undo.record.change
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model, without a frozen backbone. The old file stays until the new is whole.
 
-        It is an error if another writer has changed the file since this learner read or wrote it.
+        Without `overwrite`, a file is replaced only if it is as this learner last read or wrote it.
         """
         if leads():
-            self._files.write(Path(path), self._model.stored())
-
-    @computing()
-    def _answer(
-        self, images: Sequence[Source], skipped: dict[int, Skipped], take: Callable[[Answer], None]
-    ) -> None:
-        classifier, reader = self._model.classifier, self._model.reader
-        plan = classifier.plan(len(images), reader.memory(images, training=False))
-        for answer in classifier.best(plan, reader.test_views(images, skipped)):
-            take(answer)
+            with locked(Path(path)):
+                self._files.write(Path(path), self._model.stored(), overwrite=overwrite)
 
 
 # For the layers above. They are functions so that they do not become part of the public class.
@@ -232,9 +235,9 @@ def model_of(learner: Learner) -> Model:
 
 
 def detached(learner: Learner) -> Learner:
-    """Another on the same model, which has read and written no file."""
+    """Another on the same model, whose changes are its own."""
     other = copy.copy(learner)
-    other._files = ModelFiles()
+    other._files, other._turns = learner._files.copy(), _Turns()
     return other
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from everlearn.images.checking import check
-from everlearn.images.find import Labelled
+from everlearn.images.sources import Labelled
 from everlearn.keyed import Key
 from everlearn.meters.energy import measuring
 from everlearn.meters.memory import peak_bytes
@@ -21,7 +21,7 @@ from everlearn.methods.settings import settings_of
 from everlearn.methods.teachers import Teacher, plans_for, teacher_for
 from everlearn.methods.work import Work
 from everlearn.model import Model
-from everlearn.names import new_among, warn_of_twins
+from everlearn.names import new_among, require_no_twins
 from everlearn.results import Confusion, OnProgress, TaskReport
 from everlearn.store.card import TaskRecord
 from everlearn.store.epochs import EpochFile
@@ -55,25 +55,28 @@ def teach(
         task = Task(key, [numbers[name] for name in labels], len(card.classes))
         return teacher_for(recipe, model.classifier, task)
 
-    advice = "If they are one, undo this task and give them one name."
-    warn_of_twins(new_among(given.labels, card.classes), card.classes, advice)
+    require_no_twins(new_among(given.labels, card.classes), card.classes)
     with measuring(engine.device) as energy:
         start = time.perf_counter()
         # Planned before any image is decoded, as decoding too must stay under the cap.
         reading_bytes = model.reader.memory(given.images, training=True)
         teacher = teacher_of(given.labels)
         plans = plans_for(teacher, reading_bytes)
-        task, skipped, pixels_sha256 = check(given, model.reader, progress, strict=strict)
-        if skipped:  # a whole class may have gone with them
+        reader = model.reader
+        if reader.levels is None and recipe.images.range == "auto":
+            reader = replace(reader, levels=reader.range_of(given.images))
+            card = replace(card, preprocessing=replace(card.preprocessing, range=reader.levels))
+        task, pixels_sha256 = check(given, reader, progress, strict=strict, every_class=True)
+        if len(task.labels) < len(given.labels):
             del teacher
             teacher = teacher_of(task.labels)
         # A backbone's place may differ between machines, and between two tries of a task.
-        before = replace(card, backbone=replace(card.backbone, name=""))
+        before = replace(card, backbone=replace(card.backbone, name="", revision=None))
         deciding = (before, settings_of(recipe), seed, engine.precision, task.labels, pixels_sha256)
         fingerprint = hashlib.sha256(msgspec.json.encode(deciding)).hexdigest()
         engine.team.require_same(fingerprint)
         last_epoch = None if file is None else EpochFile(file, fingerprint)
-        found = teacher.run(Work(plans, task.images, model.reader, progress, last_epoch))
+        found = teacher.run(Work(plans, task.images, reader, progress, last_epoch))
         seconds = time.perf_counter() - start
 
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
@@ -92,7 +95,7 @@ def teach(
     _warn_of(confusable)
     tokens, shape = recipe.tokens, model.classifier.vit.shape
     return model, TaskReport(
-        *(key.task, len(task.images), new_classes, skipped, seconds),
+        *(key.task, len(task.images), new_classes, task.skipped, seconds),
         peak_memory_bytes=peak_bytes(engine.device),
         energy_joules=energy.joules,
         energy_meter=energy.meter,

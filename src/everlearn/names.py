@@ -1,6 +1,5 @@
 """Class names."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -11,9 +10,11 @@ from everlearn.errors import EverlearnError, require
 
 LONGEST_NAME = 1000
 MOST_CLASSES = 100_000
-SPACING = re.compile(r"[\s_\-\u200b\ufeff]")
-
-log = logging.getLogger(__name__)
+DASH = re.compile(r"[\u2010-\u2015\u2212]")
+SIGN = re.compile(r"(?:^|(?<=[\s_]))-(?=\d)|-$")
+SPACING = re.compile(r"(?<=\d)(?P<between_digits>[\s_-]+)(?=\d)|[\s_-]")
+# Spreadsheets drop a number's leading zeros, and tables with a gap turn 1 into 1.0.
+WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]00?)?")
 
 
 def class_name(label: object) -> str:
@@ -47,23 +48,29 @@ def new_among(labels: Iterable[str], known: Sequence[str]) -> list[str]:
 def known_name(label: object, known: Sequence[str]) -> str:
     name = class_name(label)
     if name not in known:
-        twins = [each for each in known if _gist(each) == _gist(name)]
+        twins = [each for each in known if gist(each) == gist(name)]
         close = twins or get_close_matches(name, known, n=1)
         advice = f"Did you mean {close[0]!r}?" if close else "`everlearn info` lists them."
         raise EverlearnError(f"The model has no class {name!r}. {advice}")
     return name
 
 
-def warn_of_twins(new: Iterable[str], known: Iterable[str], advice: str) -> None:
-    """They are not joined, since "a" and "A" may well be two classes."""
-    seen = {_gist(name): name for name in known}
+def require_no_twins(new: Iterable[str], known: Iterable[str]) -> None:
+    """Twins would share one thing's photos. They are not joined, as "a" and "A" may be two."""
+    seen = {gist(name): name for name in known}
     for name in new:
-        if (twin := seen.setdefault(_gist(name), name)) != name:
-            log.warning(
-                "%r differs from %r only in case or spacing, and counts as another class. %s",
-                *(name, twin, advice),
+        if (twin := seen.setdefault(gist(name), name)) != name:
+            raise EverlearnError(
+                f"{name!r} is only another spelling of {twin!r}. If they are one class, spell them "
+                f"alike. If they are two, add a word to one, as in {f'{name} (other)'!r}."
             )
 
 
-def _gist(name: str) -> str:
-    return SPACING.sub("", unicodedata.normalize("NFKC", name).casefold())
+def gist(name: str) -> str:
+    """What is left of a name without its case, its spacing and its invisible characters."""
+    plain = DASH.sub("-", unicodedata.normalize("NFKC", name).casefold())
+    plain = "".join(each for each in plain if unicodedata.category(each) != "Cf").strip()
+    if number := WHOLE_NUMBER.fullmatch(plain):
+        plain = number[1] + number[2]
+    signed = SIGN.sub("\N{MINUS SIGN}", plain)
+    return SPACING.sub(lambda found: " " if found["between_digits"] else "", signed)

@@ -20,7 +20,7 @@ from everlearn.backbone.config import (
     read_config,
     usual_config,
 )
-from everlearn.backbone.locate import DEFAULT_BACKBONE, locate
+from everlearn.backbone.locate import DEFAULT_BACKBONE, locate, locate_again
 from everlearn.backbone.vit import Architecture, ViT
 from everlearn.errors import EverlearnError, cause_of, require
 
@@ -41,6 +41,7 @@ class Backbone:
     vit: ViT
     antialias: bool
     normalisation: Normalisation
+    revision: str | None
 
 
 def load_backbone(backbone: str, size: int | None = None, *, trains: bool = False) -> Backbone:
@@ -49,7 +50,7 @@ def load_backbone(backbone: str, size: int | None = None, *, trains: bool = Fals
     Unless it trains, any LayerScale is folded into the layer before it.
     """
     with refusing(backbone):
-        name, path = locate(backbone)
+        name, path, revision = locate(backbone)
         config = read_config(path.parent)
         checkpoint = read_checkpoint(path)
         scaled = checkpoint.layer_scale
@@ -63,23 +64,24 @@ def load_backbone(backbone: str, size: int | None = None, *, trains: bool = Fals
             f"{backbone} does not say how to normalise pixels; assuming mean {usual.mean} and "
             f"deviation {usual.std}. Put its JSON files beside the weights to be sure."
         )
-    return Backbone(name, checkpoint.sha256, vit, config.antialias, config.normalisation or usual)
+    normalisation = config.normalisation or usual
+    return Backbone(name, checkpoint.sha256, vit, config.antialias, normalisation, revision)
 
 
-def reload_backbone(backbone: str, sha256: str, config: Config, size: int) -> Backbone:
+def reload_backbone(
+    backbone: str, revision: str | None, sha256: str, config: Config, size: int
+) -> Backbone:
     """Load weights that were used before, exactly as they were then, whatever lies beside them."""
     assert config.normalisation is not None
     with refusing(backbone):
-        name, path = locate(backbone)
-        checkpoint = read_checkpoint(path)
-        if checkpoint.sha256 != sha256:
-            raise EverlearnError(
-                f"{backbone} is not the backbone that this model was taught on: its hash is "
-                f"{checkpoint.sha256[:12]}, not {sha256[:12]}. "
-                "Give --backbone the place where the original weights are."
-            )
-        vit = assemble(checkpoint, config, size, trains=False)
-    return Backbone(name, sha256, vit, config.antialias, config.normalisation)
+        for name, path, commit in locate_again(backbone, revision):
+            if (checkpoint := read_checkpoint(path)).sha256 == sha256:
+                vit = assemble(checkpoint, config, size, trains=False)
+                return Backbone(name, sha256, vit, config.antialias, config.normalisation, commit)
+    raise EverlearnError(
+        f"{backbone} is not the backbone that this model was taught on: its weights do not have "
+        f"the hash {sha256[:12]}. Give --backbone the place where the original weights are."
+    )
 
 
 def stored_backbone(
@@ -100,7 +102,7 @@ def stored_backbone(
         expected = {each: tuple(of.shape) for each, of in ViT.unfilled(shape).state_dict().items()}
     if expected != shapes or width % config.heads:
         raise ValueError("its backbone's tensors do not fit its card")
-    return Backbone(name, sha256, ViT.unfilled(shape), config.antialias, config.normalisation)
+    return Backbone(name, sha256, ViT.unfilled(shape), config.antialias, config.normalisation, None)
 
 
 def random_vit(backbone: str, size: int | None = None) -> ViT:

@@ -1,11 +1,14 @@
 """From a backbone's name to its weights file, downloading only what is not on disk."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from everlearn.backbone.config import CONFIG, PREPROCESSOR, Unsupported, read_config
 from everlearn.errors import EverlearnError, cause_of
+from everlearn.telemetry import silence_hub
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 # timm has several weights for each size, and they give different results, so the tags are pinned.
@@ -15,78 +18,153 @@ PAPER_BACKBONES = {
     "vit-base": "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
 }
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+SHARD_INDEXES = tuple(f"{name}.index.json" for name in WEIGHTS)
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 HUB_SECONDS = 10
+
+Vet = Callable[[Path], object]
+"""It is given the folder with the configuration, and may refuse it before the long download."""
 
 log = logging.getLogger(__name__)
 
 
-def locate(
-    backbone: str, vet: Callable[[Path], object] = read_config, flag: str = "--backbone"
-) -> tuple[str, Path]:
-    """A name that finds the backbone from any working directory, and its weights file.
+class Located(NamedTuple):
+    name: str
+    """One that finds the backbone from any working directory."""
+    weights: Path
+    revision: str | None = None
+    """The hub's commit, since a repository can change."""
 
-    `vet` is given the folder with the configuration, and may refuse it before the long download.
-    """
+
+def locate(backbone: str, vet: Vet = read_config, flag: str = "--backbone") -> Located:
+    """The weights for a new model, with all their configuration beside them."""
+    if local := _local(backbone, flag):
+        return local
+    with _asking_hub(backbone, flag) as repository:
+        weights = _cached(repository, None)
+        if weights is None or not _has_config(repository, weights.parent):
+            weights = _download(repository, weights.parent.name if weights else None, vet)
+        return Located(backbone, weights, weights.parent.name)
+
+
+def locate_again(backbone: str, revision: str | None) -> Iterator[Located]:
+    """Where a stored model's weights may be, the nearest first. It knows their configuration."""
+    if local := _local(backbone, "--backbone"):
+        yield local
+        return
+    from_hub: list[Path] = []
+    with _asking_hub(backbone, "--backbone") as repository:
+        from huggingface_hub.errors import RevisionNotFoundError
+
+        for each in dict.fromkeys([revision, None]):
+            if (weights := _cached(repository, each)) and weights not in from_hub:
+                from_hub.append(weights)
+                yield Located(backbone, weights, weights.parent.name)
+        if revision:
+            with suppress(RevisionNotFoundError):  # the repository's history was rewritten
+                yield Located(backbone, _download(repository, revision, read_config), revision)
+        if not from_hub:
+            weights = _download(repository, None, read_config)
+            yield Located(backbone, weights, weights.parent.name)
+
+
+def _local(backbone: str, flag: str) -> Located | None:
     path = Path(backbone).expanduser().absolute()
-    if backbone and (path.is_dir() or path.is_file()):
-        return str(path), _weights_in(path) if path.is_dir() else path
+    if backbone and path.is_file():
+        return Located(str(path), path)
+    if backbone and path.is_dir():
+        return Located(str(path), _weights_among(lambda name: _if_file(path / name)))
     if backbone.startswith((".", "/", "~")) or backbone.endswith(WEIGHTS_SUFFIXES):
         raise EverlearnError(
             f"There is no backbone at {backbone}. Give {flag} the place where it is now."
         )
-    repository = PAPER_BACKBONES.get(backbone, backbone)
-    try:
-        return backbone, _cached(repository) or _download(repository, vet)
-    except Unsupported:
-        raise
-    except Exception as error:  # the hub's errors, and its HTTP library, vary by version
+    return None
+
+
+def _if_file(path: Path) -> Path | None:
+    return path if path.is_file() else None
+
+
+def _weights_among(find: Callable[[str], Path | None]) -> Path:
+    if weights := next(filter(None, map(find, WEIGHTS)), None):
+        return weights
+    if any(map(find, SHARD_INDEXES)):
         raise EverlearnError(
-            f"Backbone {backbone!r} is not on this machine and could not be downloaded "
+            "This backbone's weights are sharded into several files, and everlearn reads one. Save "
+            'it with save_pretrained(folder, max_shard_size="50GB"), and give that folder.'
+        )
+    raise Unsupported(f"it has no {' or '.join(WEIGHTS)}")
+
+
+@contextmanager
+def _asking_hub(backbone: str, flag: str) -> Iterator[str]:
+    """Gives the repository's name, and explains what the hub fails with."""
+    silence_hub()
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    try:
+        yield PAPER_BACKBONES.get(backbone, backbone)
+    except (Unsupported, EverlearnError):
+        raise
+    except GatedRepoError as error:
+        raise EverlearnError(
+            f"The backbone {backbone!r} is gated. Accept its terms on Hugging Face, and set "
+            "HF_TOKEN to a token of that account."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise EverlearnError(
+            f"There is no folder {backbone!r} here, and no such model on Hugging Face. Check the "
+            "spelling or, if it is private, set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the hub's other errors, and its HTTP library, vary by version
+        raise EverlearnError(
+            f"Backbone {backbone!r} is not whole on this machine and could not be downloaded "
             f"({cause_of(error)}). Check the name, or copy its {CONFIG}, {PREPROCESSOR} and "
             f"{WEIGHTS[0]} into a folder and give {flag} that folder."
         ) from error
 
 
-def _weights_in(folder: Path) -> Path:
-    for name in WEIGHTS:
-        if (folder / name).is_file():
-            return folder / name
-    raise Unsupported(f"the folder holds no {' or '.join(WEIGHTS)}")
-
-
-def _cached(repository: str) -> Path | None:
+def _cached(repository: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for name in WEIGHTS:
-        path = try_to_load_from_cache(repository, name)
-        if isinstance(path, str) and Path(path).with_name(CONFIG).is_file():
-            return Path(path)
-    return None
+    found = (try_to_load_from_cache(repository, name, revision=revision) for name in WEIGHTS)
+    return next((Path(path) for path in found if isinstance(path, str)), None)
 
 
-def _download(repository: str, vet: Callable[[Path], object]) -> Path:
+def _has_config(repository: str, snapshot: Path) -> bool:
+    """Other programs fill the cache too: transformers' AutoModel leaves out the normalisation."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not (snapshot / CONFIG).is_file():
+        return False
+    # The cache also remembers the files that a repository does not have.
+    asked = try_to_load_from_cache(repository, PREPROCESSOR, revision=snapshot.name) is not None
+    return asked or _is_timms(snapshot / CONFIG)
+
+
+def _is_timms(config: Path) -> bool:
+    return b'"architecture"' in config.read_bytes()
+
+
+def _download(repository: str, revision: str | None, vet: Vet) -> Path:
     from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     def fetch_if_present(name: str) -> Path | None:
         try:
-            return Path(hf_hub_download(repository, name))
+            return Path(hf_hub_download(repository, name, revision=config.parent.name))
         except LocalEntryNotFoundError:  # the hub did not answer, so the file may well exist
             raise
         except EntryNotFoundError:
             return None
 
     # A download retries for minutes, so one request first shows whether the hub is there at all.
-    get_session().head(hf_hub_url(repository, CONFIG), timeout=HUB_SECONDS)
-    get_hf_file_metadata(hf_hub_url(repository, CONFIG))  # and this, in its words, what it lacks
-    # Weights come last, so that weights in the cache mean that everything else is there too.
-    config = Path(hf_hub_download(repository, CONFIG))
+    url = hf_hub_url(repository, CONFIG, revision=revision)
+    get_session().head(url, timeout=HUB_SECONDS)
+    get_hf_file_metadata(url)  # and this, in its words, what it lacks
+    config = Path(hf_hub_download(repository, CONFIG, revision=revision))
     vet(config.parent)
-    if b'"architecture"' not in config.read_bytes():  # timm's layout has no such file
+    if not _is_timms(config):  # whose layout has no such file
         fetch_if_present(PREPROCESSOR)
     log.info("Downloading %s, once.", repository)
-    for name in WEIGHTS:
-        if path := fetch_if_present(name):
-            return path
-    raise Unsupported(f"it has no {' or '.join(WEIGHTS)}")
+    return _weights_among(fetch_if_present)

@@ -43,11 +43,13 @@ class OtherNetwork:
         self, name: str, setting: str, width: int, given: Normalisation, device: torch.device
     ) -> None:
         self.model, self.sha256 = _load(name, setting)
-        self.model.eval().requires_grad_(False).to(device)
+        self.model.float().eval().requires_grad_(False).to(device)
         config: dict[str, Any] = self.model.pretrained_cfg
         self.size = tuple(config["input_size"][1:])
         rows = [given.mean, given.std, config["mean"], config["std"]]
-        mean, std, own_mean, own_std = torch.tensor(rows, device=device)[..., None, None]
+        mean, std, own_mean, own_std = torch.tensor(rows, dtype=torch.float32, device=device)[
+            ..., None, None
+        ]
         self.scale, self.shift = std / own_std, (mean - own_mean) / own_std
         own_width, largest = self._probe(device)
         self.image_bytes = LIVE_OUTPUTS * largest
@@ -77,7 +79,7 @@ class OtherNetwork:
     @torch.no_grad()
     def _probe(self, device: torch.device) -> tuple[int, int]:
         """The width of its features, and the bytes of an image's largest output in any layer."""
-        blank = torch.zeros(1, 3, *self.size, device=device)
+        blank = torch.zeros(1, 3, *self.size, dtype=torch.float32, device=device)
         sizes = [blank.nbytes]
 
         def record(layer: nn.Module, inputs: object, output: object) -> None:
@@ -95,7 +97,7 @@ def _load(name: str, setting: str) -> tuple[Any, str]:
     with needing("timm", f"{setting}={name}"):
         import timm
     try:
-        _, weights = locate(name, vet=lambda folder: None, flag=setting)
+        weights = locate(name, vet=lambda folder: None, flag=setting).weights
         model = timm.create_model(f"local-dir:{weights.parent}", pretrained=True, num_classes=0)
     except EverlearnError:
         raise

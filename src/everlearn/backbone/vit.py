@@ -247,7 +247,7 @@ class ViT(nn.Module):
             last_block=LastBlock(shape),
             norm=nn.LayerNorm(shape.width, shape.eps),
         )
-        return vit.requires_grad_(False)
+        return vit.float().requires_grad_(False)
 
     def with_blocks(self, wrap: Callable[[Any], nn.Module]) -> "ViT":
         """A ViT on the same weights, with each full block run by `wrap(block)`."""

@@ -12,7 +12,6 @@ from everlearn.bench.data.named import NAMED
 from everlearn.bench.measures import USUAL_MEASURES, measure_of
 from everlearn.bench.options import Count, Protocol, Run, Seed
 from everlearn.errors import SettingError, cause_of, needing, require
-from everlearn.images.text import read_text
 from everlearn.methods.catalogue import DEFAULT_METHOD
 
 EXPERIMENTS = Path(__file__).with_name("experiments")
@@ -58,7 +57,9 @@ def listed() -> dict[str, str]:
 def read_file(file: Path) -> Layer:
     try:
         with needing("bench", "Before Python 3.11, an experiment"):
-            return msgspec.toml.decode(read_text(file, None))
+            return msgspec.toml.decode(file.read_text("utf-8-sig"))
+    except UnicodeError as error:
+        raise SettingError(f"{file} is not UTF-8, as TOML must be. Save it as UTF-8.") from error
     except msgspec.DecodeError as error:
         raise SettingError(f"{file} is not TOML: {cause_of(error)}. Correct it.") from error
 

@@ -111,7 +111,8 @@ def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
     ]
     dense = None
     if classifier.network.other is None:
-        dense = dense_multiply_adds(classifier.vit, partial(predict, Plan(1), 1))
+        # Not `predict`, which may replay a CUDA graph, and that runs no hooks.
+        dense = dense_multiply_adds(classifier.vit, partial(classifier.attending, view))
     return Profile(
         str(device),
         engine.precision,

@@ -114,13 +114,18 @@ class RunFolder:
 
 
 def write_json(path: Path, content: object, indent: int | None = 1) -> None:
-    # Python's own encoder, as a file's name need not be valid Unicode.
-    write_text(path, json.dumps(content, indent=indent, default=msgspec.to_builtins))
+    write_text(path, json_text(content, indent))
 
 
 def write_text(path: Path, text: str) -> None:
-    def write(draft: Path) -> None:
-        draft.write_text(text, "utf-8", "backslashreplace", newline=os.linesep)
-
     with locked(path):
-        write_atomically(path, write)
+        write_atomically(path, lambda draft: draft.write_bytes(text_bytes(text)))
+
+
+def json_text(content: object, indent: int | None = 1) -> str:
+    # Python's own encoder, as a file's name need not be valid Unicode.
+    return json.dumps(content, indent=indent, default=msgspec.to_builtins)
+
+
+def text_bytes(text: str) -> bytes:
+    return text.replace("\n", os.linesep).encode(errors="backslashreplace")

@@ -147,7 +147,7 @@ class _Runner:
         return learner, Result(self.job.inputs, environment)
 
     def _tidy(self) -> None:
-        for file in (self.folder.model, *self.folder.path.glob("*.npy")):
+        for file in (self.folder.model, *self.folder.path.glob("[0-9]*.npy")):
             file.unlink(missing_ok=True)
 
     def _learn(self, tasks: list[int]) -> TaskCost:

@@ -84,7 +84,7 @@ def sweep(
 
 def _weights_digest(backbone: str) -> str:
     with refusing(backbone):
-        _, weights = locate(backbone)
+        weights = locate(backbone).weights
     return file_digest(weights, "sha256")
 
 

@@ -22,7 +22,8 @@ def forget(
         list[str] | None, Argument(help="The classes to remove.", metavar="CLASS...")
     ] = None,
     purge: Annotated[
-        bool, Option("--purge", help="Also drop the undo copy. Needs no CLASS.")
+        bool,
+        Option("--purge", help="Also drop the undo copy, and forgotten names. Needs no CLASS."),
     ] = False,
     backbone: options.MovedBackbone = None,
     json: options.Json = False,
@@ -98,10 +99,10 @@ def _amending(
     memory: str | None = None,
     precision: str = "float32",
 ) -> Iterator["Learner"]:
-    from everlearn.store.model_file import read_card
+    from everlearn.store.model_file import format_of
 
     require_not_exported(model)
-    read_card(model)  # a wrong path must not be left with a lock file
+    format_of(model)  # a wrong path must not be left with a lock file
 
     from everlearn.learner import Learner
 

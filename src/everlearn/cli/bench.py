@@ -158,7 +158,8 @@ def _sweep(experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | No
     with needing("bench", "A report"):
         from everlearn.bench.report.page import write_report
     from everlearn.bench.launching import launcher_for
-    from everlearn.bench.records import write_json
+    from everlearn.bench.outputs import Outputs
+    from everlearn.bench.records import json_text, text_bytes
     from everlearn.bench.sweep import jobs_of, sweep
     from everlearn.store.atomic import locked_by_leader
 
@@ -166,13 +167,16 @@ def _sweep(experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | No
     # As Ctrl-C, so that `kill` stops the runs as well and does not leave them to work on unseen.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with locked_by_leader(out / "results.json"):
+        outputs = Outputs(out)
+        if leads():
+            outputs.require_room()
         with show_progress(unit="bytes") as progress:
             planned = jobs_of(experiment, out, progress, shares_machine=shared)
         for summary in sweep(experiment, planned, launch):
             if leads():
-                write_json(out / "results.json", summary.as_json())
+                outputs.write("results.json", text_bytes(json_text(summary.as_json())))
         if leads():
-            write_report(summary, out)
+            write_report(summary, outputs)
     return summary
 
 

@@ -7,11 +7,9 @@ from typer import Argument, Option
 
 from everlearn.cli import options
 from everlearn.cli.opening import is_exported, require_not_exported
-from everlearn.cli.terminal import note, say, say_json, show_progress
+from everlearn.cli.terminal import say, say_json, show_progress
 from everlearn.errors import needing, require
 from everlearn.meters.units import format_bytes
-
-LEAST_AGREEMENT = 0.95
 
 
 def export(
@@ -37,13 +35,8 @@ def export(
     from everlearn.learner import Learner, model_of
 
     learner = Learner.load(model, backbone=backbone, device="cpu")
-    require(not (out.exists() and out.samefile(model)), f"{out} is the model. Name another file.")
     with show_progress() as progress:
         report = writing.export(model_of(learner), out, opset, precision, images, progress)
-    if precision == "int8" and report.made_up:
-        note("Warning: Made-up images say little about int8. Give --check a folder of your own.")
-    elif report.agreement < LEAST_AGREEMENT:
-        note("Warning: The labels often differ. Compare both files with `everlearn eval`.")
     if json:
         say_json(report)
         return

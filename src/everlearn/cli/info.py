@@ -7,19 +7,20 @@ from everlearn.cli.terminal import say, say_json, say_table
 
 def info(model: options.Model, json: options.Json = False) -> None:
     """Show a model's classes, method, backbone and history."""
-    from everlearn.store.model_file import FORMAT, ModelFiles
+    from everlearn.store.model_file import ModelFiles
 
     require_not_exported(model)
-    card, _, undo = ModelFiles().read(model)
+    card, _, undo, version = ModelFiles().read(model)
     change = undo.record.change if undo else None
     if json:
         say_json(
             {
-                "format": FORMAT,
+                "format": version,
                 "method": card.method,
                 "backbone": card.backbone.name,
                 "backbone_sha256": card.backbone.sha256,
                 "size": card.preprocessing.size,
+                "range": card.preprocessing.range,
                 "settings": card.settings,
                 "classes": card.classes,
                 "tasks": len(card.history),
@@ -33,12 +34,14 @@ def info(model: options.Model, json: options.Json = False) -> None:
             ("method", card.method),
             ("backbone", f"{card.backbone.name} (hash {card.backbone.sha256[:12]})"),
             ("size", str(card.preprocessing.size)),
-            ("format", str(FORMAT)),
+            ("format", str(version)),
             ("tasks", str(len(card.history))),
             ("classes", f"{len(card.classes)}: {', '.join(card.classes)}"),
             ("undo", f"takes back {change}" if change else "nothing"),
         ]
     )
+    if levels := card.preprocessing.range:
+        say(f"In 16-bit images, {levels[0]} is black and {levels[1]} is white.")
     if card.settings.get("replay") == "reservoir":
         say(f"This file keeps images: up to {card.settings['replay.images']}, and more to undo.")
     say()

@@ -56,7 +56,7 @@ def opened_to_learn(
     running: dict[str, Any] = {"device": device, "memory": memory, "precision": precision}
     if model.exists():
         learner = Learner.load(model, backbone=backbone, **running)
-        _require_no_contradiction(model, method, size, changes)
+        _require_no_contradiction(model, learner, method, size, changes)
         return learner
     return Learner(
         DEFAULT_BACKBONE if backbone is None else backbone,
@@ -68,14 +68,12 @@ def opened_to_learn(
 
 
 def _require_no_contradiction(
-    model: Path, method: str | None, size: int | None, changes: dict[str, str]
+    model: Path, learner: "Learner", method: str | None, size: int | None, changes: dict[str, str]
 ) -> None:
+    from everlearn.learner import model_of
     from everlearn.methods.settings import configured, settings_of
-    from everlearn.model import stored_recipe
-    from everlearn.store.model_file import read_card
 
-    card = read_card(model)
-    recipe = stored_recipe(model, card)
+    card, recipe = model_of(learner).card, model_of(learner).recipe
     stored = {"--method": card.method, "--size": card.preprocessing.size, **settings_of(recipe)}
     asked = {"--method": method, "--size": size, **settings_of(configured(recipe, changes))}
     for name, given in asked.items():

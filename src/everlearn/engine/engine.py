@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from everlearn.backbone.vit import ViT
 from everlearn.engine import onednn
+from everlearn.engine.devices import device_named, ran_out_of_memory
 from everlearn.engine.plans import GPU, Plan, Workload, candidates, choose, cpu_shares
 from everlearn.engine.precision import FULL, NARROW, narrowed, obstacle
 from everlearn.engine.recompute import recomputing
 from everlearn.engine.team import Team
-from everlearn.errors import NOT_FINITE, EverlearnError, SettingError, require
+from everlearn.errors import NOT_FINITE, EverlearnError, require
 from everlearn.meters.memory import free_bytes, peak_bytes, release_freed_memory, used_bytes
 from everlearn.meters.units import MIB, format_bytes, parse_bytes
-from everlearn.ranks import local_rank, world_size
 
 PRECISIONS = (FULL, *NARROW)
 # The heap outgrows its live tensors by the holes between them; the spare is for the buffers and
@@ -35,14 +35,22 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def computing() -> Iterator[None]:
-    """Shield work from the caller's gradient mode, and explain what torch may fail with."""
+    """Shield work from the modes of the caller's thread, and explain what torch may fail with."""
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.enable_grad())
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                modes.enter_context(torch.autocast(kind, enabled=False))
+            if torch.get_default_device().type != "cpu":
+                modes.enter_context(torch.device("cpu"))
             yield
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise EverlearnError(f"The device ran out of memory. {LESS_MEMORY}") from error
     except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
         raise EverlearnError(NOT_FINITE) from error
+    except Exception as error:
+        if ran_out_of_memory(error):
+            raise EverlearnError(f"The device ran out of memory. {LESS_MEMORY}") from error
+        raise
 
 
 class Engine:
@@ -53,7 +61,7 @@ class Engine:
             precision in PRECISIONS,
             f"There is no precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.",
         )
-        self.device, self.precision = _device(device), precision
+        self.device, self.precision = device_named(device), precision
         self.team = Team(self.device)
         self.cap = None if memory is None else parse_bytes(memory)
         self._peak_before_loading, self._loading_peak = peak_bytes(self.device), 0
@@ -156,16 +164,3 @@ def _require_free(needed: float, free: int) -> None:
             f"This needs {format_bytes(needed)} more memory, and {format_bytes(free)} is free. "
             f"{LESS_MEMORY}"
         )
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and world_size() > 1:
-        name = f"cuda:{local_rank()}"
-    kind, colon, index = str(name).partition(":")
-    if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
-        raise SettingError(f"There is no device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise EverlearnError(f"torch sees no GPU {name!r} on this machine. Use --device cpu.")
-    return torch.device(name)

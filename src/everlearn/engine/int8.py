@@ -34,7 +34,7 @@ class _Product:
         self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
         self.zero, self.weight_zeros = zero, torch.zeros(len(weight), dtype=torch.long)
         # The cast rounds down. A whole row of these is added faster than one number is.
-        self.offsets = torch.full(weight.shape[1:], zero + 0.5)
+        self.offsets = torch.full(weight.shape[1:], zero + 0.5, dtype=torch.float32)
 
     def __call__(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
         levels, peaks = 255 - self.zero, token_peaks(rows, self.zero)

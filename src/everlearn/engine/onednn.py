@@ -16,7 +16,7 @@ def usable() -> bool:
         return False  # with AVX2 the plain blocks measured faster, and Arm is unmeasured
     with torch.random.fork_rng(devices=[]):
         layer = nn.Linear(8, 8).requires_grad_(False)
-    rows = torch.linspace(-1, 1, 48).view(2, 3, 8)
+    rows = torch.linspace(-1, 1, 48, dtype=torch.float32).view(2, 3, 8)
     try:
         ours = _added(rows, layer, _linear(layer, _linear(layer, rows, "gelu")))
     except (AttributeError, RuntimeError):

@@ -54,7 +54,8 @@ def obstacle(precision: str, device: torch.device) -> str | None:
         if precision == "int8":
             return "it is for CPUs, and bfloat16 for GPUs"
         return "this GPU lacks it" if torch.cuda.get_device_capability(device) < (8, 0) else None
-    weight = torch.randn(384, 384, generator=torch.Generator().manual_seed(0)) / 384**0.5
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(384, 384, dtype=torch.float32, generator=generator) / 384**0.5
     # Rows at their peak throughout are those that would overflow a sum.
     rows, bias = weight[:192].sign(), weight[0]
     plain = partial(F.linear, rows, weight, bias)

@@ -4,13 +4,14 @@ Each takes every n-th image and ends with the same model, so they must make thes
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from everlearn.errors import EverlearnError
+from everlearn.errors import EverlearnError, cause_of
 from everlearn.ranks import rank, world_size
 
 ROWS_AT_A_TIME = 64
@@ -40,13 +41,15 @@ class Team:
         if self.size > 1:
             for weight in weights:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                dist.all_reduce(weight.grad, group=self._group())
+                with self._group() as group:
+                    dist.all_reduce(weight.grad, group=group)
 
     def gathered(self, own: Item) -> list[Item]:
         if self.size == 1:
             return [own]
         items: list[Any] = [None] * self.size
-        dist.all_gather_object(items, own, group=self._group())
+        with self._group() as group:
+            dist.all_gather_object(items, own, group=group)
         return items
 
     def leaders(self, own: Item) -> Item:
@@ -60,10 +63,18 @@ class Team:
                 "Give every machine the same."
             )
 
-    def _group(self) -> Any:
+    @contextmanager
+    def _group(self) -> Iterator[Any]:
         """Joined when first needed, so that predicting waits for no one."""
-        if not dist.is_initialized():
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        return dist.group.WORLD
+        try:
+            if not dist.is_initialized():
+                if self.device.type == "cuda":
+                    torch.cuda.set_device(self.device)
+                dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            yield dist.group.WORLD
+        except RuntimeError as error:  # gloo's time-outs have no class of their own
+            raise EverlearnError(
+                f"Another process under torchrun failed, or kept this one waiting too long "
+                f"({cause_of(error)[:200]}). The first may have been waiting for another writer of "
+                "the model. Run the command again when that has ended."
+            ) from error

@@ -9,7 +9,7 @@ import msgspec
 
 from everlearn.errors import EverlearnError, cause_of
 
-FORMAT = 1
+FORMAT = 2
 PREFIX = "everlearn."
 INPUT = "images"
 
@@ -21,6 +21,8 @@ class Preprocessing:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     """Both only for the record: the graph applies them itself."""
+    range: tuple[int, int] | None = None
+    """The 16-bit values that become black and white."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Metadata:
     def of(cls, texts: Mapping[str, str], path: Path) -> "Metadata":
         if (version := texts.get(f"{PREFIX}format")) is None:
             raise EverlearnError(f"{path} was not exported by everlearn. Use `everlearn export`.")
-        if version != str(FORMAT):
+        if version not in map(str, range(1, FORMAT + 1)):
             raise EverlearnError(f"{path} was exported by a newer everlearn. Upgrade this one.")
         try:
             found = {at.name: msgspec.json.decode(texts[PREFIX + at.name]) for at in fields(cls)}

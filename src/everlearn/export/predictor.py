@@ -19,15 +19,16 @@ class Predictor(Predicting):
     """A file from `everlearn export`, which predicts and evaluates as its learner did."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._session = Session(Path(path))
-        images = self._session.metadata.preprocessing
-        self._reader = Reader(Views(test=images.view), images.size, threads=1)
+        self._model = _Export(Session(Path(path)))
 
-    @property
-    def classes(self) -> list[str]:
-        return list(self._session.metadata.classes)
 
-    def _answer(
+class _Export:
+    def __init__(self, session: Session) -> None:
+        self._session, self.classes = session, session.metadata.classes
+        images = session.metadata.preprocessing
+        self._reader = Reader(Views(test=images.view), images.size, threads=1, levels=images.range)
+
+    def answer(
         self, images: Sequence[Source], skipped: dict[int, Skipped], take: Callable[[Answer], None]
     ) -> None:
         # One at a time: on a CPU a batch takes more memory, and hardly less time.

@@ -1,6 +1,5 @@
 """An exported graph in ONNX Runtime."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,8 @@ import numpy as np
 from everlearn.errors import EverlearnError, cause_of, needing
 from everlearn.export.metadata import INPUT, Metadata
 from everlearn.images.sources import Pixels
+from everlearn.meters.limits import core_limit
+from everlearn.telemetry import silence_onnxruntime
 
 
 class Session:
@@ -25,11 +26,14 @@ class Session:
 def _opened(path: Path) -> Any:
     if not path.is_file():
         raise EverlearnError(f"There is no model file at {path}. `everlearn export` makes one.")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports its use over the network
     with needing("onnx", "An exported model"):
+        silence_onnxruntime()
         import onnxruntime
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure is raised as well
+    options.intra_op_num_threads = (
+        core_limit() or 0
+    )  # with 0 it takes all the host's cores, in a container too
     # Between a camera's frames, its threads would otherwise keep the cores busy.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

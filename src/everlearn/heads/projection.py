@@ -100,7 +100,9 @@ class ProjectionHead(nn.Module):
             sums.addmm_(wanted.T, projected)
 
         # A smaller ridge would be lost in the rounding of the sums.
-        least = math.ceil(math.log10(1e-8 + torch.finfo().eps * float(gram.diagonal().sum())))
+        least = math.ceil(
+            math.log10(1e-8 + torch.finfo(gram.dtype).eps * float(gram.diagonal().sum()))
+        )
         sample = rng.permutation(len(labels))[:LARGEST_SAMPLE].tolist()
         ridges = [10.0**power for power in POWERS if power >= least]
         if len(sample) >= 5 and ridges:

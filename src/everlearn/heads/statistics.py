@@ -79,7 +79,7 @@ class StatisticsHead(nn.Module):
     def restored(self, classes: int) -> None:
         try:
             self.moments = self.moments
-        except RuntimeError as error:
+        except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
             raise ValueError("its scatter is not that of any features") from error
 
     def keep(self, classes: list[int]) -> None:

@@ -20,7 +20,7 @@ class Whitened:
         covariance.diagonal().add_(shrinkage * level if level > 1e-12 else 1)
         factor = torch.linalg.cholesky(covariance, upper=True)
         del covariance
-        identity = torch.eye(len(factor), device=factor.device)
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
         self.whitening = torch.linalg.solve_triangular(factor, identity, upper=True, out=identity)
         self.absent = counts == 0
         # The origin counts as a class, or a lone class's mean would have no direction.

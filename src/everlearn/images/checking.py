@@ -3,35 +3,47 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
-from everlearn.images.find import Labelled
 from everlearn.images.reader import Reader
+from everlearn.images.sources import Labelled
 from everlearn.results import CHECKING, OnProgress, Skipped
 
 log = logging.getLogger(__name__)
 
 
-class Checked(NamedTuple):
-    readable: Labelled
-    skipped: list[Skipped]
-    sha256: str
-    """Of the readable images' test views."""
-
-
-def check(given: Labelled, reader: Reader, progress: OnProgress, *, strict: bool) -> Checked:
-    skipped: dict[int, Skipped] = {}
+def check(
+    given: Labelled, reader: Reader, progress: OnProgress, *, strict: bool, every_class: bool
+) -> tuple[Labelled, str]:
+    """The images that can be read, with the others as skipped, and a hash of their test views."""
+    unreadable: dict[int, Skipped] = {}
     digest = hashlib.sha256()
-    for done, view in enumerate(reader.test_views(given.images, skipped), 1):
+    for done, view in enumerate(reader.test_views(given.images, unreadable), 1):
         digest.update(view.data)
-        progress(CHECKING, done + len(skipped), len(given.images))
-    report_skipped(list(skipped.values()), len(given.images), strict=strict)
-    kept = [place for place in range(len(given.images)) if place not in skipped]
-    readable = Labelled([given.images[at] for at in kept], [given.labels[at] for at in kept])
-    if emptied := sorted(set(given.labels) - set(readable.labels)):
-        log.warning("Left out classes with no image that can be read: %s.", ", ".join(emptied))
-    return Checked(readable, list(skipped.values()), digest.hexdigest())
+        progress(CHECKING, done + len(unreadable), len(given.images))
+    kept = [place for place in range(len(given.images)) if place not in unreadable]
+    readable = Labelled(
+        images=[given.images[at] for at in kept],
+        labels=[given.labels[at] for at in kept],
+        skipped=[*unreadable.values(), *given.skipped],
+    )
+    if every_class and kept:
+        _require_every_class(given, readable, unreadable)
+    report_skipped(readable.skipped, len(kept) + len(readable.skipped), strict=strict)
+    return readable, digest.hexdigest()
+
+
+def _require_every_class(
+    given: Labelled, readable: Labelled, unreadable: dict[int, Skipped]
+) -> None:
+    """A task that ends well tells its user that the photos may be deleted."""
+    left = set(readable.labels)
+    for place, each in unreadable.items():
+        if (label := given.labels[place]) not in left:
+            raise EverlearnError(
+                f"No image of the class {label!r} can be read, so nothing was learned. "
+                f"{each.path or 'The first'}: {each.reason}. Replace them, or remove the class."
+            )
 
 
 def report_skipped(skipped: Sequence[Skipped], images: int, *, strict: bool) -> None:
@@ -42,10 +54,10 @@ def report_skipped(skipped: Sequence[Skipped], images: int, *, strict: bool) -> 
             f"{skipped[0].path or 'the first'}: {skipped[0].reason}. Check the data."
         )
     for each in skipped:
-        log.warning("Cannot read %s: %s.", each.path or "an image", each.reason)
+        log.warning("Skipped %s: %s.", each.path or "an image", each.reason)
     if strict and skipped:
         raise EverlearnError(
-            f"{len(skipped)} of {images} images cannot be read, such as "
+            f"{len(skipped)} of {images} images cannot be used, such as "
             f"{skipped[0].path or 'one in memory'}: {skipped[0].reason}. "
             "Replace or remove them, or leave out --strict."
         )

@@ -1,14 +1,16 @@
 """The one way to read an image."""
 
 import math
-import threading
+import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from everlearn.images.colour import in_srgb, plain
-from everlearn.images.opening import opened
+from everlearn.images.levels import Range, in_8_bits, is_deep
+from everlearn.images.opening import UnreadableImage, copy_of, opened
 from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import View, Views
 
@@ -27,25 +29,36 @@ UPRIGHT = {
 }
 # Whole images that a decoder holds beside Pillow's own, at four bytes a pixel.
 DECODERS_COPIES = {"WEBP": 3, "AVIF": 3, "HEIF": 2, "TIFF": 1}
-_CALLERS_IMAGE = threading.Lock()
+# The high and low bytes of deep colour, as images and as arrays, and their sum.
+DEEP_COLOUR_COPIES = 5
+JPEG_START, JPEG_SCAN, JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
-def decode(source: Source, view: View, size: int) -> Pixels:
+def decode(source: Source, view: View, size: int, levels: Range | None = None) -> Pixels:
     """The view of an upright image, as `size` by `size` pixels."""
+    view = cache(view)  # it may be random, and a second try must take the same crop
+    try:
+        return _decode(source, view, size, levels)
+    except UnreadableImage as error:
+        if "truncated" not in error.reason or (whole := _with_end_marker(source)) is None:
+            raise
+    return _decode(whole, view, size, levels)
+
+
+def _decode(source: Source, view: View, size: int, levels: Range | None) -> Pixels:
     with opened(source) as image:
-        if isinstance(source, Image.Image):
-            with _CALLERS_IMAGE:  # which two threads may be asked to load, and must not change
-                image = image.copy()
+        image = copy_of(image) if image is source else image
+        profile = image.info.get("icc_profile")
+        scaled = in_8_bits(source, image, levels)
         if image.format == "TIFF":
             image.load()  # which turns it upright, and removes the tag that says how
         stored, orientation = image.size, _orientation(image)
-        turned = orientation in QUARTER_TURNS
+        image, turned = scaled, orientation in QUARTER_TURNS
         crop = view(*(stored[::-1] if turned else stored))
         left, top, right, bottom = crop.box
         _reduce(image, size, min(right - left, bottom - top))
         scale = [now / before for now, before in zip(image.size, stored, strict=True)]
         x, y = scale[::-1] if turned else scale
-        profile = image.info.get("icc_profile")
         image = plain(image, profile)
         if orientation in UPRIGHT:
             image = image.transpose(UPRIGHT[orientation])
@@ -64,7 +77,9 @@ def decoding_bytes(source: Source, views: Views, size: int, *, training: bool) -
             _reduce(image, size, views.least_side(*image.size, training=training))
         # As stored, plain and upright.
         copies = 3 + DECODERS_COPIES.get(image.format or "", 0)
-        if image.mode == "RGB" and not image.has_transparency_data:
+        if image.mode.startswith("RGB") and is_deep(image):
+            copies += DEEP_COLOUR_COPIES
+        elif image.mode == "RGB" and not image.has_transparency_data:
             copies -= 1
         return coefficients + 4 * (copies * image.width * image.height + size * max(image.size))
 
@@ -74,6 +89,40 @@ def lasting_bytes(source: Source) -> int:
     if isinstance(source, Image.Image) and getattr(source, "fp", None):
         return 4 * source.width * source.height
     return 0
+
+
+def _with_end_marker(source: Source) -> bytes | None:
+    """A JPEG that lacks only the two bytes of that marker, as some cameras send it, made whole.
+
+    The decoder fills in a cut one as soon as it meets the marker. So the file is tried with two
+    kinds of filler in its place: only a whole one has no use for them, and looks the same.
+    """
+    if not isinstance(source, Path | bytes):
+        return None
+    data = (source if isinstance(source, bytes) else source.read_bytes()).removesuffix(b"\xff")
+    if not data.startswith(JPEG_START):
+        return None
+
+    def pixels(filler: bytes) -> int:
+        with opened(data) as image:
+            progressive = image.info.get("progressive")
+        # A progressive one is decoded only at its marker, and its last scans hold fine detail.
+        with opened(data + 16 * filler + (JPEG_END if progressive else b"")) as image:
+            image.draft(None, None if progressive else (1, 1))
+            return zlib.crc32(image.tobytes())
+
+    try:
+        whole = _ends_in_last_scan(data) and pixels(b"\x00") == pixels(b"\xb7")
+    except UnreadableImage:
+        return None
+    return data + JPEG_END if whole else None
+
+
+def _ends_in_last_scan(jpeg: bytes) -> bool:
+    """Whether its last scan reaches the last bit of the last coefficient."""
+    header = jpeg[jpeg.rfind(JPEG_SCAN) + 2 :][:16]
+    end = int.from_bytes(header[:2], "big")
+    return 2 < end <= len(header) and header[end - 2] == 63 and header[end - 1] % 16 == 0
 
 
 def _orientation(image: Image.Image) -> int:

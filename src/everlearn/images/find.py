@@ -1,57 +1,65 @@
 """From what a user gives (folders, list files, images in memory) to images and their labels."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeGuard
 
-from everlearn.errors import EverlearnError, require
-from everlearn.images.folders import class_folders, files_under
+import numpy as np
+from PIL import Image
+
+from everlearn.errors import EverlearnError, SettingError, require
+from everlearn.images.filetypes import looks_like_image
+from everlearn.images.folders import files_under, is_hidden
+from everlearn.images.layout import class_folders, one_class
 from everlearn.images.lists import read_list
-from everlearn.images.sources import ImageLike, Source, as_source, is_one_image
+from everlearn.images.opening import UnreadableImage, copy_of, opened
+from everlearn.images.sources import ImageLike, Labelled, Source, Tensor, as_source, is_one_image
 from everlearn.names import class_name
 
 Images = ImageLike | Iterable[ImageLike]
-Labels = str | int | Iterable[str | int]
-"""One for each image, or one for all."""
-Data = Images | tuple[Iterable[ImageLike], Labels]
+Label = str | int
+Labels = Label | Iterable[Label] | Mapping[Any, Label]
+"""One for all the images, one for each, or each path's."""
+Data = (
+    Images
+    | tuple[Iterable[ImageLike], Labels]
+    | Iterable[tuple[ImageLike, Label]]
+    | Mapping[Any, Label]
+    | Labelled
+)
 
-
-class Labelled(NamedTuple):
-    images: list[Source]
-    labels: list[str]
+FORMS = "Give a folder, a list file, images and their labels, or pairs of an image and its label."
 
 
 def find_labelled(
     data: Data, labels: Labels | None = None, encoding: str | None = None
 ) -> Labelled:
-    """A folder of class folders, a list file, or images and labels (apart or as a pair)."""
-    given: Any = data
-    if labels is not None:
-        return _paired(given, labels)
+    """A folder of class folders, a list file, or images and labels (apart or in pairs)."""
+    if isinstance(data, Labelled):
+        return data
     if isinstance(data, str | os.PathLike):
-        path = existing(data)
-        pairs = class_folders(path) if path.is_dir() else read_list(path, encoding)
-        return Labelled([file for file, _ in pairs], [class_name(label) for _, label in pairs])
-    require(
-        isinstance(given, tuple | list) and len(given) == 2 and not is_one_image(given[0]),
-        "Give a folder, a list file, or a pair of lists (images, labels).",
-    )
-    return _paired(*given)
+        data = existing(data)
+    if isinstance(data, Path) and labels is None:
+        found = class_folders(data) if data.is_dir() else read_list(data, encoding)
+    else:
+        found = Labelled()
+        for image, label in _pairs(data) if labels is None else _paired(data, labels):
+            name = class_name(label)
+            found.extend(one_class(image, name) if _is_folder(image) else Labelled([image], [name]))
+    require(bool(found.images), "There are no images with a label. Give at least one.")
+    _require_one_label_each(found)
+    return found
 
 
 def find_images(images: Images) -> list[Source]:
     """One image or many, with each folder replaced by the files under it."""
-    several: Any = [images] if is_one_image(images) else images
     found: list[Source] = []
-    for source in map(as_source, several):
-        if isinstance(source, Path) and os.path.isdir(source):  # noqa: PTH112
-            files = list(files_under(source))
-            if not files and is_one_image(images):
-                raise EverlearnError(f"There are no images in {source}. Check the path.")
-            found += files or [source]  # among several, an empty one is reported in its place
-        else:
-            found.append(source)
+    for source in _sources(images):
+        files = _shown_files(source) if _is_folder(source) else []
+        found += files or [source]  # among several, an empty folder is reported in its place
     return found
 
 
@@ -61,20 +69,105 @@ def existing(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def _paired(given: Any, labels: Any) -> Labelled:
-    if (
-        isinstance(labels, str)
-        or not isinstance(labels, Iterable)
-        or getattr(labels, "ndim", 1) == 0
+def _sources(images: Any) -> list[Source]:
+    if not is_one_image(images):
+        return [_taken(image, images) for image in images]
+    if _is_folder(source := as_source(images)) and not any(
+        not is_hidden(file, source) for file in files_under(source)
     ):
-        images = find_images(existing(given) if isinstance(given, str | os.PathLike) else given)
-        names = [class_name(labels)] * len(images)
-    else:
-        images = list(map(as_source, [given] if is_one_image(given) else given))
-        names = list(map(class_name, labels))
-    require(len(images) > 0, "There are no images. Give at least one.")
+        raise EverlearnError(f"There are no images in {source}. Check the path.")
+    return [source]
+
+
+def _taken(image: object, giver: object) -> Source:
+    """A generator or a camera may fill the same array or image again, so theirs is copied."""
+    source = as_source(image)
+    if isinstance(giver, list | tuple | np.ndarray | Tensor):
+        return source
+    if isinstance(source, Image.Image):
+        with suppress(UnreadableImage), opened(source):  # which is then reported in its turn
+            return copy_of(source)
+    return source.copy() if isinstance(source, np.ndarray) else source
+
+
+def _pairs(data: Any) -> Iterator[tuple[Source, object]]:
+    require(not is_one_image(data), FORMS)
+    if _is_pair(data) and not is_one_image(data[0]) and not _are_two_pairs(data):
+        yield from _paired(*data)
+        return
+    for pair in data.items() if isinstance(data, Mapping) else data:
+        require(_is_pair(pair), FORMS)
+        yield _taken(pair[0], data), pair[1]
+
+
+def _paired(images: Any, labels: Any) -> Iterable[tuple[Source, object]]:
+    if isinstance(labels, Mapping):
+        return _looked_up(find_images(images), labels)
+    sources = _sources(images)
+    if isinstance(labels, str) or not isinstance(labels, Iterable) or _is_scalar(labels):
+        return [(source, labels) for source in sources]
+    names = list(labels)
     require(
-        len(images) == len(names),
-        f"There are {len(images)} images but {len(names)} labels. Give one for each.",
+        len(sources) == len(names),
+        f"There are {len(sources)} images but {len(names)} labels. Give one for each.",
     )
-    return Labelled(images, names)
+    require(
+        len(names) < 2 or not any(type(each) in (set, frozenset) for each in (images, labels)),
+        "A set has no order, so it cannot pair images with labels. Give lists.",
+    )
+    return zip(sources, names, strict=True)
+
+
+def _looked_up(images: list[Source], labels: Mapping[Any, Any]) -> Iterator[tuple[Source, object]]:
+    keys = (key for key in labels if isinstance(key, str | os.PathLike))
+    by_path = {Path(key).absolute(): labels[key] for key in keys}
+    for image in images:
+        if not isinstance(image, Path) or image.absolute() not in by_path:
+            named = image if isinstance(image, Path) else "an image in memory"
+            raise SettingError(f"The labels have no key for {named}. Give each image's whole path.")
+        yield image, by_path[image.absolute()]
+
+
+def _are_two_pairs(data: Any) -> bool:
+    """As [(image, label), (image, label)], and not ([image, image], [label, label])."""
+    if not all(map(_is_pair, data)):
+        return False
+    (_, second), (third, _) = data
+    if (lead := _likeness_to_image(third) - _likeness_to_image(second)) != 0:
+        return lead > 0
+    return isinstance(data, list) and isinstance(data[0], tuple)
+
+
+def _likeness_to_image(given: object) -> int:
+    """2 if it can only be an image, 0 if a label, and 1 for a folder's name, which may be both."""
+    if not isinstance(given, str):
+        return 0 if isinstance(given, Integral) or _is_scalar(given) else 2
+    return 2 if looks_like_image(given) or os.path.isfile(given) else int(_is_folder(Path(given)))  # noqa: PTH113
+
+
+def _require_one_label_each(found: Labelled) -> None:
+    labels: dict[str, str] = {}
+    for image, label in zip(found.images, found.labels, strict=True):
+        if isinstance(image, Path):
+            first = labels.setdefault(os.path.normpath(image), label)
+            if first != label:
+                raise EverlearnError(
+                    f"{image} is given two labels, {first!r} and {label!r}. An image has one "
+                    "class, so keep one of them."
+                )
+
+
+def _shown_files(folder: Path) -> list[Path]:
+    return [file for file in files_under(folder) if not is_hidden(file, folder)]
+
+
+def _is_folder(source: Source) -> TypeGuard[Path]:
+    return isinstance(source, Path) and os.path.isdir(source)  # noqa: PTH112 (long names fail)
+
+
+def _is_pair(given: object) -> bool:
+    return isinstance(given, tuple | list) and len(given) == 2
+
+
+def _is_scalar(given: object) -> bool:
+    return getattr(given, "ndim", None) == 0

@@ -2,145 +2,172 @@
 
 import csv
 import io
+import json
 import logging
 import os
 import re
-import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
+from everlearn.images.columns import LABEL_HEADING, Row, labels_of
+from everlearn.images.conventions import is_unlabelled
+from everlearn.images.filetypes import looks_like_image, other_kind
+from everlearn.images.listed import files_of, folders_for
+from everlearn.images.sources import Labelled
 from everlearn.images.text import read_text
+from everlearn.names import class_name
+from everlearn.results import Skipped
 
-IMAGE_NAME = re.compile(r"\.(jp[eg]|jpeg|jfif|png|webp|bmp|tiff?|gif|p[bgp]m|avif|hei[cf])$", re.I)
 FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,2}$|^\S*[^\W\d][/\\]\S*\d")
-NUMBERING = re.compile(r"id|index|no\.?|#|", re.I)
-LABEL_HEADING = re.compile(r"(label|class|category|species)(s|es|[ _]?name)?", re.I)
-DELIMITERS = ",\t;|"
+DELIMITERS = ",\t;| "
 SAMPLE_ROWS = 200
+USUAL_FORM = "a CSV file with two columns: path and label"
 
 log = logging.getLogger(__name__)
 
 
-class Row(NamedTuple):
-    line: int
-    cells: dict[int, str]
-    """Those that are not empty, by column."""
-
-
-def looks_like_image(name: str) -> bool:
-    return bool(IMAGE_NAME.search(name))
-
-
-def read_list(path: Path, encoding: str | None = None) -> list[tuple[Path, str]]:
-    """Each image's path, taken from the list's own folder, and its label."""
+def read_list(path: Path, encoding: str | None = None) -> Labelled:
     if looks_like_image(path.name):
         raise EverlearnError(f"{path} is one image. Name its class with --label NAME.")
-    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
-        raise EverlearnError(f"{path} is a spreadsheet. Save it as CSV UTF-8.")
-    entries = list(_List(path, read_text(path, encoding)).entries())
-    labels = dict(entries)
-    if twice := [file for file, label in entries if labels[file] != label]:
-        log.warning("%s gives %d image(s) a second label, such as %s.", path, len(twice), twice[0])
-    return entries
+    if kind := other_kind(path.name):
+        raise EverlearnError(f"{path} is {kind}.")
+    return _List(path, read_text(path, encoding)).labelled()
 
 
-@dataclass(frozen=True)
 class _List:
-    path: Path
-    text: str
+    def __init__(self, path: Path, text: str) -> None:
+        if text.lstrip()[:1] == "{" or path.suffix.lower() in (".json", ".jsonl"):
+            text = _csv_of_json_lines(path, text)
+        self.path, self.text = path, text
+        samples = {delimiter: self._sample(delimiter) for delimiter in DELIMITERS}
+        cells = {cell for rows in samples.values() for row in rows for cell in row.cells.values()}
+        self.files = files_of(path, cells)
+        # A space parts the columns only where nothing else does, as names and labels hold spaces.
+        fits = {delimiter: self._fit(rows) for delimiter, rows in samples.items()}
+        delimiter = max(DELIMITERS[:-1], key=fits.__getitem__)
+        spaced = any(fits[" "]) and not any(fits[delimiter])
+        self.rows = list(self._rows(" " if spaced else delimiter))
+        self.paths = self._path_column(self.rows[:SAMPLE_ROWS])
 
-    def entries(self) -> Iterator[tuple[Path, str]]:
-        delimiter = max(DELIMITERS, key=self._fit)
-        rows = list(self._rows(delimiter))
-        paths = self._path_column(rows[:SAMPLE_ROWS])
-        start = self._first_entry(rows, paths)
-        labels, width = self._label_column(rows[:start], rows[start:], paths)
-        for line, cells in rows[start:]:
-            file, label = cells.get(paths, ""), cells.get(labels, "")
+    def labelled(self) -> Labelled:
+        start = self._first_entry()
+        above = self.rows[start - 1].cells if start else {}
+        # pandas leaves the heading of its index empty.
+        header = above if self.paths in above or self._label_headings(above) else {}
+        rows = [row for row in self.rows[start:] if row.cells != header]  # lists get joined
+        labels = labels_of(self.path, header, rows, self.paths)
+        width = 1 + max(header if self._label_headings(header) else header | rows[0].cells)
+        found, unlabelled = Labelled(), 0
+        for (line, cells), label in zip(rows, labels, strict=True):
+            name = cells.get(self.paths, "")
             # A line break in a cell is nearly always a quote that was never closed.
-            whole = label and max(cells) < width and not {"\n", "\r"} & {*file, *label}
-            if not (whole and self._is_image(file)):
+            whole = name and label and max(cells) < width and not {"\n", "\r"} & {*name, *label}
+            if not whole or (looks_like_image(label) and not self._is_image(name)):
                 raise EverlearnError(
                     f"Line {line} of {self.path} must hold an image's path and its label, "
                     f"not {str(list(cells.values()))[:200]}."
                 )
-            yield self._resolved(file), label.replace("\xa0", " ")  # as pasted from a web page
+            if is_unlabelled(label):
+                unlabelled += 1
+            elif self._is_image(name):  # a no-break space comes from pasting a web page
+                found.add([self._file(name, line)], class_name(label.replace("\xa0", " ")))
+            else:
+                found.skipped.append(Skipped(str(self.files.path(name)), "there is no such file"))
+        if unlabelled:
+            log.warning(
+                "Left out %d row(s) of %s that are marked unlabelled.", unlabelled, self.path
+            )
+        return found
 
-    def _fit(self, delimiter: str) -> tuple[int, ...]:
-        """The first rows in which it finds a file beside more, a name beside more, and a name."""
-        try:
-            rows = [list(row.cells.values()) for row in islice(self._rows(delimiter), SAMPLE_ROWS)]
-        except EverlearnError:
-            return ()
-        split = [cells for cells in rows if len(cells) > 1]
-        tests = [(split, self._exists), (split, self._is_image), (rows, self._is_image)]
+    def _fit(self, rows: list[Row]) -> tuple[int, ...]:
+        """The rows in which a delimiter finds a file beside more, a name beside more, a name."""
+        every = [list(row.cells.values()) for row in rows]
+        split = [cells for cells in every if len(cells) > 1]
+        tests = [(split, self.files.find), (split, self._is_image), (every, self._is_image)]
         return tuple(sum(any(map(test, cells)) for cells in among) for among, test in tests)
 
     def _path_column(self, sample: list[Row]) -> int:
-        cells = [(at, cell) for row in sample for at, cell in row.cells.items()]
-        found = Counter(at for at, cell in cells if self._exists(cell))
-        named = Counter(at for at, cell in cells if self._is_image(cell))
-        if not named:
-            raise EverlearnError(
-                f"{self.path} is not a list of images. Give a folder of class folders, "
-                "or a CSV file with two columns: path and label."
-            )
-        return max(named, key=lambda at: (found[at], named[at]))
+        columns = defaultdict[int, set[str]](set)
+        for row in sample:
+            for at, cell in row.cells.items():
+                columns[at].add(cell)
 
-    def _first_entry(self, rows: list[Row], paths: int) -> int:
+        def evidence(at: int) -> tuple[int, int, bool, int]:
+            """Whole names go first, as a label or a row's number may be some image's stem."""
+            whole = list(filter(self._is_whole_name, columns[at]))
+            found = sum(bool(self.files.find(cell)) for cell in whole)
+            stems = sum(bool(self.files.find(cell)) for cell in columns[at])
+            return found, len(whole), not any(map(LABEL_HEADING.fullmatch, columns[at])), stems
+
+        if places := [at for at, cells in columns.items() if any(map(self._is_image, cells))]:
+            return max(places, key=evidence)
+        tried = f" Nothing like {min(sample[-1].cells.items())[1][:60]!r} is in " if sample else ""
+        where = " or ".join(map(str, folders_for(self.path))) + "." if sample else ""
+        raise EverlearnError(
+            f"{self.path} is not a list of images.{tried}{where} Give a folder of class folders, "
+            f"or {USUAL_FORM}."
+        )
+
+    def _first_entry(self) -> int:
         """The row after the header or, with none, the first that seems to name a file."""
         first = next(
-            at for at, row in enumerate(rows) if any(map(self._is_image, row.cells.values()))
+            at
+            for at, (_, cells) in enumerate(self.rows)
+            if self._is_image(cells.get(self.paths, ""))
+            or any(map(self._is_whole_name, cells.values()))
         )
-        if headers := [at for at in range(first) if _label_headings(rows[at], paths)]:
+        if headers := [at for at in range(first) if self._label_headings(self.rows[at].cells)]:
             return headers[-1] + 1
-        # One that we cannot read, or that is missing, must be reported and not pass for a title.
-        while first and FILE_NAME.search(rows[first - 1].cells.get(paths, "")):
+        # A row whose file is missing must be reported, and not pass for a title.
+        names = defaultdict[tuple[int, str], set[str | None]](set)
+        for _, cells in self.rows if first else ():
+            for place in cells.items():
+                names[place].add(cells.get(self.paths))
+
+        def is_entry(cells: dict[int, str]) -> bool:
+            name = cells.get(self.paths, "")
+            numbered = re.fullmatch(r"\S*\d\S*", name) and not _are_numbered_headings(cells)
+            shares_label = any(len(names[place]) > 1 for place in cells.items())
+            alike = cells.keys() == self.rows[first].cells.keys()
+            return bool(FILE_NAME.search(name) or (alike and (numbered or shares_label)))
+
+        while first and is_entry(self.rows[first - 1].cells):
             first -= 1
         return first
 
-    def _label_column(self, headings: list[Row], rows: list[Row], paths: int) -> tuple[int, int]:
-        """With the table's width. Among several columns, only a heading can say which."""
-        header = headings[-1].cells if headings and paths in headings[-1].cells else {}
-        if header and len(named := _label_headings(headings[-1], paths)) == 1:
-            return named[0], max(header) + 1
-        others = sorted({*rows[0].cells, *header} - {paths})
-        labels = others[0] if others else paths + 1
-        row_numbers = labels < paths and header and NUMBERING.fullmatch(header.get(labels, ""))
-        if len(others) > 1 or row_numbers:
-            raise EverlearnError(
-                f"Line {rows[0].line} of {self.path} leaves in doubt which column is the label. "
-                "Head just one `label`, and quote any label that holds the delimiter."
-            )
-        return labels, max(paths, labels) + 1
+    def _label_headings(self, cells: dict[int, str]) -> list[int]:
+        return [at for at in cells if at != self.paths and LABEL_HEADING.fullmatch(cells[at])]
+
+    def _is_whole_name(self, cell: str) -> bool:
+        return looks_like_image(cell) or os.path.isfile(self.files.path(cell))  # noqa: PTH113
 
     def _is_image(self, cell: str) -> bool:
-        return looks_like_image(cell) or self._exists(cell)
+        return looks_like_image(cell) or bool(cell and self.files.find(cell))
 
-    def _exists(self, cell: str) -> bool:
-        return os.path.isfile(self._resolved(cell))  # noqa: PTH113 (pathlib fails on long names)
+    def _file(self, name: str, line: int) -> Path:
+        file, *others = self.files.find(name) or [self.files.path(name)]
+        if others:
+            raise EverlearnError(
+                f"Line {line} of {self.path} may mean {file} or {others[0]}. Give the whole name."
+            )
+        return file
 
-    def _resolved(self, cell: str) -> Path:
-        """A name from macOS may spell its accents the other way."""
-        name = cell.replace("\\", "/")
-        forms = (
-            []
-            if name.isascii()
-            else [name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
-        )
-        files = (self.path.parent / form for form in forms)
-        return next(filter(os.path.exists, files), self.path.parent / name)
+    def _sample(self, delimiter: str) -> list[Row]:
+        try:
+            return list(islice(self._rows(delimiter), SAMPLE_ROWS))
+        except EverlearnError:
+            return []
 
     def _rows(self, delimiter: str) -> Iterator[Row]:
         lines = io.StringIO(self.text, newline="")
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         try:
             for row in reader:
+                if delimiter == " ":  # a path may hold spaces, but the label after it may not
+                    row = " ".join(row).rsplit(maxsplit=1)
                 if cells := {at: cell.strip() for at, cell in enumerate(row) if cell.strip()}:
                     yield Row(reader.line_num, cells)
         except csv.Error as error:
@@ -149,5 +176,24 @@ class _List:
             ) from error
 
 
-def _label_headings(row: Row, paths: int) -> list[int]:
-    return [at for at, cell in row.cells.items() if at != paths and LABEL_HEADING.fullmatch(cell)]
+def _are_numbered_headings(cells: dict[int, str]) -> bool:
+    """Such as Column1 and Column2, or 0 and 1."""
+    stem = min(cells.items())[1][:-1]
+    return any(all(cells[at] == f"{stem}{at + first}" for at in cells) for first in (0, 1))
+
+
+def _csv_of_json_lines(path: Path, text: str) -> str:
+    """Hugging Face's metadata.jsonl has a flat record on each line."""
+    try:
+        records = [json.loads(line) for line in text.split("\n") if line.strip()]
+        if any(isinstance(value, list | dict) for each in records for value in each.values()):
+            raise ValueError("nested")
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise EverlearnError(
+            f"{path} is JSON, but not one flat record on each line. Save it as {USUAL_FORM}."
+        ) from error
+    headings = list(dict.fromkeys(key for each in records for key in each))
+    writer = csv.DictWriter(table := io.StringIO(), headings)
+    writer.writeheader()
+    writer.writerows(records)
+    return table.getvalue()

@@ -3,15 +3,18 @@
 import io
 import stat
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import BinaryIO
 
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile
+from PIL.ExifTags import Base as Tag
+from PIL.TiffImagePlugin import TiffImageFile
 
 from everlearn.errors import EverlearnError, cause_of, install_command
+from everlearn.images.filetypes import PLACEHOLDER_SUFFIX, RAW_SUFFIXES, other_kind, suffix_of
 from everlearn.images.sources import Source, path_of
 
 # Named, because Pillow also knows formats that it reads by running other programs.
@@ -19,10 +22,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 MOST_PIXELS = 250_000_000
 MOST_BYTES = 1_000_000_000
-TOO_MANY_PIXELS = f"it has more than {MOST_PIXELS // 10**6} megapixels"
-
-# Pillow's own limit is below what a 200-megapixel phone takes, and cannot be set for one call.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+NEGATIVE = "everlearn.negative"
 
 
 class UnreadableImage(EverlearnError):
@@ -51,6 +51,7 @@ class _NoPadding:
 
 
 _NO_PADDING = _NoPadding()
+_CALLERS_IMAGE = threading.Lock()
 
 
 @contextmanager
@@ -59,22 +60,37 @@ def opened(source: Source) -> Iterator[Image.Image]:
     try:
         with _NO_PADDING, _image(source) as image:
             if image.width * image.height > MOST_PIXELS:
-                raise ValueError(TOO_MANY_PIXELS)
+                raise ValueError(f"it has more than {MOST_PIXELS // 10**6} megapixels")
             yield image
-    except UnidentifiedImageError as error:
-        raise UnreadableImage(source, "not an image in a known format") from error
-    except Image.DecompressionBombError as error:
-        raise UnreadableImage(source, TOO_MANY_PIXELS) from error
+    except UnreadableImage:
+        raise
+    except Image.DecompressionBombError as error:  # Pillow checks a TIFF or WebP itself
+        reason = "it has more pixels than Pillow's Image.MAX_IMAGE_PIXELS allows"
+        raise UnreadableImage(source, reason) from error
     except MemoryError:
         raise  # the machine's fault, and no reason to skip the image
     except Exception as error:  # Pillow's decoders fail in many ways on a damaged file
         raise UnreadableImage(source, cause_of(error)) from error
 
 
+def is_negative(image: Image.Image) -> bool:
+    """Whether it is a deep TIFF in which 0 is white. Pillow turns only those of 8 bits round."""
+    white_is_zero = getattr(image, "tag_v2", {}).get(Tag.PhotometricInterpretation) == 0
+    return image.info.get(NEGATIVE, white_is_zero)
+
+
+def copy_of(image: Image.Image) -> Image.Image:
+    """Of a caller's image, which two threads may be asked to load, and which must not change."""
+    with _CALLERS_IMAGE:
+        copy = image.copy()
+    copy.info[NEGATIVE] = is_negative(image)
+    return copy
+
+
 @contextmanager
 def _image(source: Source) -> Iterator[Image.Image]:
     if isinstance(source, Path | bytes):
-        with _file(source) as file, Image.open(file, formats=_formats(file)) as image:
+        with _file(source) as file, _open(file, path_of(source) or "") as image:
             yield image
     else:
         yield source if isinstance(source, Image.Image) else Image.fromarray(source)
@@ -85,28 +101,56 @@ def _file(source: Path | bytes) -> BinaryIO:
         raise ValueError("it is a folder with no images that we may list")
     if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
         raise ValueError("it is not a plain file")  # a pipe would be waited on for ever
+    if isinstance(source, Path) and suffix_of(source.name) in {*RAW_SUFFIXES, PLACEHOLDER_SUFFIX}:
+        raise ValueError(f"it is {other_kind(source.name)}")  # a raw one may open, as a thumbnail
     size = len(source) if isinstance(source, bytes) else source.stat().st_size
     if not 0 < size <= MOST_BYTES:
         raise ValueError(f"it is larger than {MOST_BYTES // 10**9} GB" if size else "it is empty")
     return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
 
 
-def _formats(file: BinaryIO) -> tuple[str, ...]:
+def _open(file: BinaryIO, name: str) -> Image.Image:
+    """By each format's own class, as `Image.open` has a limit that is below a phone's 200
+    megapixels, and that could only be raised for the whole program.
+    """
     start = file.read(48)
-    if start[4:8] != b"ftyp" or not any(brand in start for brand in HEIC_BRANDS):
-        return FORMATS
-    try:
-        _register_heic()
-    except ImportError as error:
-        raise ValueError(f"HEIC needs the heic extra: {install_command('heic')}") from error
-    return ("HEIF",)
+    file.seek(0)
+    if start[4:8] == b"ftyp" and any(brand in start for brand in HEIC_BRANDS):
+        return _heic_class()(file)
+    Image.preinit()
+    with suppress(SyntaxError):  # Pillow's word for a file that is not what it starts as
+        for kind in FORMATS:
+            if kind not in Image.OPEN:
+                Image.init()
+            factory, accepts = Image.OPEN[kind]
+            if accepts and accepts(start) is True:
+                return _Tiff(file) if kind == "TIFF" else factory(file, "")
+    other = other_kind(name)
+    raise ValueError(f"it is {other}" if other else "not an image in a known format")
 
 
-@cache
-def _register_heic() -> None:
-    try:
-        import pillow_heif as heif
-    except ImportError:  # its discontinued twin, for products that cannot ship a GPL library
-        import pi_heif as heif  # type: ignore[no-redef]
+def _heic_class() -> Callable[[BinaryIO], Image.Image]:
+    # The second is a discontinued twin, for products that cannot ship a GPL library.
+    for package in ("pillow_heif", "pi_heif"):
+        with suppress(ImportError):
+            return import_module(package).HeifImageFile
+    raise ValueError(f"HEIC needs the heic extra: {install_command('heic')}")
 
-    heif.register_heif_opener()
+
+class _Tiff(TiffImageFile):
+    """It looks at a file's tags before Pillow chooses a kind of pixel by them."""
+
+    def _setup(self) -> None:
+        tags, bits = self.tag_v2, max(self.tag_v2.get(Tag.BitsPerSample, (1,)))
+        if Tag.DNGVersion in tags or tags.get(Tag.NewSubfileType, 0) & 1:
+            raise ValueError("it starts with a thumbnail, as a camera's raw file does")
+        if bits > 8 and tags.get(Tag.PhotometricInterpretation) == 0:
+            tags[Tag.PhotometricInterpretation], self.info[NEGATIVE] = 1, True
+        try:
+            super()._setup()
+        except SyntaxError as error:
+            layout = f"{tags.get(Tag.SamplesPerPixel, 1)} channel(s) of {bits} bits"
+            raise ValueError(
+                f"it is a TIFF with {layout}, which Pillow cannot read, so save it as grey or RGB "
+                "with 8 or 16 bits"
+            ) from error

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from everlearn.images.decode import decode, decoding_bytes, lasting_bytes
+from everlearn.images.levels import Range, range_for, span_of
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import View, Views
@@ -23,6 +24,7 @@ class Reader:
     views: Views
     size: int
     threads: int
+    levels: Range | None = None
 
     def memory(self, sources: Sequence[Source], *, training: bool) -> int:
         """The most bytes that reading these images can hold at once."""
@@ -38,6 +40,19 @@ class Reader:
     def waiting_bytes(self) -> int:
         return (AHEAD + 1) * 3 * self.size**2
 
+    def range_of(self, sources: Iterable[Source]) -> Range | None:
+        """The range that suits the 16-bit images among these, if there are any."""
+
+        def span(source: Source) -> Range | None:
+            with suppress(UnreadableImage):  # reported when its turn comes
+                return span_of(source)
+            return None
+
+        return range_for(filter(None, self._ahead(span, sources)))
+
+    def decode(self, source: Source, view: View) -> Pixels:
+        return decode(source, view, self.size, self.levels)
+
     def test_views(
         self, sources: Iterable[Source], skipped: dict[int, Skipped]
     ) -> Iterator[Pixels]:
@@ -45,7 +60,7 @@ class Reader:
 
         def read(source: Source) -> Pixels | Skipped:
             try:
-                return decode(source, partial(self.views.for_testing, self.size), self.size)
+                return self.decode(source, partial(self.views.for_testing, self.size))
             except UnreadableImage as error:
                 return Skipped(error.path, error.reason)
 
@@ -58,14 +73,14 @@ class Reader:
     def plain_views(self, sources: Iterable[Source]) -> Generator[Pixels, None, None]:
         """The test views of images that are known to be readable."""
         view = partial(self.views.for_testing, self.size)
-        return self._ahead(lambda source: decode(source, view, self.size), sources)
+        return self._ahead(lambda source: self.decode(source, view), sources)
 
     def training_views(
         self, draws: Iterable[tuple[Source, np.random.Generator]]
     ) -> Generator[Pixels, None, None]:
         def read(draw: tuple[Source, np.random.Generator]) -> Pixels:
             source, rng = draw
-            return decode(source, partial(self.views.for_training, rng), self.size)
+            return self.decode(source, partial(self.views.for_training, rng))
 
         return self._ahead(read, draws)
 
@@ -75,7 +90,7 @@ class Reader:
         """`count` views of each image: the test view, then variations."""
 
         def read(job: tuple[Source, View]) -> Pixels:
-            return decode(*job, self.size)
+            return self.decode(*job)
 
         def jobs() -> Iterator[tuple[Source, View]]:
             for source, rng in draws:

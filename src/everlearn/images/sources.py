@@ -1,14 +1,17 @@
 """The forms in which an image can be given."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from everlearn.errors import SettingError, require
+from everlearn.results import Skipped
 
 CHANNELS = (1, 3, 4)
 # Resizing and colour conversion leave floats a little outside their range.
@@ -25,11 +28,30 @@ class Tensor(Protocol):
 
     def detach(self) -> Any: ...
 
+    def cpu(self) -> Any: ...
+
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
-ImageLike = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | Tensor
+ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | NDArray[Any] | Tensor
 Source = Path | bytes | Image.Image | NDArray[Any]
+
+
+@dataclass
+class Labelled:
+    images: list[Source] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    """Files that were found with them, and cannot be taught."""
+
+    def add(self, images: Sequence[Source], label: str) -> None:
+        self.images += images
+        self.labels += [label] * len(images)
+
+    def extend(self, other: "Labelled") -> None:
+        self.images += other.images
+        self.labels += other.labels
+        self.skipped += other.skipped
 
 
 def as_source(image: object) -> Source:
@@ -43,8 +65,10 @@ def as_source(image: object) -> Source:
         return _checked(image)
     if isinstance(image, Tensor):
         return _checked(_channels_last(image.detach().cpu()))
+    if hasattr(image, "read"):
+        return _content(image)
     raise SettingError(
-        "An image must be a path, a file's bytes, a PIL image, or an RGB array or tensor, "
+        "An image must be a path, a file or its bytes, a PIL image, or an RGB array or tensor, "
         f"not {type(image).__name__}."
     )
 
@@ -55,7 +79,9 @@ def is_one_image(given: Any) -> bool:
         return False
     if isinstance(given, np.ndarray | Tensor):
         return len(np.shape(given)) < 4  # type: ignore[arg-type]
-    return isinstance(given, str | bytes | bytearray | memoryview) or not hasattr(given, "__iter__")
+    if isinstance(given, str | bytes | bytearray | memoryview) or hasattr(given, "readline"):
+        return True
+    return not hasattr(given, "__iter__")
 
 
 def path_of(source: Source) -> str | None:
@@ -70,6 +96,20 @@ def as_bytes(array: NDArray[Any]) -> Pixels:
     return np.rint(array * np.float32(255)).astype(np.uint8)
 
 
+def _content(file: Any) -> bytes:
+    """All of an open file, which is left as it was. A buffer just written is at its end."""
+    try:
+        if not (hasattr(file, "seekable") and file.seekable()):
+            return bytes(file.read())
+        place = file.tell()
+        file.seek(0)
+        content = bytes(file.read())
+        file.seek(place)
+    except (OSError, TypeError, ValueError) as error:
+        raise SettingError('An image\'s file must be open, and in the mode "rb".') from error
+    return content
+
+
 def _channels_last(tensor: Any) -> NDArray[Any]:
     array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
     if array.ndim != 3 or array.shape[0] not in CHANNELS:
@@ -82,8 +122,11 @@ def _channels_last(tensor: Any) -> NDArray[Any]:
     return array.transpose(1, 2, 0)
 
 
-def _checked(array: NDArray[Any]) -> NDArray[Any]:
+def _checked(array: NDArray[Any]) -> NDArray[Any] | bytes:
     """In a form that Pillow takes."""
+    # One row or column of bytes is a file, as OpenCV's `imencode` gives it.
+    if array.dtype == np.uint8 and max(CHANNELS) < array.size == max(array.shape):
+        return array.tobytes()
     require(
         array.size > 0 and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)),
         f"An image cannot have the shape {array.shape}. {ARRAY_FORM}",

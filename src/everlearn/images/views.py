@@ -1,12 +1,15 @@
 """Which part of an image the network sees."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
+
+from everlearn.errors import require
 
 WIDEST = 4 / 3
 CENTRE_SHARE = 7 / 8
@@ -31,6 +34,21 @@ class Views:
     normalisation: Literal["backbone", "none"] = "backbone"
     least_area: Annotated[float, Meta(gt=0, le=1)] = 0.08
     test: Literal["centre", "whole"] = "centre"
+    range: str = "auto"
+    """Of the values of 16-bit images: found once for the model, for each image, or LOW:HIGH."""
+
+    def __post_init__(self) -> None:
+        low, high = self.given_range or (0, 0)
+        require(
+            self.range in ("auto", "per-image") or low < high < 2**16,
+            f"images.range cannot be {self.range!r}. Give auto, per-image, or two values from 0 to "
+            "65535 such as 29000:31000.",
+        )
+
+    @property
+    def given_range(self) -> tuple[int, int] | None:
+        ends = re.fullmatch(r"(\d{1,5}):(\d{1,5})", self.range)
+        return (int(ends[1]), int(ends[2])) if ends else None
 
     def for_training(self, rng: np.random.Generator, width: int, height: int) -> Crop:
         """A crop of random area and shape, mirrored half the time."""

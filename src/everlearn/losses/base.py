@@ -76,7 +76,7 @@ class Objective:
         return self.head.loss(seen.features, examples.labels, self.classes) + keys
 
     def throwaway_head(self) -> LinearHead:
-        head = LinearHead(self.shape.width, masked=True).to(self.device)
+        head = LinearHead(self.shape.width, masked=True).to(self.device, torch.float32)
         head.begin_task(self.task, "throwaway head")
         self.weights += head.requires_grad_().trained()
         return head

@@ -30,7 +30,7 @@ class Consistency(CrossEntropy):
     def smoothing(self, earlier: Tensor, best_current: Tensor) -> Tensor:
         """One earlier head's term, from its logits [B, C] and the current head's best [B]."""
         beaten = best_current > earlier.amax(dim=-1) + self.margin
-        softened = earlier.detach() / torch.where(beaten, 1, self.temperature)[:, None]
+        softened = earlier.detach() / torch.where(beaten, 1, self.temperature).to(earlier)[:, None]
         return F.cross_entropy(earlier, softened.softmax(dim=-1))
 
 

@@ -19,8 +19,13 @@ from everlearn.errors import cause_of
 
 INTERVAL = 0.1
 POWERCAP = Path("/sys/class/powercap")
-# The rails that make up a board's total: Orin Nano and NX, the first Nano, and AGX Orin.
-TEGRA_TOTALS = (("VDD_IN",), ("POM_5V_IN",), ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"))
+# The rails that make up a module's total: Orin Nano and NX, the first Nano, AGX Orin, and Thor.
+TEGRA_TOTALS = (
+    ("VDD_IN",),
+    ("POM_5V_IN",),
+    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),
+    ("VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"),
+)
 
 Samples = list[float]
 

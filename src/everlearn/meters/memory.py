@@ -3,22 +3,13 @@
 import ctypes
 import re
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-# For each version of control groups: where they are mounted, the limit, the use, and the name in
-# memory.stat of the file cache that the kernel would drop before it kills anything.
-CGROUP_2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
-CGROUP_1 = (
-    "sys/fs/cgroup/memory",
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    "total_inactive_file",
-)
+from everlearn.meters.limits import container_room
 
 
 def used_bytes(device: torch.device) -> int:
@@ -54,31 +45,14 @@ def reset_peak(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return min([int(psutil.virtual_memory().available), *container_room(Path("/"))])
-
-
-def container_room(root: Path) -> Iterator[int]:
-    """The bytes left under the limit of this process's control group, and of each above it."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit, use, cache = CGROUP_1 if controllers else CGROUP_2
-        inner = Path(group.lstrip("/"))
-        for folder in (root / mount / level for level in (inner, *inner.parents)):
-            try:
-                room = int((folder / limit).read_text()) - int((folder / use).read_text())
-                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            except (OSError, ValueError):  # a level not visible from here, or "max"
-                continue
-            yield room + int(stat.get(cache, 0))
+    if device.type != "cuda":
+        return min([int(psutil.virtual_memory().available), *container_room()])
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    # Where the GPU shares the host's memory, CUDA counts the system's file cache as used.
+    shared = torch.cuda.get_device_properties(device).is_integrated
+    return cached + (
+        free_bytes(torch.device("cpu")) if shared else torch.cuda.mem_get_info(device)[0]
+    )
 
 
 def release_freed_memory() -> None:

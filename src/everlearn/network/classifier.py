@@ -96,8 +96,9 @@ class Classifier:
     @torch.no_grad()
     def attending(self, view: Pixels) -> tuple[Answer, list[list[float]] | None]:
         """With each patch's score over the highest, by rows. Merged patches have no place."""
-        encoding, shape = self.network.encoded(self.vit, self.pixels([view])), self.vit.shape
-        [answer] = self._answers(self.network.answering.read(encoding))
+        head, shape = self.network.answering, self.vit.shape
+        encoding = self.network.encoded(self.vit, self.pixels([view]), head)
+        [answer] = self._answers(head.read(encoding))
         if (scores := encoding.patch_scores).shape[1] < shape.patches:
             return answer, None
         shares = scores / scores.max().clamp(min=1e-30)
@@ -130,7 +131,7 @@ class Classifier:
     @cached_property
     def _settled_features(self) -> Callable[[Tensor], Tensor]:
         """Those that the answering head reads, once the network has stopped changing."""
-        features = partial(self.network.answering_features, self.vit)
+        features = partial(self.network.answering_features, self.vit, head=self.network.answering)
         # A graph holds memory of its own, which no plan allows for.
         graphs = self.engine.device.type == "cuda" and self.engine.cap is None
         return Graphed(features) if graphs else features

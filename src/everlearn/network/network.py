@@ -78,6 +78,7 @@ class Network(nn.Module):
         if parts.prompts_on_trial:
             assert isinstance(self.head, StatisticsHead)
             self.head, self.fallback = self.head.for_prompts(vit.shape.width), self.head
+        self.float()  # whatever the host program's default type
 
     def copy(self) -> "Network":
         """The copy shares every tensor, so a part must replace its tensors and not change them."""
@@ -131,12 +132,14 @@ class Network(nn.Module):
         """[B, 3, size, size] -> [B, F], as at inference."""
         return self.prompted(vit, self.input(vit, pixels)).features
 
-    def answering_features(self, vit: ViT, pixels: Tensor) -> Tensor:
-        return self.answering.read(self.encoded(vit, pixels))
+    def answering_features(self, vit: ViT, pixels: Tensor, head: Head | None = None) -> Tensor:
+        """A CUDA graph is given the answering head, as finding it waits for the device."""
+        head = head or self.answering
+        return head.read(self.encoded(vit, pixels, head))
 
-    def encoded(self, vit: ViT, pixels: Tensor) -> Encoding:
-        """The pass that an answer comes from."""
-        prompts = self.prompts if self.answering is self.head else Prompts()
+    def encoded(self, vit: ViT, pixels: Tensor, head: Head) -> Encoding:
+        """The pass that this head reads."""
+        prompts = self.prompts if head is self.head else Prompts()
         given = self.input(vit, pixels)
         return self._encode(vit, given.tokens, prompts, Queries(given.query))
 

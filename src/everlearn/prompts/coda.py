@@ -88,7 +88,7 @@ class CodaPool(Prompts):
         if not self.settings.orthogonality:
             return None
         grams = torch.stack([rows @ rows.mT for rows in map(self.joined, self.names)])
-        errors = grams - torch.eye(grams.shape[-1], device=grams.device)
+        errors = grams - torch.eye(grams.shape[-1], dtype=grams.dtype, device=grams.device)
         return self.settings.orthogonality * errors.square().mean(dim=(1, 2, 3)).sum()
 
     def joined(self, name: str) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import IO
 
 from everlearn.engine.engine import computing
-from everlearn.images.decode import decode, decoding_bytes
+from everlearn.images.decode import decoding_bytes
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.views import Crop, Views
 from everlearn.learner import Learner, model_of
@@ -56,9 +56,7 @@ def _attending(learner: Learner, data: bytes) -> Seen:
 
     model.classifier.plan(1, reader.memory([data], training=False))  # refuses what would not fit
     try:
-        (number, score, unknown), patches = model.classifier.attending(
-            decode(data, view, reader.size)
-        )
+        (number, score, unknown), patches = model.classifier.attending(reader.decode(data, view))
     except UnreadableImage as error:
         return Seen(None, None, None, error=error.reason)
     looked = Attention(box, patches) if patches else None

@@ -1,7 +1,6 @@
 """The service's routes. None takes a path: images come only as uploads."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -183,8 +182,8 @@ def _amending(served: Served) -> APIRouter:
     @routes.get("/classes")
     def classes() -> Known:
         model = model_of(served.current())
-        images = sum((Counter(task.classes) for task in model.card.history), Counter[str]())
-        return Known(model.card.classes, images, model.undo.record.change if model.undo else None)
+        change = model.undo.record.change if model.undo else None
+        return Known(model.card.classes, model.card.images, change)
 
     @routes.post("/rename")
     def rename(old: Annotated[str, Body()], new: Annotated[str, Body()]) -> Known:

@@ -2,14 +2,20 @@
 
 import logging
 import os
+import secrets
 import shutil
-import tempfile
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.ranks import leads
+
+# On Windows a reader or a virus scanner that has the file open holds up its replacement.
+WINDOWS = sys.platform == "win32"
+REPLACE_TRIES, REPLACE_PAUSE = 50, 0.1
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +37,15 @@ def check_writable(path: Path) -> None:
         if target.is_dir():
             raise EverlearnError(f"{path} is a folder. Name the model file first, then the data.")
         nearest = next(folder for folder in target.parents if folder.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        # Not `tempfile`, which on Windows tries for hours in a folder that it may not write.
+        probe = nearest / f".everlearn-{secrets.token_hex(8)}"
+        os.close(os.open(probe, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+        probe.unlink()
+
+
+def holds_nothing(path: Path) -> bool:
+    """Whether it is absent or empty. A file that cannot be read may hold anything."""
+    return not path.exists() or (path.is_file() and path.stat().st_size == 0)
 
 
 @contextmanager
@@ -44,7 +58,8 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
 
     check_writable(path)
     with _explained(path):
-        lock = FileLock(beside(path, "lock"), is_singleton=True)
+        # The empty file stays, so anyone may open it: one `sudo` must not shut the owner out.
+        lock = FileLock(file := beside(path, "lock"), mode=0o666, is_singleton=True)
         try:
             lock.acquire(timeout=max(patience, 0))
         except Timeout as error:
@@ -52,6 +67,13 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
                 raise Busy("The model is being changed. Try again when that is done.") from error
             log.info("Waiting for another writer to finish with %s.", path)
             lock.acquire()
+        except PermissionError as error:
+            if WINDOWS or not file.exists():
+                raise
+            raise EverlearnError(
+                f"Cannot lock {path}, as {file} belongs to user {file.stat().st_uid}. Delete that "
+                "empty file while nothing is changing the model."
+            ) from error
     try:
         yield
     finally:
@@ -63,7 +85,7 @@ def locked_by_leader(path: Path) -> AbstractContextManager[None]:
     return locked(path) if leads() else nullcontext()
 
 
-def write_atomically(path: Path, write: Callable[[Path], None]) -> None:
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """`write` makes the new file, in a folder of its own that also takes its temporary files.
 
     The caller holds the model's lock.
@@ -76,18 +98,45 @@ def write_atomically(path: Path, write: Callable[[Path], None]) -> None:
             write(draft := drafts / "draft")
             with draft.open("r+b") as file:
                 # A new file gets the permissions that the umask gave the new folder.
-                draft.chmod((target if target.is_file() else drafts).stat().st_mode & 0o666)
-                os.fsync(file.fileno())
-            draft.replace(target)
+                _inherit(draft, (target if target.is_file() else drafts).stat())
+                _flush(file.fileno())
+            _replace(draft, target)
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
     # The new name is durable only once its folder is. Windows and some shares cannot do that.
     with suppress(OSError):
         folder = os.open(target.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            _flush(folder)
         finally:
             os.close(folder)
+
+
+def _inherit(draft: Path, old: os.stat_result) -> None:
+    """As far as it can: FAT has no permissions, and only root may give a file away."""
+    with suppress(OSError):
+        draft.chmod(old.st_mode & 0o666)
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(draft, old.st_uid, old.st_gid)
+
+
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # which a network share cannot empty
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    for _ in range(REPLACE_TRIES if WINDOWS else 0):
+        with suppress(PermissionError):
+            draft.replace(target)
+            return
+        time.sleep(REPLACE_PAUSE)
+    draft.replace(target)
 
 
 def _real(path: Path) -> Path:

@@ -1,7 +1,8 @@
 """What a model file says of its tensors."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from msgspec import Meta
@@ -18,6 +19,8 @@ class BackboneRecord:
     depth: int
     eps: float
     antialias: bool
+    revision: str | None = None
+    """The commit of a hub repository."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Preprocessing:
     size: int
     mean: tuple[float, float, float]
     std: tuple[Positive, Positive, Positive]
+    range: tuple[int, int] | None = None
+    """The 16-bit values that become black and white, once they are known."""
+
+    def __post_init__(self) -> None:
+        if self.range and not 0 <= self.range[0] < self.range[1] < 2**16:
+            raise ValueError("its range is not one of 16-bit values")
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,23 @@ class TaskRecord:
     held_out_accuracy: float | None
     prompts: str | None
     """The verdict, as any text so that a new one needs no new format."""
+    forgotten: list[str] = field(default_factory=list)
+    """Those of its classes that were forgotten since. A later task may use such a name again."""
+
+    @property
+    def kept(self) -> dict[str, int]:
+        return {name: count for name, count in self.classes.items() if name not in self.forgotten}
+
+    def renamed(self, old: str, new: str) -> "TaskRecord":
+        if old not in self.kept:
+            return self
+        names, spare = {old: new}, new
+        while spare in self.classes:  # a forgotten class had the new name
+            names[new] = spare = f"{spare} (forgotten)"
+        classes = {names.get(name, name): count for name, count in self.classes.items()}
+        return replace(
+            self, classes=classes, forgotten=[names.get(at, at) for at in self.forgotten]
+        )
 
 
 @dataclass(frozen=True)
@@ -56,12 +82,28 @@ class Card:
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("two classes have one name")
 
-    def with_names(self, names: Mapping[str, str]) -> "Card":
-        """With each class under its new name, history included. Those not named are gone."""
+    @property
+    def images(self) -> Counter[str]:
+        """How many each class was taught."""
+        images = Counter[str]()
+        for task in self.history:
+            images.update(task.kept)
+        return images
 
-        def renamed(task: TaskRecord) -> TaskRecord:
-            kept = {names[old]: images for old, images in task.classes.items() if old in names}
-            return replace(task, classes=kept)
+    def renamed(self, old: str, new: str) -> "Card":
+        classes = [new if name == old else name for name in self.classes]
+        return replace(self, classes=classes, history=[at.renamed(old, new) for at in self.history])
 
-        classes = [names[old] for old in self.classes if old in names]
-        return replace(self, classes=classes, history=list(map(renamed, self.history)))
+    def without(self, gone: Collection[str]) -> "Card":
+        """The history still says what each task taught."""
+        history = [
+            replace(task, forgotten=task.forgotten + [name for name in task.kept if name in gone])
+            for task in self.history
+        ]
+        classes = [name for name in self.classes if name not in gone]
+        return replace(self, classes=classes, history=history)
+
+    def purged(self) -> "Card":
+        """With no word of the classes that were forgotten."""
+        history = [replace(task, classes=task.kept, forgotten=[]) for task in self.history]
+        return replace(self, history=history)

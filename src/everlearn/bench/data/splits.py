@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
+from everlearn.images.checking import report_skipped
 from everlearn.images.find import existing, find_labelled
 from everlearn.images.folders import subfolders
 from everlearn.images.text import read_text
@@ -43,10 +44,14 @@ def read_folder(data: str, *, by_domain: bool, encoding: str | None = None) -> D
 
     def examples(top: Path) -> list[Example]:
         places = {each.name: each for each in subfolders(top)} if by_domain else {"": top}
+        found = {domain: find_labelled(at, encoding=encoding) for domain, at in places.items()}
+        for each in found.values():
+            if each.skipped:
+                report_skipped(each.skipped, len(each.images) + len(each.skipped), strict=False)
         return [
             Example(str(file), label, domain and class_name(domain))
-            for domain, place in places.items()
-            for file, label in zip(*find_labelled(place, encoding=encoding), strict=True)
+            for domain, each in found.items()
+            for file, label in zip(each.images, each.labels, strict=True)
         ]
 
     if splits.keys() >= {"train", "test"}:

@@ -1,7 +1,7 @@
 """The report: one page that needs no other file, with its tables and figures beside it."""
 
 import base64
-import shutil
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,21 @@ import matplotlib
 from jinja2 import Environment, StrictUndefined
 
 from everlearn.bench.experiment import Cell
-from everlearn.bench.records import RunFolder, write_text
+from everlearn.bench.outputs import FIGURES, Outputs
+from everlearn.bench.records import RunFolder, text_bytes
 from everlearn.bench.report import tables
 from everlearn.bench.report.plots import STYLE, Plotter
 from everlearn.bench.summary import Summary
 from everlearn.meters.units import format_bytes
 
 TEMPLATE = Path(__file__).with_name("page.html")
-FIGURES = "report-figures"
 
 
-def write_report(summary: Summary, out: Path) -> None:
+def write_report(summary: Summary, out: Outputs) -> None:
     forms = {"csv": tables.as_csv, "md": tables.as_markdown, "tex": tables.as_latex}
     for suffix, form in forms.items():
-        write_text(out / f"results.{suffix}", form(summary))
-    shutil.rmtree(out / FIGURES, ignore_errors=True)  # those of the last report
-    (out / FIGURES).mkdir()
+        out.write(f"results.{suffix}", text_bytes(form(summary)))
+    out.remove_figures()  # those of the last report
     columns = zip(tables.tables_of(summary), tables.columns_of(summary).values(), strict=True)
     with matplotlib.rc_context(STYLE):
         sections = [
@@ -41,21 +40,22 @@ def write_report(summary: Summary, out: Path) -> None:
         failures=[(runs[name][0], error) for name, error in summary.failures.items()],
         setting=_setting(summary),
     )
-    write_text(out / "report.html", page)
+    out.write("report.html", text_bytes(page))
 
 
 def _figures(
-    summary: Summary, cells: list[Cell], out: Path, column: int
+    summary: Summary, cells: list[Cell], out: Outputs, column: int
 ) -> Iterator[tuple[str, str]]:
     """Each one's caption, and its image as a URL."""
     for number, plot in enumerate(Plotter(summary, cells).plots(), 1):
-        file = out / FIGURES / f"{column}-{number}-{plot.name}.svg"
-        plot.figure.savefig(file)
-        plot.figure.savefig(file.with_suffix(".pdf"))
-        yield plot.caption, _embedded(file, "svg+xml")
+        name = f"{FIGURES}/{column}-{number}-{plot.name}"
+        for kind in ("svg", "pdf"):
+            plot.figure.savefig(drawn := io.BytesIO(), format=kind)
+            out.write(f"{name}.{kind}", drawn.getvalue())
+        yield plot.caption, _embedded(out.folder / f"{name}.svg", "svg+xml")
     for cell in cells:
         run = cell.runs[0]
-        if run.id in summary.results and (file := RunFolder.of(out, run).patches).exists():
+        if run.id in summary.results and (file := RunFolder.of(out.folder, run).patches).exists():
             kept = (
                 f"{run.settings['tokens']} sampling keeps, dropping {run.settings['tokens.drop']:g}"
             )

@@ -1,0 +1,48 @@
+"""The files that a sweep writes for its user, in a folder that may hold the user's own too."""
+
+from pathlib import Path
+
+from everlearn.bench.digests import file_digest
+from everlearn.errors import EverlearnError
+from everlearn.store.atomic import locked, write_atomically
+
+FIGURES = "report-figures"
+NAMES = ("results.json", "results.csv", "results.md", "results.tex", "report.html")
+LEDGER = ".everlearn-bench"
+
+
+class Outputs:
+    """A file is replaced or removed only if its hash is in a ledger of all that was written."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._ledger = folder, folder / LEDGER
+
+    def require_room(self) -> None:
+        """Before the runs, and not after hours of them."""
+        for name in NAMES:
+            self._require_ours(self.folder / name)
+
+    def write(self, name: str, content: bytes) -> None:
+        def write(draft: Path) -> None:
+            draft.write_bytes(content)
+            with self._ledger.open("a") as ledger:  # first, in case this process is killed
+                ledger.write(f"{file_digest(draft, 'sha256')}\n")
+
+        with locked(self._ledger):
+            self._require_ours(file := self.folder / name)
+            write_atomically(file, write)
+
+    def remove_figures(self) -> None:
+        for file in filter(self._is_ours, list((self.folder / FIGURES).glob("*"))):
+            file.unlink()
+
+    def _require_ours(self, file: Path) -> None:
+        if file.exists() and not self._is_ours(file):
+            raise EverlearnError(
+                f"{file} is not as bench wrote it, and would be lost. Move it away, or give --out "
+                "another folder."
+            )
+
+    def _is_ours(self, file: Path) -> bool:
+        written = self._ledger.read_text().split() if self._ledger.exists() else []
+        return file.is_file() and file_digest(file, "sha256") in written

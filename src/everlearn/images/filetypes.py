@@ -1,0 +1,39 @@
+"""What a file is, going by its name."""
+
+from pathlib import PurePath
+
+IMAGES = ".jpg .jpe .jpeg .jfif .png .webp .bmp .tif .tiff .gif .pbm .pgm .ppm .avif .heic .heif"
+RAW = ".dng .nef .nrw .cr2 .cr3 .crw .arw .sr2 .orf .raf .rw2 .pef .srw .3fr .iiq .x3f .erf .dcr"
+VIDEOS = ".mov .mp4 .m4v .avi .mkv .webm .mpg .mpeg .mts .3gp .wmv .h264 .mjpeg"
+# What cameras, editors and labelling tools write about photos.
+NOTES = ".aae .xmp .json .jsonl .xml .txt .csv .tsv .md .yaml .yml .ini .log .html .thm .db .pp3"
+
+IMAGE_SUFFIXES, RAW_SUFFIXES, NOTE_SUFFIXES = (set(each.split()) for each in (IMAGES, RAW, NOTES))
+PLACEHOLDER_SUFFIX = ".icloud"
+# What a file is, if it is neither an image nor a list, and what to do with it.
+OTHER_KINDS = {
+    suffix: kind
+    for suffixes, kind in {
+        RAW: ("a camera's raw file", "export it as a JPEG"),
+        VIDEOS: ("a video", "save some of its frames as images"),
+        ".zip .tar .gz .tgz .bz2 .xz .7z .rar": ("an archive", "unpack it and give the folder"),
+        ".xls .xlsx .xlsm .ods .numbers .parquet": ("a spreadsheet", "save it as CSV UTF-8"),
+        ".safetensors .onnx .pt .pth": ("a model file", "name the model first, then the images"),
+        PLACEHOLDER_SUFFIX: ("a placeholder for a file in iCloud", "download that file"),
+    }.items()
+    for suffix in suffixes.split()
+}
+
+
+def suffix_of(name: str) -> str:
+    return PurePath(name).suffix.lower()
+
+
+def looks_like_image(name: str) -> bool:
+    return suffix_of(name) in IMAGE_SUFFIXES
+
+
+def other_kind(name: str) -> str | None:
+    """Such as "a video, so save some of its frames as images"."""
+    kind = OTHER_KINDS.get(suffix_of(name))
+    return kind and ", so ".join(kind)

@@ -1,0 +1,38 @@
+import pytest
+from conftest import tinted
+
+from everlearn import EverlearnError, Learner
+from everlearn.names import gist
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("banana", "Banana"),
+        ("Red apple", "red_apple"),
+        ("tea bag", "teabag "),
+        ("kiwi", "ki\u200bwi\u200e"),
+        ("1", "1.0"),
+        ("7", "007"),
+        ("Screw 1-12", "screw_1\u201312"),
+    ],
+)
+def test_two_spellings_of_one_name_are_refused_wherever_they_meet(first, second, backbone):
+    learner, images = Learner(backbone, method="slda"), tinted(range(2), 1)[0]
+    both = f"(?s)(?=.*{first!r}).*add a word"
+    with pytest.raises(EverlearnError, match=both):
+        learner.learn(images, [first, second])
+    learner.learn(images, [first, "other"])
+    for call in (learner.learn, learner.evaluate, learner.calibrate):
+        with pytest.raises(EverlearnError, match=both):
+            call(images, [second, "other"])
+    with pytest.raises(EverlearnError, match=both):
+        learner.rename("other", second)
+    learner.rename(first, second)
+    assert learner.classes == [second, "other"]
+
+
+def test_names_that_differ_are_no_twins():
+    names = ["Screw 1-12", "Screw 11-2", "Screw 112", "1", "-1", "10", "1.1", "1.10", "1,000"]
+    names += ["A", "A-", "A+", "at 5", "at -5", "pâte", "pâté", "a (other)"]
+    assert len(set(map(gist, names))) == len(names)
