@@ -106,12 +106,12 @@ def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_o
 
 def test_real_prompts_win_where_images_are_strange_to_the_backbone(tmp_path):
     tasks = [find_labelled(task) for task in write_digits(tmp_path)]
-    images, labels = ([each for task in tasks for each in task[half]] for half in (0, 1))
+    pairs = [pair for task in tasks for pair in zip(task.images, task.labels, strict=True)]
     accuracy = {}
     for method in ("auto", "slda"):
         settings = {"tokens": "all", "head.features": "class"}
         learner = Learner(method=method, size=28, settings=settings)
-        report = learner.learn(images, labels, epochs=6)
+        report = learner.learn(pairs, epochs=6)
         accuracy[report.prompts] = learner.evaluate(tmp_path / "test").accuracy
     assert accuracy["kept"] > accuracy[None]
 

@@ -258,7 +258,9 @@ def test_a_sweep_touches_only_the_files_that_it_wrote(bench, light_runs, tmp_pat
         assert (status, name in said, (out / name).read_text()) == (1, True, "mine")
         (out / name).unlink()
         assert bench("--method", "ncm", out=out)[0] == 0
+    kept = shutil.copy(next(mine.parent.glob("*.svg")), mine.with_suffix(".svg"))
     assert bench("--method", "slda", "--final-only", out=out)[0] == 0
+    assert kept.exists()
     assert mine.read_text() == "mine"
 
 

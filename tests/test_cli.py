@@ -3,7 +3,7 @@ import json
 import sys
 
 import pytest
-from conftest import touch, write_colours
+from conftest import write_colours
 
 from everlearn.cli import demo, terminal
 
@@ -176,7 +176,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
-    touch(tmp_path, "junk/list")
+    (tmp_path / "junk" / "list").write_text("1.jpg,cat")
     (tmp_path / "loop").symlink_to("loop")
     for name in "ab":
         (tmp_path / "junk" / name).mkdir(parents=True)

@@ -150,7 +150,7 @@ def test_each_change_is_undone_exactly_and_once(life, name, tensors_of, tmp_path
         (lambda learner: learner.rename("1", "one"), "renaming 1 to one"),
     ]:
         change(learner := Learner.load(last))
-        learner.save(path)
+        learner.save(path, overwrite=True)
         learner = Learner.load(path)
         assert learner.undo().startswith(words)
         assert learner.predict(TESTS[0]) == life(name).answers

@@ -2,12 +2,12 @@
 
 import errno
 import multiprocessing
+import os
 import random
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 
@@ -81,11 +81,11 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(model, phot
 
 
 def test_a_read_only_folder_is_refused_before_the_task(model, monkeypatch):
-    def refuse(**place):
+    def refuse(*place):
         raise OSError(errno.EROFS, "Read-only file system")
 
     learner, steps = Learner.load(model), []
-    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)  # root may write to any folder
+    monkeypatch.setattr(os, "open", refuse)  # root may write to any folder
     with pytest.raises(EverlearnError, match="Read-only"):
         learner.learn(TASK, save_to=model, progress=lambda *step: steps.append(step))
     assert (steps, Learner.load(model).classes) == ([], ["green", "red"])

@@ -29,6 +29,7 @@ def test_images_and_labels_apart_or_as_a_pair():
         ([], []),
         (["a.jpg"], [None]),
         ["a.jpg", "b.jpg"],
+        [["a.jpg"] * 3, ["b.jpg"] * 3],
         (["a.jpg"], [" "]),
     ],
 )

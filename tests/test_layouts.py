@@ -54,16 +54,27 @@ def photos_in(folders):
         ("train_images test_images", r"splits \(test_images, train_images\)"),
         ("train2017 val2017", "splits"),
         ("TrainingSet TestData", "splits"),
-        ("images", "'images' is no name"),
-        ("JPEGImages masks", "'JPEGImages' is no name"),
+        ("images", "'images' seems to be no name"),
+        ("JPEGImages masks", "'JPEGImages' seems to be no name"),
         ("images_001 images_002", "no name"),
         ("images/cat images/dog", "name .*images"),
-        ("week1/apple week1/pear week2/kiwi kiwis", "name .*week1"),
-        ("2026-03-01/apple 2026-03-08/pear", "name .*2026-03-01"),
-        ("task1/0 task1/1 task2/2 task2/3", "name .*task1"),
-        ("site_a/apple site_a/pear site_b/apple site_b/pear", "name .*site_a"),
-        ("fruit/apple fruit/pear veg/leek veg/kale", "name .*fruit"),
-        ("download/apple download/pear", "name .*download"),
+        ("week1/apple week1/pear week2/kiwi kiwis", "week1 holds folders"),
+        ("2026-03-01/apple 2026-03-08/pear", "2026-03-01 holds folders"),
+        ("task1/0 task1/1 task2/2 task2/3", "task1 holds folders"),
+        ("site_a/apple site_a/pear site_b/apple site_b/pear", "site_a holds folders"),
+        ("fruit/apple fruit/pear veg/leek veg/kale", "fruit holds folders"),
+        ("train test1", "splits"),
+        ("train_v2 public_test", "splits"),
+        ("images ground_truth", "no name"),
+        ("week1 week1/apple week1/pear week1/fig", "week1 holds folders"),
+        ("Garbage/Garbage/glass Garbage/Garbage/metal", "'glass'"),
+        ("shop/week1/apple shop/week2/fig", "'apple'"),
+        ("mnist/0 mnist/1", "mnist holds folders"),
+        ("parts/SKU1001 parts/SKU1002", "parts holds folders"),
+        ("lineA/ok lineA/ng lineB/ok lineB/ng", "lineA holds folders"),
+        ("cat/train cat/test dog/train dog/test", "'test' and 'train'"),
+        ("covid/images covid/masks normal/images normal/masks", "'masks'"),
+        ("download/apple download/pear", "download holds folders"),
     ],
 )
 def test_folders_that_are_not_classes_are_refused(folders, cause, tmp_path):
@@ -90,6 +101,13 @@ def test_folders_that_are_not_classes_are_refused(folders, cause, tmp_path):
         "apple/kitchen apple/garden pear/kitchen pear/garden",
         "apple/red apple/green pear kiwi",
         "cat/images dog/images",
+        "dev_board test_board cable",
+        "labeled unlabeled no_label",
+        "camera/canon laptop phone",
+        "apple/12_March_2024 apple/3_April_2024 pear/May_2024 pear/1.6.2024",
+        "apple/iphone apple/pixel pear/iphone pear/canon",
+        "Part_A/s1 Part_A/s2 Part_B/s1 Part_B/s2",
+        "apple/1 apple/2 pear/3 pear/4",
     ],
 )
 def test_ordinary_classes_are_never_refused(folders, tmp_path):
@@ -106,16 +124,32 @@ def test_a_list_that_knows_better_than_the_folders_is_named(folder, label, tmp_p
         find_labelled(tmp_path, label)
 
 
+@pytest.mark.parametrize(
+    ("folders", "name"),
+    [
+        ("leaves", "labels.csv"),
+        ("shots", "labels.xlsx"),
+        ("train", "train/_classes.csv"),
+        ("ham_images_part_1 ham_images_part_2", "ham_metadata.csv"),
+    ],
+)
+def test_one_folder_that_comes_with_a_file_of_labels_is_no_class(folders, name, tmp_path):
+    touch(tmp_path, name, *photos_in(folders))
+    with pytest.raises(EverlearnError, match=name):
+        find_labelled(tmp_path)
+
+
 def test_a_list_that_agrees_with_the_folders_changes_nothing(tmp_path):
-    touch(tmp_path, "cat/1.jpg", "dog/2.jpg")
+    touch(tmp_path, "cat/1.jpg", "cat/3.jpg", "dog/2.jpg")
+    (tmp_path / "metadata.csv").write_text("file,photographer\ncat/1.jpg,Ann\ncat/3.jpg,Bo")
     (tmp_path / "list.csv").write_text("cat/1.jpg,0\ndog/2.jpg,1")
     (tmp_path / "prices.csv").write_text("name,price\ncat,3")
-    assert find_labelled(tmp_path).labels == ["cat", "dog"]
+    assert find_labelled(tmp_path).labels == ["cat", "cat", "dog"]
 
 
 def test_images_beside_their_annotations_are_no_class(tmp_path):
     touch(tmp_path, "images/1.jpg", "labels/1.txt")
-    with pytest.raises(EverlearnError, match="'images' is no name"):
+    with pytest.raises(EverlearnError, match="'images' seems to be no name"):
         find_labelled(tmp_path)
 
 
@@ -150,13 +184,13 @@ def test_photos_that_are_not_taught_are_listed_and_fail_strict(backbone, tmp_pat
         assert "iCloud" in reasons["red/.x.jpg.icloud"]
 
 
-@pytest.mark.parametrize("name", ["1.heic", ".1.jpg.icloud", "clip.mp4"])
+@pytest.mark.parametrize("name", ["1.heic", ".1.jpg.icloud", "clip.mp4", ".1.jpg"])
 def test_a_class_with_no_readable_image_fails_the_task(name, model, run, tmp_path):
     data = write_colours(tmp_path / "data", ["blue", "yellow"], count=2)
     touch(data, f"kiwi/{name}")
     before = model.read_bytes()
     status, _, noted = run("learn", model, data)
-    assert (status, "class 'kiwi'" in noted, model.read_bytes()) == (1, True, before)
+    assert (status, "kiwi" in noted, model.read_bytes()) == (1, True, before)
 
 
 def test_the_files_that_come_with_photos_are_not_counted(tmp_path):

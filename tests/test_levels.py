@@ -10,7 +10,8 @@ import pytest
 from conftest import picture, seen
 from PIL import Image
 
-from everlearn import Learner, Predictor, SettingError
+from everlearn import EverlearnError, Learner, Predictor, SettingError
+from everlearn.images.find import find_images
 from everlearn.images.reader import Reader
 from everlearn.images.views import Views
 
@@ -119,3 +120,28 @@ def test_the_range_can_be_set_and_a_found_one_is_undone_with_its_task(backbone):
     for wrong in ("9:1", "0:70000", "wide"):
         with pytest.raises(SettingError, match="29000:31000"):
             Learner(backbone, settings={"images.range": wrong})
+
+
+def test_a_hot_spot_does_not_flatten_the_other_frames():
+    frame = scaled(GREY, 29315, 30315)
+    spotted = frame.copy()
+    spotted[:4, :4] = 57315
+    assert np.ptp(views_of(frame, spotted)[0]) > 60
+
+
+def test_a_task_that_the_models_range_would_flatten_is_refused(backbone):
+    learner = Learner(backbone)
+    learner.learn(scaled(GREY, 0, 65535), "photo")
+    with pytest.raises(EverlearnError, match="lose their contrast"):
+        learner.learn(scaled(GREY, 29315, 30315), "thermal")
+
+
+def test_deep_colour_that_pillow_has_opened_keeps_its_low_bytes():
+    data = colour_png(scaled(COLOUR, 0, 4095))
+    assert find_images(Image.open(io.BytesIO(data))) == [data]
+
+
+def test_with_no_range_every_pixel_counts_towards_the_depth():
+    frame = np.full((1024, 1280), 2000, np.uint16)
+    frame[0] = 65535  # under a thousandth of them, though not of every other row
+    assert seen(frame)[28, 28, 0] == 125

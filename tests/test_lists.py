@@ -39,7 +39,8 @@ def read(folder, text, name="list.csv"):
         ("filename, 007, é\na/1.jpg, 1, 0\nb 2.PNG, 0, 1", "utf-8"),
         (",file,007,é\n0,a/1.jpg,1.0,0.0\n1,b 2.PNG,0.0,1.0", "utf-8"),
         ("path,label,split,width\na/1.jpg,007,train,9\nb 2.PNG,é,train,9", "utf-8"),
-        ("a/1.jpg,007\nc.jpg,Unlabeled\nb 2.PNG,é", "utf-32"),
+        ("path,label,Box No,passed_test\na/1.jpg,007,4,1\nb 2.PNG,é,5,0", "utf-8"),
+        ("a/1.jpg,007\nb 2.PNG,é", "utf-32"),
         (",path,Label,note\n0,a/1.jpg,007,x\n1,b 2.PNG,é,\n", "utf-8"),
     ],
 )
@@ -73,14 +74,18 @@ def test_lists_as_spreadsheets_save_them(text, encoding, tmp_path):
         (b"image,ripeness\n1.jpg,0.31\n2.jpg,0.7\n3.jpg,0.25\n", "'ripeness'"),
         (b"file_name,caption\n1.jpg,a cat\n", "'caption'"),
         (b"".join(b"%d.jpg,there are %d cats on a mat\n" % (n, n) for n in range(3)), "column 2"),
-        (b"filename,class,xmin,ymin,xmax,ymax\n1.jpg,cat,1,2,3,4\n", "'xmin'.*box"),
+        (b"filename,class,xmin,ymin,xmax,ymax\n1.jpg,cat,5,2,9,4\n", "'xmin'.*box"),
         (b"path,label,x,y,w,h\n1.jpg,cat,5,2,3,4\n", "'x'.*box"),
         (b"path,label,bbox_x\n1.jpg,cat,5\n", "'bbox_x'.*box"),
         (b"filename,cat,dog\n1.jpg,1,0\n2.jpg,1,1\n", "Line 3 .* marks 'cat' and 'dog'"),
         (b"filename,cat,dog\n1.jpg,0,0\n", "Line 2 .* marks no column"),
         (b"id,label\nleaf_1,cat\n", "Nothing like 'leaf_1' is in"),
         (b'{"images": [{"file_name": "1.jpg"}]}', "JSON.*Save it as a CSV"),
-        (b"1.jpg 0 1 0\n2.jpg 1 0 0\n", "not a list"),
+        (b"1.jpg 0 1 0\n2.jpg 1 0 0\n", "which column"),
+        (b"file,is_train,is_test\n1.jpg,1,0\n2.jpg,0,1\n", "'is_train'.*splits"),
+        (b"path,label,set\n1.jpg,a,train\n2.jpg,a,test\n3.jpg,a,unassigned", "'set'.*splits"),
+        (b"path,label,xtl,ytl\n1.jpg,cat,5,7\n", "'xtl'.*box"),
+        (b"path,label\n1.jpg,4.00638E+12\n", "Line 2 .* spreadsheet"),
         *(
             (f"1.jpg,a\n2.jpg,{name}\n".encode(page), "Line 2.*--encoding")
             for name, page in [("кот", "cp1251"), ("jabłko", "cp1250"), ("りんご", "cp932")]
@@ -111,7 +116,7 @@ def test_a_list_finds_a_path_as_any_system_spells_it(name, tmp_path):
     [
         ("leaf_001,cat\nleaf_002,cat\n3.jpg,dog", ["leaf_001", "leaf_002"]),
         ("Week 3\nfirst leaf,dog\n3.jpg,dog\nlast leaf,cat", ["first leaf", "last leaf"]),
-        ("path,label,site\nx.cr2,cat,a\n3.jpg,dog,a", ["x.cr2"]),
+        ("3.jpg,dog\n4.jpg,Unlabeled", ["4.jpg"]),
         ("scans/img1,cat\n3.jpg,dog", ["scans/img1"]),
     ],
 )
@@ -136,6 +141,33 @@ def test_an_id_that_fits_two_files_is_refused(files, cause, tmp_path):
     touch(tmp_path, *files)
     with pytest.raises(EverlearnError, match=cause):
         read(tmp_path, "id,label\na,cat", "train.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "entries"),
+    [
+        ("No,id,label\n1,2,a\n2,1,b", [("2.jpg", "a"), ("1.jpg", "b")]),
+        ("target,id\n1,2\n2,1", [("2.jpg", "1"), ("1.jpg", "2")]),
+        ("image,kind\n1.jpg,a", [("1.jpg", "a")]),
+        (
+            "image,label\n1,toy train\n2,covid test",
+            [("1.jpg", "toy train"), ("2.jpg", "covid test")],
+        ),
+        ("1.jpg big cat\n2.jpg dog", [("1.jpg", "big cat"), ("2.jpg", "dog")]),
+        ("file,box,bottle\n1.jpg,1,0\n2.jpg,0,1", [("1.jpg", "box"), ("2.jpg", "bottle")]),
+        ("file,valid\n1.jpg,yes\n2.jpg,no", [("1.jpg", "yes"), ("2.jpg", "no")]),
+        ("id,label\n1,a\n9,b", [("1.jpg", "a"), ("9", "b")]),  # so that a task fails without b
+    ],
+)
+def test_headings_and_numbers_are_not_taken_for_what_they_resemble(text, entries, tmp_path):
+    touch(tmp_path, "1.jpg", "2.jpg", "image.jpg")
+    assert read(tmp_path, text) == entries
+
+
+def test_two_columns_that_could_both_name_the_images_are_refused(tmp_path):
+    touch(tmp_path, "1.jpg", "2.jpg")
+    with pytest.raises(EverlearnError, match="could both name"):
+        read(tmp_path, "1,2\n2,1")
 
 
 @pytest.mark.parametrize("heading", ["sku", "product", "label"])

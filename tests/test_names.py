@@ -14,6 +14,8 @@ from everlearn.names import gist
         ("kiwi", "ki\u200bwi\u200e"),
         ("1", "1.0"),
         ("7", "007"),
+        ("1.5 l", "1,5 l"),
+        ("Bob's", "Bob\u2019s"),
         ("Screw 1-12", "screw_1\u201312"),
     ],
 )

@@ -106,7 +106,7 @@ def test_a_model_learned_at_one_precision_is_right_at_another(backbone, method, 
     for learned, used in [(name, "float32"), ("float32", name)]:
         learner = Learner(backbone, method=method, settings=QUICK, precision=learned)
         learner.learn(tinted([0, 1], 8), epochs=3)
-        learner.save(tmp_path / "model")
+        learner.save(tmp_path / "model", overwrite=True)
         other = Learner.load(tmp_path / "model", precision=used)
         assert other.evaluate(tests).accuracy == 1
         assert other.predict(tests[0]) != learner.predict(tests[0])

@@ -180,8 +180,8 @@ class Learner(Predicting):
     def forget(self, classes: Labels = (), *, purge: bool = False) -> None:
         """Remove a class, or several.
 
-        `purge` also drops the copy that `undo` would go back to, and the history's word of all
-        classes that were forgotten.
+        `purge` also drops the copy that `undo` would go back to, and removes the names of all
+        forgotten classes from the history.
         """
         given = [classes] if isinstance(classes, str | Integral) else classes
         require(isinstance(given, Iterable), f"Give a class's name, or a list, not {classes!r}.")

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from everlearn.images.checking import check
+from everlearn.images.levels import require_contrast
 from everlearn.images.sources import Labelled
 from everlearn.keyed import Key
 from everlearn.meters.energy import measuring
@@ -63,8 +64,11 @@ def teach(
         teacher = teacher_of(given.labels)
         plans = plans_for(teacher, reading_bytes)
         reader = model.reader
-        if reader.levels is None and recipe.images.range == "auto":
-            reader = replace(reader, levels=reader.range_of(given.images))
+        if recipe.images.range == "auto":
+            own = reader.range_of(given.images)
+            if reader.levels:
+                require_contrast(reader.levels, own)
+            reader = replace(reader, levels=reader.levels or own)
             card = replace(card, preprocessing=replace(card.preprocessing, range=reader.levels))
         task, pixels_sha256 = check(given, reader, progress, strict=strict, every_class=True)
         if len(task.labels) < len(given.labels):

@@ -1,6 +1,7 @@
 """Class names."""
 
 import re
+import reprlib
 import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -14,7 +15,7 @@ DASH = re.compile(r"[\u2010-\u2015\u2212]")
 SIGN = re.compile(r"(?:^|(?<=[\s_]))-(?=\d)|-$")
 SPACING = re.compile(r"(?<=\d)(?P<between_digits>[\s_-]+)(?=\d)|[\s_-]")
 # Spreadsheets drop a number's leading zeros, and tables with a gap turn 1 into 1.0.
-WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,]00?)?")
+WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:\.00?)?")
 
 
 def class_name(label: object) -> str:
@@ -22,7 +23,7 @@ def class_name(label: object) -> str:
         label = label.item()  # type: ignore[attr-defined]
     require(
         isinstance(label, str | Integral) and str(label).strip() != "",
-        f"A label must be a name or a whole number, not {label!r}.",
+        f"A label must be a name or a whole number, not {reprlib.repr(label)}.",
     )
     # A folder name that is not valid UTF-8 could not be written to the model file.
     name = str(label).encode(errors="backslashreplace").decode()
@@ -69,6 +70,7 @@ def require_no_twins(new: Iterable[str], known: Iterable[str]) -> None:
 def gist(name: str) -> str:
     """What is left of a name without its case, its spacing and its invisible characters."""
     plain = DASH.sub("-", unicodedata.normalize("NFKC", name).casefold())
+    plain = re.sub(r"(?<=\d),(?=\d\d?\b)", ".", plain.replace("\u2019", "'"))
     plain = "".join(each for each in plain if unicodedata.category(each) != "Cf").strip()
     if number := WHOLE_NUMBER.fullmatch(plain):
         plain = number[1] + number[2]

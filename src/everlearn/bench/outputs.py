@@ -12,21 +12,22 @@ LEDGER = ".everlearn-bench"
 
 
 class Outputs:
-    """A file is replaced or removed only if its hash is in a ledger of all that was written."""
+    """A file is replaced or removed only if a ledger has its name and hash."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._ledger = folder, folder / LEDGER
 
     def require_room(self) -> None:
         """Before the runs, and not after hours of them."""
-        for name in NAMES:
-            self._require_ours(self.folder / name)
+        figures = (self.folder / FIGURES).glob("[0-9]*-[0-9]*-*.[sp][vd][gf]")
+        for file in (*(self.folder / name for name in NAMES), *figures):
+            self._require_ours(file)
 
     def write(self, name: str, content: bytes) -> None:
         def write(draft: Path) -> None:
             draft.write_bytes(content)
             with self._ledger.open("a") as ledger:  # first, in case this process is killed
-                ledger.write(f"{file_digest(draft, 'sha256')}\n")
+                ledger.write(f"{file_digest(draft, 'sha256')} {Path(name).name}\n")
 
         with locked(self._ledger):
             self._require_ours(file := self.folder / name)
@@ -44,5 +45,5 @@ class Outputs:
             )
 
     def _is_ours(self, file: Path) -> bool:
-        written = self._ledger.read_text().split() if self._ledger.exists() else []
-        return file.is_file() and file_digest(file, "sha256") in written
+        written = self._ledger.read_text().splitlines() if self._ledger.exists() else []
+        return file.is_file() and f"{file_digest(file, 'sha256')} {file.name}" in written

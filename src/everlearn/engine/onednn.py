@@ -15,7 +15,7 @@ def usable() -> bool:
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False  # with AVX2 the plain blocks measured faster, and Arm is unmeasured
     with torch.random.fork_rng(devices=[]):
-        layer = nn.Linear(8, 8).requires_grad_(False)
+        layer = nn.Linear(8, 8, dtype=torch.float32).requires_grad_(False)
     rows = torch.linspace(-1, 1, 48, dtype=torch.float32).view(2, 3, 8)
     try:
         ours = _added(rows, layer, _linear(layer, _linear(layer, rows, "gelu")))

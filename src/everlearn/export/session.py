@@ -31,9 +31,8 @@ def _opened(path: Path) -> Any:
         import onnxruntime
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure is raised as well
-    options.intra_op_num_threads = (
-        core_limit() or 0
-    )  # with 0 it takes all the host's cores, in a container too
+    # With 0 it takes all the host's cores, in a container too.
+    options.intra_op_num_threads = core_limit() or 0
     # Between a camera's frames, its threads would otherwise keep the cores busy.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

@@ -18,9 +18,8 @@ def plain(image: Image.Image, profile: bytes | None) -> Image.Image:
     """Opaque, so that it can be resized: RGB, grey, or CMYK if it has a profile."""
     if image.has_transparency_data:
         image = image if image.mode == "RGBA" else image.convert("RGBA")
-        if (
-            image.getbbox() is None
-        ):  # no picture is invisible, so that channel is a camera's padding
+        # No picture is invisible, so then that channel is a camera's padding.
+        if image.getbbox() is None:
             return image.convert("RGB")
         backed = Image.new("RGB", image.size, BACKGROUND)
         backed.paste(image, mask=image)

@@ -6,19 +6,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
-from everlearn.images.conventions import split_of, subject_of, words
+from everlearn.images.conventions import split_of, splits_among, subject_of, words
 
 NUMBERING = re.compile(r"id|index|no\.?|#|unnamed: 0|", re.I)
 LABEL_HEADING = re.compile(r"(label|class|category|species)(s|es|[ _]?name)?", re.I)
 BOX_HEADING = re.compile(
-    r"[xy] ?(min|max|cent(er|re)|[12])|(min|max) ?[xy]|(bbox|box|bounding box)(e?s| .*)?"
-    r"|region shape.*"
+    r"((b?box|roi) )?([xy] ?(min|max|cent(er|re)|tl|br|[012])|(min|max) ?[xy])"
+    r"|(b?box|roi) (x|y|left|top)|(bbox|bounding box)(es)?|region shape.*"
 )
 SPLIT_HEADING = re.compile(r"(data )?(split|partition)s?")
 NO_CLASS_HEADING = re.compile(
-    r"(caption|text|prompt|description|comment|note|tag|weight|mass|score|price|age|count|width"
-    r"|height|length|angle|date|time|timestamp|url)s?( (k?g|[cm]?m|lbs?))?"
+    r"(caption|text|prompt|description|comment|note|weight|mass|score|price|age|count|width|height"
+    r"|length|angle|temperature|date|time|timestamp|url)s?( (k?g|grams|[cm]?m|lbs?|c|years))?"
 )
+# What a spreadsheet leaves of a long number, and of a formula that failed.
+MANGLED = re.compile(r"\d[.,]\d+E\+\d\d|#(N/A|(REF|VALUE|DIV/0|NUM)!|NAME\?)")
 MARKED, UNMARKED = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
 # A fraction, or a sentence.
 NO_NAME = re.compile(r"-?\d*[.,]\d*[1-9]\d*|\S+( \S+){5,}")
@@ -57,9 +59,10 @@ def labels_of(path: Path, header: dict[int, str], rows: Sequence[Row], paths: in
     _refuse_boxes(path, columns)
     named = [each for each in columns if LABEL_HEADING.fullmatch(each.heading)]
     unnumbered = [each for each in columns if not NUMBERING.fullmatch(each.heading)]
-    if not named and len(unnumbered) > 1 and all(each.is_marks for each in unnumbered):
+    marks = not named and len(unnumbered) > 1 and all(each.is_marks for each in unnumbered)
+    if marks and not splits_among(each.heading for each in unnumbered):
         return _one_hot(path, rows, unnumbered)
-    _refuse_splits(path, columns)
+    _refuse_splits(path, [each for each in columns if each not in named], alone=len(columns) == 1)
     if len(named) == 1:
         return named[0].cells
     if not columns:
@@ -88,7 +91,7 @@ def _one_hot(path: Path, rows: Sequence[Row], columns: list[Column]) -> list[str
 
 
 def _refuse_boxes(path: Path, columns: list[Column]) -> None:
-    boxes = [each for each in columns if each.is_headed(BOX_HEADING)]
+    boxes = [each for each in columns if each.is_headed(BOX_HEADING) and not each.is_marks]
     for corner in ({"x", "y"}, {"cx", "cy"}, {"left", "top"}):
         headed = [each for each in columns if each.heading.lower() in corner and not each.is_marks]
         sized = any(each.heading.lower() in ("w", "width", "right") for each in columns)
@@ -100,13 +103,13 @@ def _refuse_boxes(path: Path, columns: list[Column]) -> None:
         )
 
 
-def _refuse_splits(path: Path, columns: list[Column]) -> None:
+def _refuse_splits(path: Path, columns: list[Column], *, alone: bool) -> None:
+    """A column that is alone is the labels', unless it plainly is not."""
     for column in columns:
-        values = set(column.cells)
-        splits = {split_of(cell) for cell in values if cell and len(subject_of(cell)) <= 1}
-        by_values = len(splits) > 1 and all(map(split_of, values - {""}))
-        flag = column.is_marks and split_of(column.heading)  # such as is_valid
-        if by_values or (len(values) > 1 and (flag or column.is_headed(SPLIT_HEADING))):
+        values, heading = set(column.cells), column.heading
+        flag = column.is_marks and split_of(heading) and not (subject_of(heading) or alone)
+        headed = len(values) > 1 and (flag or column.is_headed(SPLIT_HEADING))
+        if headed or splits_among(values):
             raise EverlearnError(
                 f"The {column.name} of {path} divides its rows into splits, such as training and "
                 "test. Save the rows of each split as a list of its own."

@@ -5,10 +5,12 @@ from pathlib import PurePath
 IMAGES = ".jpg .jpe .jpeg .jfif .png .webp .bmp .tif .tiff .gif .pbm .pgm .ppm .avif .heic .heif"
 RAW = ".dng .nef .nrw .cr2 .cr3 .crw .arw .sr2 .orf .raf .rw2 .pef .srw .3fr .iiq .x3f .erf .dcr"
 VIDEOS = ".mov .mp4 .m4v .avi .mkv .webm .mpg .mpeg .mts .3gp .wmv .h264 .mjpeg"
-# What cameras, editors and labelling tools write about photos.
+# What people, cameras, editors and labelling tools write about photos.
 NOTES = ".aae .xmp .json .jsonl .xml .txt .csv .tsv .md .yaml .yml .ini .log .html .thm .db .pp3"
+NOTES += " .doc .docx .xls .xlsx .identifier"
 
 IMAGE_SUFFIXES, RAW_SUFFIXES, NOTE_SUFFIXES = (set(each.split()) for each in (IMAGES, RAW, NOTES))
+LIST_SUFFIXES = (".csv", ".tsv", ".jsonl")
 PLACEHOLDER_SUFFIX = ".icloud"
 # What a file is, if it is neither an image nor a list, and what to do with it.
 OTHER_KINDS = {

@@ -11,9 +11,10 @@ import numpy as np
 from PIL import Image
 
 from everlearn.errors import EverlearnError, SettingError, require
-from everlearn.images.filetypes import looks_like_image
+from everlearn.images.filetypes import LIST_SUFFIXES, looks_like_image
 from everlearn.images.folders import files_under, is_hidden
 from everlearn.images.layout import class_folders, one_class
+from everlearn.images.levels import is_deep
 from everlearn.images.lists import read_list
 from everlearn.images.opening import UnreadableImage, copy_of, opened
 from everlearn.images.sources import ImageLike, Labelled, Source, Tensor, as_source, is_one_image
@@ -42,6 +43,8 @@ def find_labelled(
         return data
     if isinstance(data, str | os.PathLike):
         data = existing(data)
+    if isinstance(data, Path) and labels is not None and data.suffix.lower() in LIST_SUFFIXES:
+        raise SettingError(f"{data} is a list, which has labels of its own. Leave out the label.")
     if isinstance(data, Path) and labels is None:
         found = class_folders(data) if data.is_dir() else read_list(data, encoding)
     else:
@@ -72,7 +75,7 @@ def existing(path: str | os.PathLike[str]) -> Path:
 def _sources(images: Any) -> list[Source]:
     if not is_one_image(images):
         return [_taken(image, images) for image in images]
-    if _is_folder(source := as_source(images)) and not any(
+    if _is_folder(source := _taken(images, [])) and not any(
         not is_hidden(file, source) for file in files_under(source)
     ):
         raise EverlearnError(f"There are no images in {source}. Check the path.")
@@ -82,6 +85,8 @@ def _sources(images: Any) -> list[Source]:
 def _taken(image: object, giver: object) -> Source:
     """A generator or a camera may fill the same array or image again, so theirs is copied."""
     source = as_source(image)
+    if isinstance(source, Image.Image) and source.mode.startswith("RGB") and is_deep(source):
+        return as_source(getattr(source, "fp", source))  # loading it would lose the low bytes
     if isinstance(giver, list | tuple | np.ndarray | Tensor):
         return source
     if isinstance(source, Image.Image):
@@ -93,6 +98,8 @@ def _taken(image: object, giver: object) -> Source:
 def _pairs(data: Any) -> Iterator[tuple[Source, object]]:
     require(not is_one_image(data), FORMS)
     if _is_pair(data) and not is_one_image(data[0]) and not _are_two_pairs(data):
+        second = data[1][0] if isinstance(data[1], list | tuple) and data[1] else 0
+        require(_likeness_to_image(second) < 2, FORMS)  # two lists of images
         yield from _paired(*data)
         return
     for pair in data.items() if isinstance(data, Mapping) else data:
@@ -149,7 +156,7 @@ def _require_one_label_each(found: Labelled) -> None:
     labels: dict[str, str] = {}
     for image, label in zip(found.images, found.labels, strict=True):
         if isinstance(image, Path):
-            first = labels.setdefault(os.path.normpath(image), label)
+            first = labels.setdefault(os.path.abspath(image), label)  # noqa: PTH100 (quicker)
             if first != label:
                 raise EverlearnError(
                     f"{image} is given two labels, {first!r} and {label!r}. An image has one "

@@ -2,28 +2,23 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
-from everlearn.images.conventions import (
-    is_annotation,
-    is_container,
-    is_sitting,
-    is_unlabelled,
-    split_of,
-    subject_of,
-)
-from everlearn.images.filetypes import looks_like_image
+from everlearn.images import conventions
+from everlearn.images.filetypes import LIST_SUFFIXES, looks_like_image
 from everlearn.images.folders import entries, files_under, is_hidden, leads_back, subfolders
-from everlearn.images.lists import read_list
+from everlearn.images.lists import has_label_heading, read_list
 from everlearn.images.sources import Labelled
 from everlearn.names import class_name, gist
 from everlearn.results import Skipped
 
-LIST_SUFFIXES = (".csv", ".tsv", ".jsonl")
-SITTINGS_ADVICE = "If they are sittings of one class, number them, as in day1 and day2."
+SITTINGS_ADVICE = "If they are all one class, name them like day1 and day2."
+# A cover photo beside the classes does not make their folder a class.
+MOST_LOOSE = 1 / 3
+MOST_PLACES = 3
 
 Classes = Mapping[Path, Sequence[Path]]
 """The files of each class folder."""
@@ -34,21 +29,27 @@ log = logging.getLogger(__name__)
 def class_folders(root: Path) -> Labelled:
     """Each folder in `root` is a class."""
     found, classes = Labelled(), dict[Path, list[Path]]()
-    for entry in entries(root):
+    listed = entries(root)
+    unlabelled = conventions.unlabelled_among([each.name for each in listed if each.is_dir()])
+    for entry in listed:
         if not entry.is_dir():
             found.skipped += _loose(entry)
-        elif is_unlabelled(entry.name):
+        elif entry.name in unlabelled:
             log.warning("Left out %s, whose name is no class. --label can teach it.", entry)
         elif not leads_back(entry):
             files, hidden = _visible(list(files_under(entry, frozenset([root.resolve()]))), root)
             found.skipped += hidden
             if not is_hidden(entry, root):
+                if hidden and not files:
+                    raise EverlearnError(f"Every image in {entry} is hidden: {hidden[0].reason}.")
                 classes[entry] = files
     _refuse_splits(root, classes)
     filled = {folder: files for folder, files in classes.items() if files}
     _refuse_listed(root, filled)
     _refuse_containers(root, filled, loose=bool(found.skipped))
     _refuse_too_high(root, filled)
+    for folder, files in filled.items():
+        _refuse_parts(folder, files)
     if empty := [folder.name for folder in classes if folder not in filled]:
         log.warning("Left out empty class folders: %s.", ", ".join(empty))
     for folder, files in filled.items():
@@ -60,6 +61,7 @@ def one_class(folder: Path, label: str) -> Labelled:
     """All the files under a folder. An empty one stands for itself, to be reported."""
     files, hidden = _visible(list(files_under(folder)), folder)
     _refuse_listed(folder, {folder: files})
+    _refuse_parts(folder, files)
     inner = _inner_classes(folder, files)
     if len(inner) > 1 and gist(folder.absolute().name) != gist(label):
         raise EverlearnError(
@@ -87,25 +89,23 @@ def _visible(files: list[Path], top: Path) -> tuple[list[Path], list[Skipped]]:
 
 def _refuse_splits(root: Path, classes: Classes) -> None:
     """A class may be called "train", but not beside "test", nor where it holds the classes."""
-    splits = defaultdict[tuple[str, ...], dict[str, str]](dict)
-    for folder in classes:
-        if split := split_of(folder.name):
-            splits[subject_of(folder.name)][split] = folder.name
-    named = next((found for found in splits.values() if len(found) > 1), None)
-    if classes and len(splits[()]) == len(classes) and any(map(subfolders, classes)):
-        named = splits[()]
-    if named:
+    names = [folder.name for folder in classes]
+    plain = all(conventions.split_of(name) and not conventions.subject_of(name) for name in names)
+    if (
+        splits := names
+        if plain and any(map(subfolders, classes))
+        else conventions.splits_among(names)
+    ):
         raise EverlearnError(
-            f"{root} holds splits ({', '.join(named.values())}), not classes. "
-            "Name one of the folders in it."
+            f"{root} holds splits ({', '.join(splits)}), not classes. Name one of those."
         )
 
 
 def _refuse_listed(root: Path, classes: Classes) -> None:
-    """Refuse where a list in `root` sorts the files of one folder into several classes."""
-    for file in _lists_in(root):
+    """Refuse where a list of labels in `root` sorts one folder's files into several classes."""
+    for file in _tables_in(root):
         try:
-            listed = read_list(file)
+            listed = read_list(file) if has_label_heading(file) else Labelled()
         except EverlearnError:  # some other table
             continue
         labels = dict(zip(listed.images, listed.labels, strict=True))
@@ -119,58 +119,94 @@ def _refuse_listed(root: Path, classes: Classes) -> None:
 
 def _refuse_containers(root: Path, classes: Classes, *, loose: bool) -> None:
     """Refuse where no folder is a class: there is none, or only the likes of `images`."""
-    containers = [folder for folder in classes if is_container(folder.name)]
-    others = [each for each in classes if each not in containers and not is_annotation(each.name)]
-    if others or (classes and not containers):
+    folders = [each for each in classes if not conventions.is_annotation(each.name)] or [*classes]
+    names = [folder.name for folder in folders]
+    # One folder, or one in numbered parts, is no class if a file of labels comes with it.
+    one = len(names) == 1 or (_are_numbered(names) and "images" in conventions.words(names[0]))
+    tables = [*_tables_in(root, ".txt", ".xlsx"), *(_tables_in(folders[0]) if one else [])]
+    lists = [file for file in tables if _is_named_for_labels(file)]
+    if not (all(map(conventions.is_container, names)) or (one and lists)):
         return
-    lists = [file for folder in (root, *containers) for file in _lists_in(folder)]
     advice = f"Arrange them as {root / 'CLASS' / 'photo.jpg'}"
-    if lists:
+    if lists := lists or _tables_in(root):
         advice += f", or give the list {lists[0]} as the data"
-    elif containers and subfolders(containers[0]):
-        advice += f", or name {containers[0]}"
-    elif containers or loose:
+    if folders and subfolders(folders[0]):
+        advice += f", or name {folders[0]}"
+    elif folders or loose:
         advice += ", or name their class with --label NAME"
-    named = f": {containers[0].name!r} is no name of a class" if containers else ""
+    named = f": {names[0]!r} seems to be no name of a class" if names else ""
     raise EverlearnError(f"There are no images in class folders under {root}{named}. {advice}.")
 
 
 def _refuse_too_high(root: Path, classes: Classes) -> None:
-    """Refuse where the classes lie one level further down, as in week1/apple and week2/pear."""
+    """Refuse where the classes lie further down, as in week1/apple and week2/pear."""
     inner = {folder: _inner_classes(folder, files) for folder, files in classes.items()}
-    several = [folder for folder, names in inner.items() if len(names) > 1]
-    wrong = [folder for folder, names in inner.items() if names and is_sitting(folder.name)]
+    wrong = [at for at, names in inner.items() if names and conventions.is_batch(at.name)]
+    several = [at for at, names in inner.items() if len(names) > 1]
+    if len(classes) > 1:  # among other classes, numbered folders are the sittings of one
+        several = [folder for folder in several if not _are_numbered(inner[folder])]
     if not wrong and 2 * len(several) > len(classes):
-        # The same few names in every class, such as kitchen and garden, are most likely places.
-        if len({name for names in inner.values() for name in names}) <= len(several):
+        # A few names that recur, such as kitchen and garden, are most likely places.
+        names = [name for folder in several for name in inner[folder]]
+        if len(set(names)) < len(names) <= len(several) * max(len(several), MOST_PLACES):
             log.warning(
                 "%r counts as one class. If the classes are its folders, such as %r, name %s.",
-                *(several[0].name, inner[several[0]][0], several[0]),
+                *(several[0].name, names[0], several[0]),
             )
         else:
             wrong = several
     if wrong:
         raise EverlearnError(
-            f"The folders in {root} hold only folders, such as {wrong[0].name}/"
-            f"{inner[wrong[0]][0]}. If those are the classes, name {wrong[0]}. {SITTINGS_ADVICE}"
+            f"{wrong[0]} holds folders such as {inner[wrong[0]][0]!r}. If those are the classes, "
+            f"name the folder that has them, and not {root}. {SITTINGS_ADVICE}"
+        )
+
+
+def _refuse_parts(folder: Path, files: Sequence[Path]) -> None:
+    """Refuse a class whose folders are splits, or its images and their masks."""
+    names = sorted({parts[0] for parts in _places(folder, files) if parts})
+    masks = any(map(conventions.is_container, names)) and list(
+        filter(conventions.is_annotation, names)
+    )
+    if parts := masks or conventions.splits_among(names):
+        raise EverlearnError(
+            f"{folder} holds {' and '.join(map(repr, parts))}, which would be learned with the "
+            "rest. Move out what is not to be learned, or give a list of the images."
         )
 
 
 def _inner_classes(folder: Path, files: Sequence[Path]) -> list[str]:
-    """The names of its subfolders, if they hold all its files and may well be classes."""
-    places = [file.parts[len(folder.parts) :] for file in files]
-    if any(len(parts) < 2 for parts in places):
-        return []
-    names = {parts[0] for parts in places}
-    numbered = _are_numbered(names) and not is_sitting(folder.name)
-    sittings = [name for name in names if is_sitting(name) or is_container(name)]
-    return [] if numbered or 2 * len(sittings) >= len(names) else sorted(names)
+    """The names of folders below it that may well be classes, if those hold most of its images."""
+
+    def may_be_class(name: str) -> bool:
+        wrapper = (
+            name == folder.name or conventions.is_container(name) or conventions.is_annotation(name)
+        )
+        split = conventions.split_of(name) and not conventions.subject_of(name)
+        return not (wrapper or split or conventions.is_sitting(name))
+
+    places = Counter(_places(folder, files))
+    names = {parts: next(filter(may_be_class, parts), "") for parts in places}
+    loose = sum(count for parts, count in places.items() if not names[parts])
+    return [] if loose > MOST_LOOSE * places.total() else sorted(set(names.values()) - {""})
+
+
+def _places(folder: Path, files: Sequence[Path]) -> list[tuple[str, ...]]:
+    """The folders between it and each of its images."""
+    return [file.parts[len(folder.parts) : -1] for file in files if looks_like_image(file.name)]
 
 
 def _are_numbered(names: Collection[str]) -> bool:
     return len(names) > 1 and len({re.sub(r"\d+", "", name) for name in names}) == 1
 
 
-def _lists_in(folder: Path) -> list[Path]:
-    files = (file for file in folder.glob("[!.]*") if file.suffix.lower() in LIST_SUFFIXES)
+def _is_named_for_labels(file: Path) -> bool:
+    words = conventions.words(file.stem)
+    return any(conventions.is_annotation(at) or at in ("classes", "train") for at in words)
+
+
+def _tables_in(folder: Path, *more: str) -> list[Path]:
+    files = (
+        file for file in folder.glob("[!.]*") if file.suffix.lower() in (*LIST_SUFFIXES, *more)
+    )
     return sorted(filter(Path.is_file, files))

@@ -7,12 +7,13 @@ keeps one range for all its images, so that one value always gives one brightnes
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from everlearn.errors import EverlearnError
 from everlearn.images.opening import is_negative, opened
 from everlearn.images.sources import Source, as_bytes
 
@@ -20,15 +21,25 @@ Range = tuple[int, int]
 """The values that become black and white."""
 
 TOP = 2**16 - 1
-SENSOR_BITS = (8, 12, 16)
-STRAY_PIXELS = 0.001
+SENSOR_TOPS = (2**8 - 1, 2**12 - 1, TOP)
+# Shares of an image: stray pixels, and a hot spot or a row of a camera's own data.
+STRAY_PIXELS, SPOT = 0.001, 0.02
 # Values that fill this much of a sensor's range keep it, and so look like their 8-bit copies.
 LEAST_FILL = 1 / 4
 # Room at each end of a narrower range, for later scenes that are a little hotter or colder.
 MARGIN = 1 / 8
-MOST_CLIPPED = 0.99
+MOST_CLIPPED, FEWEST_LEVELS = 0.99, 8
 SAMPLED_SIDE = 512
 DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+
+
+class Span(NamedTuple):
+    """The values that an image uses: without its stray pixels, and its body without spots too."""
+
+    low: int
+    body_low: int
+    body_high: int
+    high: int
 
 
 def in_8_bits(source: Source, image: Image.Image, levels: Range | None) -> Image.Image:
@@ -39,7 +50,8 @@ def in_8_bits(source: Source, image: Image.Image, levels: Range | None) -> Image
     if not image.mode.startswith("I") and (levels in (None, (0, TOP)) or not is_deep(image)):
         return image
     sample = _sample(values := _values(source, image))
-    low, high = levels or (0, _sensor_top(np.quantile(sample, 1 - STRAY_PIXELS, method="lower")))
+    holding = (top for top in SENSOR_TOPS if (values > top).mean() <= STRAY_PIXELS)
+    low, high = levels or (0, next(holding))
     if ((sample < low) | (sample > high)).mean() > MOST_CLIPPED:
         raise ValueError(
             f"its values, {sample.min()} to {sample.max()}, lie outside this model's range of "
@@ -58,8 +70,8 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or bool(tiles and DEEP_COLOUR.search(str(tiles[0].args)))
 
 
-def span_of(source: Source) -> Range | None:
-    """The values that a deep image uses, stray pixels aside. None for any other image."""
+def span_of(source: Source) -> Span | None:
+    """None unless it is deep."""
     with opened(source) as image:
         if not (is_deep(image) and (image is not source or image.mode.startswith("I"))):
             return None
@@ -67,23 +79,31 @@ def span_of(source: Source) -> Range | None:
     # The ends of the range mark borders, dropped frames and saturation, and not the scene.
     if not (scene := sample[(sample > 0) & (sample < TOP)]).size:
         return None
-    low, high = np.quantile(scene, [STRAY_PIXELS, 1 - STRAY_PIXELS])
-    return int(low), int(high)
+    return Span(*map(int, np.quantile(scene, [STRAY_PIXELS, SPOT, 1 - SPOT, 1 - STRAY_PIXELS])))
 
 
-def range_for(spans: Iterable[Range]) -> Range | None:
+def range_for(spans: Iterable[Span]) -> Range | None:
     """One for all the images that have these spans, or None if they show none."""
-    ends = [end for span in spans for end in span]
-    if (low := min(ends, default=0)) == (high := max(ends, default=0)):
+    lows, body_lows, body_highs, highs = np.reshape(list(spans), (-1, 4)).T
+    if not len(lows) or lows.min() == highs.max():
         return None
-    if high - low >= LEAST_FILL * (top := _sensor_top(high)):
+    # A spot may go beyond the bodies by as much again. Past that it is just white, or black.
+    reach = (body_highs.max() - body_lows.min()) or TOP
+    low = int(max(lows.min(), body_lows.min() - reach))
+    high = int(min(highs.max(), body_highs.max() + reach))
+    if high - low >= LEAST_FILL * (top := next(top for top in SENSOR_TOPS if high <= top)):
         return 0, top
     margin = round(MARGIN * (high - low))
     return max(low - margin, 0), min(high + margin, TOP)
 
 
-def _sensor_top(brightest: float) -> int:
-    return next(2**bits - 1 for bits in SENSOR_BITS if brightest < 2**bits)
+def require_contrast(levels: Range, own: Range | None) -> None:
+    """Refuse a task that a sensor's full range would flatten. `own` is the range that suits it."""
+    if own and levels[0] == 0 and 256 * (own[1] - own[0]) < FEWEST_LEVELS * levels[1]:
+        raise EverlearnError(
+            f"These 16-bit images lie between {own[0]} and {own[1]}, and would lose their contrast "
+            f"in this model's range of 0 to {levels[1]}. Teach them to a model of their own."
+        )
 
 
 def _sample(values: NDArray[Any]) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
-from everlearn.images.conventions import is_annotation, split_of, subject_of
+from everlearn.images.conventions import is_annotation, split_of, subject_of, words
 from everlearn.images.filetypes import looks_like_image
 from everlearn.images.folders import subfolders
 
@@ -51,12 +51,12 @@ class ListedFiles:
 
 def folders_for(path: Path) -> list[Path]:
     """Where a list's images may be: beside it, or for train.csv in train_images/ or images/."""
-    split, subject = split_of(path.stem), subject_of(path.stem)
+    split, subject = _kind(path.stem)
+    kinds = [(split, subject), (None, ()), (split or "train", subject)]
     named = [
         folder
         for folder in subfolders(path.parent)
-        if (split_of(folder.name), subject_of(folder.name)) in ((split, subject), (None, ()))
-        and not any(map(is_annotation, folder.name.replace("-", "_").split("_")))
+        if _kind(folder.name) in kinds and not any(map(is_annotation, words(folder.name)))
     ]
     # An archive often unpacks into a folder of its own name.
     twice = [inner for folder in named if (inner := folder / folder.name).is_dir()]
@@ -74,6 +74,11 @@ def files_of(path: Path, names: Collection[str]) -> ListedFiles:
             "Move the list into the one that it means."
         )
     return best
+
+
+def _kind(name: str) -> tuple[str | None, tuple[str, ...]]:
+    """With its numbers, as week1/ is not the folder of week2.csv."""
+    return split_of(name), (*subject_of(name), *filter(str.isdigit, words(name)))
 
 
 def _plain(name: str) -> str:

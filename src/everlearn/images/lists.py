@@ -3,17 +3,16 @@
 import csv
 import io
 import json
-import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
-from everlearn.images.columns import LABEL_HEADING, Row, labels_of
-from everlearn.images.conventions import is_unlabelled
+from everlearn.images.columns import LABEL_HEADING, MANGLED, Row, labels_of
+from everlearn.images.conventions import unlabelled_among
 from everlearn.images.filetypes import looks_like_image, other_kind
 from everlearn.images.listed import files_of, folders_for
 from everlearn.images.sources import Labelled
@@ -22,11 +21,11 @@ from everlearn.names import class_name
 from everlearn.results import Skipped
 
 FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,2}$|^\S*[^\W\d][/\\]\S*\d")
+# From the least likely to head the paths to the most.
+PATH_HEADINGS = (re.compile(r"id", re.I), re.compile(r"(image|img|file|photo|path).*", re.I))
 DELIMITERS = ",\t;| "
 SAMPLE_ROWS = 200
 USUAL_FORM = "a CSV file with two columns: path and label"
-
-log = logging.getLogger(__name__)
 
 
 def read_list(path: Path, encoding: str | None = None) -> Labelled:
@@ -35,6 +34,11 @@ def read_list(path: Path, encoding: str | None = None) -> Labelled:
     if kind := other_kind(path.name):
         raise EverlearnError(f"{path} is {kind}.")
     return _List(path, read_text(path, encoding)).labelled()
+
+
+def has_label_heading(path: Path) -> bool:
+    first_line = read_text(path, None).lstrip().partition("\n")[0]
+    return any(map(LABEL_HEADING.fullmatch, re.split(r'\s*[,;|\t":]\s*', first_line.strip())))
 
 
 class _List:
@@ -60,7 +64,7 @@ class _List:
         rows = [row for row in self.rows[start:] if row.cells != header]  # lists get joined
         labels = labels_of(self.path, header, rows, self.paths)
         width = 1 + max(header if self._label_headings(header) else header | rows[0].cells)
-        found, unlabelled = Labelled(), 0
+        found, unlabelled = Labelled(), unlabelled_among(set(labels))
         for (line, cells), label in zip(rows, labels, strict=True):
             name = cells.get(self.paths, "")
             # A line break in a cell is nearly always a quote that was never closed.
@@ -70,16 +74,18 @@ class _List:
                     f"Line {line} of {self.path} must hold an image's path and its label, "
                     f"not {str(list(cells.values()))[:200]}."
                 )
-            if is_unlabelled(label):
-                unlabelled += 1
-            elif self._is_image(name):  # a no-break space comes from pasting a web page
+            if MANGLED.fullmatch(label):
+                raise EverlearnError(
+                    f"Line {line} of {self.path} has the label {label}, which a spreadsheet wrote "
+                    "in place of the real one. Format that column as text, and enter it again."
+                )
+            if label in unlabelled:
+                found.skipped.append(Skipped(str(self.files.path(name)), f"it is marked {label}"))
+            elif self._label_headings(header) or self._is_image(name):
+                # A no-break space comes from pasting a web page.
                 found.add([self._file(name, line)], class_name(label.replace("\xa0", " ")))
             else:
                 found.skipped.append(Skipped(str(self.files.path(name)), "there is no such file"))
-        if unlabelled:
-            log.warning(
-                "Left out %d row(s) of %s that are marked unlabelled.", unlabelled, self.path
-            )
         return found
 
     def _fit(self, rows: list[Row]) -> tuple[int, ...]:
@@ -95,15 +101,26 @@ class _List:
             for at, cell in row.cells.items():
                 columns[at].add(cell)
 
-        def evidence(at: int) -> tuple[int, int, bool, int]:
-            """Whole names go first, as a label or a row's number may be some image's stem."""
-            whole = list(filter(self._is_whole_name, columns[at]))
-            found = sum(bool(self.files.find(cell)) for cell in whole)
-            stems = sum(bool(self.files.find(cell)) for cell in columns[at])
-            return found, len(whole), not any(map(LABEL_HEADING.fullmatch, columns[at])), stems
+        def count(test: Callable[[str], object], at: int) -> int:
+            return sum(bool(test(cell)) for cell in columns[at])
 
-        if places := [at for at, cells in columns.items() if any(map(self._is_image, cells))]:
-            return max(places, key=evidence)
+        # Whole names go first, as a label or a row's number may be some image's stem.
+        if whole := [at for at in columns if count(self._is_whole_name, at)]:
+            return max(
+                whole, key=lambda at: (count(self.files.find, at), count(self._is_whole_name, at))
+            )
+        stems = {at: count(self.files.find, at) for at in columns}
+        places = [at for at in columns if stems[at] and not count(LABEL_HEADING.fullmatch, at)]
+        for heading in reversed(PATH_HEADINGS):
+            if len(headed := [at for at in places if count(heading.fullmatch, at)]) == 1:
+                return headed[0]
+        if places := [at for at in places if 2 * stems[at] >= max(map(stems.__getitem__, places))]:
+            if len(places) > 1:
+                raise EverlearnError(
+                    f"Columns {places[0] + 1} and {places[1] + 1} of {self.path} could both name "
+                    "the images. Head the right one `image`."
+                )
+            return places[0]
         tried = f" Nothing like {min(sample[-1].cells.items())[1][:60]!r} is in " if sample else ""
         where = " or ".join(map(str, folders_for(self.path))) + "." if sample else ""
         raise EverlearnError(
@@ -113,12 +130,18 @@ class _List:
 
     def _first_entry(self) -> int:
         """The row after the header or, with none, the first that seems to name a file."""
-        first = next(
+        # A heading may be some image's stem, so whole names go first.
+        whole = (
+            at
+            for at, row in enumerate(self.rows)
+            if any(map(self._is_whole_name, row.cells.values()))
+        )
+        stems = (
             at
             for at, (_, cells) in enumerate(self.rows)
-            if self._is_image(cells.get(self.paths, ""))
-            or any(map(self._is_whole_name, cells.values()))
+            if self._is_image(cells.get(self.paths, "")) and not self._label_headings(cells)
         )
+        first = next(chain(whole, stems), 0)
         if headers := [at for at in range(first) if self._label_headings(self.rows[at].cells)]:
             return headers[-1] + 1
         # A row whose file is missing must be reported, and not pass for a title.
@@ -132,7 +155,8 @@ class _List:
             numbered = re.fullmatch(r"\S*\d\S*", name) and not _are_numbered_headings(cells)
             shares_label = any(len(names[place]) > 1 for place in cells.items())
             alike = cells.keys() == self.rows[first].cells.keys()
-            return bool(FILE_NAME.search(name) or (alike and (numbered or shares_label)))
+            there = self.files.find(name) and not any(at.fullmatch(name) for at in PATH_HEADINGS)
+            return bool(FILE_NAME.search(name) or (alike and (numbered or shares_label or there)))
 
         while first and is_entry(self.rows[first - 1].cells):
             first -= 1
@@ -166,14 +190,22 @@ class _List:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         try:
             for row in reader:
-                if delimiter == " ":  # a path may hold spaces, but the label after it may not
-                    row = " ".join(row).rsplit(maxsplit=1)
+                row = _rejoined(row) if delimiter == " " else row
                 if cells := {at: cell.strip() for at, cell in enumerate(row) if cell.strip()}:
                     yield Row(reader.line_num, cells)
         except csv.Error as error:
             raise EverlearnError(
                 f"Line {reader.line_num} of {self.path} is not CSV ({error}). Correct it."
             ) from error
+
+
+def _rejoined(words: list[str]) -> list[str]:
+    """A line that was split at its spaces, as a path and a label. Numbers stay columns apart."""
+    words = list(filter(None, words))
+    end = next((at for at, word in enumerate(words, 1) if looks_like_image(word)), len(words) - 1)
+    rest = words[end:]
+    numbers = all(re.fullmatch(r"[\d.,-]+", word) for word in rest)
+    return [" ".join(words[:end]), *(rest if numbers else [" ".join(rest)])]
 
 
 def _are_numbered_headings(cells: dict[int, str]) -> bool:

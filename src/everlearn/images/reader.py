@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from everlearn.images.decode import decode, decoding_bytes, lasting_bytes
-from everlearn.images.levels import Range, range_for, span_of
+from everlearn.images.levels import Range, Span, range_for, span_of
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import View, Views
@@ -43,7 +43,7 @@ class Reader:
     def range_of(self, sources: Iterable[Source]) -> Range | None:
         """The range that suits the 16-bit images among these, if there are any."""
 
-        def span(source: Source) -> Range | None:
+        def span(source: Source) -> Span | None:
             with suppress(UnreadableImage):  # reported when its turn comes
                 return span_of(source)
             return None

@@ -92,7 +92,7 @@ def as_bytes(array: NDArray[Any]) -> Pixels:
     """Floats from 0 to 1 as levels. Raises ValueError for any other range."""
     least, most = array.min(), array.max()
     if not -FLOAT_SLACK <= least <= most <= 1 + FLOAT_SLACK:
-        raise ValueError(f"its values run from {least:g} to {most:g}")
+        raise ValueError(f"its values run from {least:g} to {most:g}, and floats must be 0 to 1")
     return np.rint(array * np.float32(255)).astype(np.uint8)
 
 

@@ -104,6 +104,6 @@ class Card:
         return replace(self, classes=classes, history=history)
 
     def purged(self) -> "Card":
-        """With no word of the classes that were forgotten."""
+        """Without the forgotten classes in its history."""
         history = [replace(task, classes=task.kept, forgotten=[]) for task in self.history]
         return replace(self, history=history)
