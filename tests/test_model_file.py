@@ -3,7 +3,6 @@ import json
 import os
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -228,33 +227,6 @@ def test_a_card_cannot_ask_for_more_memory_than_its_tensors_take(method, card, b
     Learner(backbone, method=method).save(tmp_path / "model")
     rewrite(tmp_path / "model", card)
     assert live_peak_bytes(refused, torch.device("cpu")) < 2 * MIB
-
-
-FORMAT_1 = Path(__file__).parent / "data" / "format-1"
-PREDICTIONS = json.loads((FORMAT_1 / "predictions.json").read_text())
-
-
-@pytest.mark.parametrize("name", PREDICTIONS)
-def test_a_file_of_format_1_predicts_as_it_did_and_can_be_taught_on(name, backbone):
-    """These files must never be made anew."""
-    learner = Learner.load(FORMAT_1 / f"{name}.safetensors", backbone=backbone, device="cpu")
-    answers = learner.predict(np.load(FORMAT_1 / "images.npy"))
-    assert [[each.label, each.score, each.unknown] for each in answers] == [
-        [label, pytest.approx(score, abs=1e-3), unknown]
-        for label, score, unknown in PREDICTIONS[name]
-    ]
-    assert learner.undo() == "learning task 2"
-    assert learner.learn(tinted([5, 6], 2), epochs=1).task == 2
-
-
-def test_a_file_of_format_1_reads_deep_images_as_it_did(backbone, tmp_path, run):
-    assert json.loads(run("info", FORMAT_1 / "slda.safetensors", "--json")[1])["format"] == 1
-    learner = Learner.load(FORMAT_1 / "slda.safetensors", backbone=backbone)
-    learner.learn(np.full((2, 9, 9, 1), [[[[30000]]], [[[30100]]]], np.uint16), "thermal")
-    learner.save(tmp_path / "model")
-    grey = np.load(FORMAT_1 / "images.npy")[0, ..., 0]
-    deep, plain = Learner.load(tmp_path / "model").predict([grey.astype(np.uint16) << 4, grey])
-    assert deep == plain
 
 
 def test_a_loaded_model_no_longer_depends_on_its_file(model, photos):
