@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +15,26 @@ from PIL import Image
 from safetensors.torch import load, load_file, save_file
 
 from everlearn import Learner
-from everlearn.backbone.config import HALVES
-from everlearn.backbone.load import load_backbone
 from everlearn.bench import launching, probes
 from everlearn.bench.digits import write_images
 from everlearn.cli import app
-from everlearn.engine.engine import Engine
+from everlearn.encoders.cache import CACHE_VARIABLE
+from everlearn.encoders.config import HALVES
+from everlearn.encoders.weights import load_weights
 from everlearn.images.decode import decode
 from everlearn.images.find import find_labelled
 from everlearn.images.sources import as_source
 from everlearn.images.views import Views
 from everlearn.keyed import Key
-from everlearn.meters.speed import median_seconds
-from everlearn.methods.catalogue import recipe_of
-from everlearn.methods.settings import configured
-from everlearn.methods.teachers import untaught
+from everlearn.methods.backbone import choose_device
+from everlearn.nn.encoder import TorchEncoder
+from everlearn.nn.engine import Engine
+from everlearn.nn.vit import ViT
+from everlearn.recipes.catalogue import recipe_of
+from everlearn.recipes.combinations import check_combination
+from everlearn.recipes.settings import configured
+from everlearn.runtime.machine import median_seconds
+from everlearn.runtime.runtime import Runtime
 from everlearn.task import Task
 
 COMMAND = shutil.which("everlearn", path=sysconfig.get_path("scripts"))
@@ -104,10 +109,13 @@ def task_of(number, classes=(0, 1), known=0):
     return Task(Key(0, number), list(classes), known)
 
 
-def classifier_of(method, vit, settings=None, device="cpu"):
-    """A recipe, and its classifier before any task."""
+def encoder_of(method, vit, settings=None, device="cpu"):
+    """A recipe, and its torch encoder before any task."""
     recipe = configured(recipe_of(method), settings or {})
-    return recipe, untaught(recipe, copy.deepcopy(vit), HALVES, Engine(device))
+    check_combination(recipe, vit.shape.depth)
+    engine = Engine(Runtime(choose_device(device)))
+    vit = engine.fastest(copy.deepcopy(vit), trains=recipe.training.backbone)
+    return recipe, TorchEncoder.build(recipe, vit, normalisation=HALVES, engine=engine)
 
 
 def same(first, second):
@@ -124,6 +132,14 @@ def write_backbone(folder, tensors, **config):
     }
     (folder / "config.json").write_text(json.dumps(usual | config))
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """So that the tests neither use nor push out the graphs of whoever runs them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -144,7 +160,7 @@ def backbone(weights, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vit(backbone):
-    return load_backbone(str(backbone)).vit
+    return ViT.of(load_weights(str(backbone)))
 
 
 @pytest.fixture(scope="session")
@@ -186,18 +202,28 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def taught_once(backbone, photos, tmp_path_factory):
-    learner = Learner(backbone, method="cps", settings=QUICK)
-    learner.learn(photos / "first")
-    path = tmp_path_factory.mktemp("taught") / "model.safetensors"
-    learner.save(path)
-    return path.read_bytes()
+    @cache
+    def file_of(method):
+        learner = Learner(backbone, method=method, settings=QUICK)
+        learner.learn(photos / "first")
+        path = tmp_path_factory.mktemp("taught") / "model.safetensors"
+        learner.save(path)
+        return path.read_bytes()
+
+    return file_of
 
 
 @pytest.fixture
 def model(taught_once, tmp_path):
-    """A model file that knows green and red."""
-    path = tmp_path / "model.safetensors"
-    path.write_bytes(taught_once)
+    """A model file of the default method that knows green and red."""
+    (path := tmp_path / "model.safetensors").write_bytes(taught_once("auto"))
+    return path
+
+
+@pytest.fixture
+def cps_model(taught_once, tmp_path):
+    """The same by `cps`, for the tests of what only training does."""
+    (path := tmp_path / "cps.safetensors").write_bytes(taught_once("cps"))
     return path
 
 

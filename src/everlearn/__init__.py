@@ -7,8 +7,8 @@ from everlearn.errors import EverlearnError, SettingError
 from everlearn.results import CalibrationReport, Evaluation, Prediction, TaskReport
 
 if TYPE_CHECKING:
-    from everlearn.export.predictor import Predictor
     from everlearn.learner import Learner
+    from everlearn.predictor import Predictor
 
 __all__ = [
     "CalibrationReport",
@@ -21,8 +21,8 @@ __all__ = [
     "TaskReport",
 ]
 
-# torch takes seconds to import, and `--help`, `info` and an exported model must do without it.
-_LAZY = {"Learner": "everlearn.learner", "Predictor": "everlearn.export.predictor"}
+# Imported when first used, so that `--help` and `info` load no more than they need.
+_LAZY = {"Learner": "everlearn.learner", "Predictor": "everlearn.predictor"}
 
 
 def __getattr__(name: str) -> type:

@@ -37,10 +37,10 @@ def cause_of(error: BaseException) -> str:
     return text.splitlines()[0].rstrip(".")
 
 
-def install_command(extra: str = "") -> str:
+def install_command(extra: str) -> str:
     """With this Python: a pip that lacks everlearn could fetch another package of its name."""
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    return f'{python} -m pip install "everlearn{f"[{extra}]" if extra else ""}"'
+    return f'{python} -m pip install "everlearn[{extra}]"'
 
 
 @contextmanager

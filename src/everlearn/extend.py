@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from everlearn.errors import require
-from everlearn.losses.base import CrossEntropy, Objective
-from everlearn.methods.catalogue import METHODS, Method, recipe_of
-from everlearn.methods.settings import Value, configured, kinds_of, settings_of
-from everlearn.prompts.base import PoolKind, PromptKind, Prompts
-from everlearn.tokens.sampling import SomePatches
+from everlearn.errors import needing, require
+from everlearn.recipes.catalogue import METHODS, Method, recipe_of
+from everlearn.recipes.parts import CrossEntropy, PoolKind, PromptKind, SomePatches
+from everlearn.recipes.settings import Value, configured, kinds_of, settings_of
+
+with needing("train", "Adding a method"):
+    from everlearn.nn.prompts import Prompts
+    from everlearn.train.losses import Objective
 
 __all__ = [
     "CrossEntropy",

@@ -1,34 +1,24 @@
 """The public object that learns."""
 
-import copy
-import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
-from numbers import Integral, Real
 from pathlib import Path
-from typing import cast
 
-from everlearn.backbone.locate import DEFAULT_BACKBONE
-from everlearn.engine.engine import Engine, computing
-from everlearn.errors import EverlearnError, require, whole_number
-from everlearn.heads.calibration import UNKNOWN_RATE
-from everlearn.heads.statistics import Statistics
-from everlearn.images.checking import check
+from everlearn.encoders.locate import DEFAULT_BACKBONE
+from everlearn.errors import require
 from everlearn.images.find import Data, Labels, find_labelled
-from everlearn.keyed import LARGEST_SEED
-from everlearn.lesson import teach
-from everlearn.methods.catalogue import DEFAULT_METHOD
-from everlearn.methods.recalibration import recalibrate
-from everlearn.methods.settings import Value, configured
-from everlearn.model import Model
-from everlearn.names import class_name, known_name, require_no_twins
-from everlearn.predicting import Predicting, class_numbers
-from everlearn.ranks import leads
+from everlearn.learning import calibrate, learn_task
+from everlearn.loaded import LoadedModel
+from everlearn.methods.backbone import choose_device
+from everlearn.predicting import Predicting
+from everlearn.recipes.catalogue import DEFAULT_METHOD
+from everlearn.recipes.settings import Value
 from everlearn.results import CalibrationReport, OnProgress, TaskReport, no_progress
+from everlearn.runtime.processes import is_main
+from everlearn.runtime.runtime import Runtime
+from everlearn.stats.calibration import UNKNOWN_RATE
 from everlearn.store.atomic import locked
 from everlearn.store.model_file import ModelFiles
 
@@ -45,8 +35,7 @@ class _Turns:
             require(not self._taken, "A `progress` function cannot change its own learner.")
             self._taken = True
             try:
-                with computing():
-                    yield
+                yield
             finally:
                 self._taken = False
 
@@ -64,11 +53,10 @@ class Learner(Predicting):
     Threads may share one. Changes take turns, and predictions come from the last whole model.
     """
 
-    _model: Model
+    _loaded: LoadedModel
     _files: ModelFiles
     _turns: _Turns
 
-    @computing()
     def __init__(
         self,
         backbone: str | os.PathLike[str] = DEFAULT_BACKBONE,
@@ -80,12 +68,16 @@ class Learner(Predicting):
         memory: int | str | None = None,
         precision: str = "float32",
     ) -> None:
-        engine = Engine(device, memory, precision)
-        self._model = Model.new(os.fspath(backbone), method, size, settings or {}, engine)
+        self._loaded = LoadedModel.new(
+            Runtime(choose_device(device), memory, precision),
+            backbone=os.fspath(backbone),
+            method=method,
+            size=size,
+            settings=settings,
+        )
         self._files, self._turns = ModelFiles(), _Turns()
 
     @classmethod
-    @computing()
     def load(
         cls,
         path: str | os.PathLike[str],
@@ -96,10 +88,11 @@ class Learner(Predicting):
         precision: str = "float32",
     ) -> "Learner":
         """Open a saved model. `backbone` says where its weights are, if they have moved."""
-        learner, engine = cls.__new__(cls), Engine(device, memory, precision)
+        learner, runtime = cls.__new__(cls), Runtime(choose_device(device), memory, precision)
         moved = None if backbone is None else os.fspath(backbone)
         learner._files, learner._turns = ModelFiles(), _Turns()
-        learner._model = Model.of(learner._files.read(Path(path)), Path(path), moved, engine)
+        model = learner._files.read(Path(path))
+        learner._loaded = LoadedModel.of(model, runtime, path=Path(path), backbone=moved)
         return learner
 
     def learn(
@@ -120,21 +113,23 @@ class Learner(Predicting):
         With `save_to`, the model is saved there, and the same call resumes an interrupted task.
         Under `torchrun` every process must make the call, and they share the work.
         """
-        seed = whole_number("The seed", seed, 0, LARGEST_SEED)
-        recipe = configured(
-            self._model.recipe, {} if epochs is None else {"training.epochs": epochs}
-        )
         given = find_labelled(data, labels)
-        file = Path(save_to) if save_to is not None and leads() else None
+        file = Path(save_to) if save_to is not None and is_main() else None
         with self._turns.taken(), locked(file) if file else nullcontext():
             if file:
                 self._files.require_own(file)
-            model, report = teach(
-                self._model, recipe, given, seed=seed, strict=strict, file=file, progress=progress
+            loaded, report = learn_task(
+                self._loaded,
+                given,
+                epochs=epochs,
+                seed=seed,
+                strict=strict,
+                file=file,
+                progress=progress,
             )
             if file:
-                self._files.write(file, model.stored())
-            self._model = model  # under the file's lock, or a `save` could put the old one back
+                self._files.write(file, loaded.model)
+            self._loaded = loaded  # under the file's lock, or a `save` could put the old one back
         return report
 
     def calibrate(
@@ -150,32 +145,12 @@ class Learner(Predicting):
 
         A share `rate` of images like those of the known classes will then be called unknown.
         """
-        require(
-            isinstance(rate, Real) and 0 < rate < 1,
-            f"The rate must be a share between 0 and 1, such as 0.05, not {rate!r}.",
-        )
-        if not isinstance(self._model.recipe.head, Statistics):
-            raise EverlearnError(
-                f"This {self._model.card.method} model cannot be calibrated: its head has no class "
-                "means to compare with. Make a model with auto, or with --set head=statistics."
-            )
         given = find_labelled(data, labels)
         with self._turns.taken():
-            model = self._model
-            numbers, classifier = class_numbers(model, given.labels), model.classifier.copy()
-            reading_bytes = model.reader.memory(given.images, training=False)
-            plan = classifier.plan(len(given.images), reading_bytes)
-            task, _ = check(given, model.reader, progress, strict=strict, every_class=False)
-            classes = [numbers.get(name) for name in task.labels]
-            if (taught := len(classes) - classes.count(None)) < (needed := math.ceil(1 / rate)):
-                raise EverlearnError(
-                    f"A rate of {rate:g} needs {needed} images of known classes, and there are "
-                    f"{taught}. Add images, or raise the rate."
-                )
-            views = partial(model.reader.plain_views, task.images)
-            report = recalibrate(classifier, plan, views, classes, float(rate), progress)
-            self._model = model.changed("calibrating", model.card, classifier)
-        return replace(report, skipped=task.skipped)
+            self._loaded, report = calibrate(
+                self._loaded, given, rate=rate, strict=strict, progress=progress
+            )
+        return report
 
     def forget(self, classes: Labels = (), *, purge: bool = False) -> None:
         """Remove a class, or several.
@@ -183,67 +158,25 @@ class Learner(Predicting):
         `purge` also drops the copy that `undo` would go back to, and removes the names of all
         forgotten classes from the history.
         """
-        given = [classes] if isinstance(classes, str | Integral) else classes
-        require(isinstance(given, Iterable), f"Give a class's name, or a list, not {classes!r}.")
         with self._turns.taken():
-            model = self._model
-            gone = {known_name(name, model.classes) for name in cast(Iterable[object], given)}
-            require(bool(gone) or purge, "Name at least one class to forget.")
-            if gone:
-                classifier = model.classifier.copy()
-                classifier.network.keep([at for at, n in enumerate(model.classes) if n not in gone])
-                change = f"forgetting {', '.join(sorted(gone))}"
-                model = model.changed(change, model.card.without(gone), classifier)
-            self._model = replace(model, card=model.card.purged(), undo=None) if purge else model
+            self._loaded = self._loaded.without(classes, purge=purge)
 
     def rename(self, old: str | int, new: str | int) -> None:
         """Give a class another name."""
         with self._turns.taken():
-            model = self._model
-            old, new = known_name(old, model.classes), class_name(new)
-            if new in model.classes:
-                raise EverlearnError(f"There is already a class {new!r}. Choose another name.")
-            require_no_twins([new], (name for name in model.classes if name != old))
-            card = model.card.renamed(old, new)
-            self._model = model.changed(f"renaming {old} to {new}", card, model.classifier)
+            self._loaded = self._loaded.changed_to(self._loaded.model.renamed(old, new))
 
     def undo(self) -> str:
         """Take back the last `learn`, `forget`, `rename` or `calibrate`, and say what it was."""
         with self._turns.taken():
-            if (undo := self._model.undo) is None:
-                raise EverlearnError(
-                    "There is nothing to undo: only the last change is kept, once."
-                )
-            self._model = self._model.undone(undo)
-        return undo.record.change
+            change, self._loaded = self._loaded.model.last_change, self._loaded.undone()
+        return str(change)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model, without a frozen backbone. The old file stays until the new is whole.
 
         Without `overwrite`, a file is replaced only if it is as this learner last read or wrote it.
         """
-        if leads():
+        if is_main():
             with locked(Path(path)):
-                self._files.write(Path(path), self._model.stored(), overwrite=overwrite)
-
-
-# For the layers above. They are functions so that they do not become part of the public class.
-
-
-def model_of(learner: Learner) -> Model:
-    return learner._model
-
-
-def detached(learner: Learner) -> Learner:
-    """Another on the same model, whose changes are its own."""
-    other = copy.copy(learner)
-    other._files, other._turns = learner._files.copy(), _Turns()
-    return other
-
-
-@computing()
-def reopened(learner: Learner, path: Path, backbone: str | None) -> Learner:
-    """Another, on what the file now holds. It shares the backbone if it can."""
-    other = detached(learner)
-    other._model = learner._model.reread(other._files.read(path), path, backbone)
-    return other
+                self._files.write(Path(path), self._loaded.model, overwrite=overwrite)

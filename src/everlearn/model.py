@@ -1,190 +1,123 @@
-"""Putting a model together, anew or from a file: its card, its recipe and its classifier."""
+"""A model as its file holds it: a card, named arrays, and the way back from its last change.
 
-from collections.abc import Callable, Mapping, Sequence
+It needs neither torch nor a backbone, so any model can be renamed or undone anywhere.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import takewhile
+from numbers import Integral
+from typing import Any, cast
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
-from everlearn.backbone.config import NONE, Config, Normalisation
-from everlearn.backbone.load import Backbone, load_backbone, reload_backbone, stored_backbone
-from everlearn.backbone.vit import ViT
-from everlearn.engine.engine import Engine, computing
-from everlearn.engine.frugal import is_finite
-from everlearn.errors import NOT_FINITE, EverlearnError, SettingError
-from everlearn.images.reader import Reader
-from everlearn.images.sources import Source
-from everlearn.methods.catalogue import recipe_of
-from everlearn.methods.recipe import Recipe
-from everlearn.methods.settings import Value, configured, settings_of
-from everlearn.methods.teachers import untaught
-from everlearn.network.classifier import Classifier
-from everlearn.network.network import Network
-from everlearn.results import Answer, Skipped
-from everlearn.store.card import BackboneRecord, Card, Preprocessing
-from everlearn.store.model_file import Stored
-from everlearn.store.sealed import Arrays, damaged
-from everlearn.store.undo import Undo
+from everlearn.card import Card
+from everlearn.errors import NOT_FINITE, EverlearnError, require
+from everlearn.names import class_name, known_name, require_no_twins
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def is_finite(array: NDArray[Any]) -> bool:
+    """By its extremes, since `isfinite` makes a copy as large as the array."""
+    return not array.size or bool(np.isfinite([array.min(), array.max()]).all())
+
+
+@dataclass(frozen=True)
+class UndoRecord:
+    change: str
+    """What `undo` would take back, in words."""
+    card: Card
+    shared: dict[str, tuple[int, int]]
+    """For an array: an axis, and how many leading slices along it are the same today."""
+
+
+@dataclass(frozen=True)
+class Undo:
+    """The model before its last change, stored as what it does not share with today's."""
+
+    record: UndoRecord
+    rests: Arrays
+    """What follows the shared slices."""
+
+    @classmethod
+    def of(cls, change: str, card: Card, *, before: Arrays, after: Arrays) -> "Undo":
+        shared, rests = {}, dict(before)
+        for name, old in before.items():
+            new = after.get(name)
+            if new is None or not old.size or not old.ndim:
+                continue
+            axis, *others = np.flatnonzero(np.not_equal(old.shape, new.shape)).tolist() or [0]
+            if not others:
+                same = map(np.array_equal, np.moveaxis(old, axis, 0), np.moveaxis(new, axis, 0))
+                shared[name] = axis, (count := sum(takewhile(bool, same)))
+                rests[name] = np.split(old, [count], axis)[1].copy() if count else old
+        return cls(UndoRecord(change, card, shared), rests)
+
+    def arrays(self, today: Arrays) -> Arrays:
+        """Those from before. Raises ValueError if the copy does not fit today's."""
+        arrays = dict(self.rests)
+        try:
+            for name, (axis, count) in self.record.shared.items():
+                start = np.split(today[name], [count], axis)[0]
+                arrays[name] = np.concatenate([start, arrays[name]], axis)
+        except LookupError as error:
+            raise ValueError(f"tensor {name} does not fit") from error
+        return arrays
 
 
 @dataclass(frozen=True)
 class Model:
+    """It never changes: each change gives another, which shares the arrays that it can."""
+
     card: Card
-    recipe: Recipe
-    classifier: Classifier
+    arrays: Arrays
     undo: Undo | None = None
 
-    @classmethod
-    def new(
-        cls,
-        backbone: str,
-        method: str,
-        size: int | None,
-        settings: Mapping[str, Value],
-        engine: Engine,
-    ) -> "Model":
-        recipe = configured(recipe_of(method), settings)
-        loaded = load_backbone(backbone, size, trains=recipe.training.backbone)
-        scaling = NONE if recipe.images.normalisation == "none" else loaded.normalisation
-        classifier = untaught(recipe, loaded.vit, scaling, engine)
-        images, other = (
-            Preprocessing(loaded.vit.shape.size, **vars(scaling), range=recipe.images.given_range),
-            classifier.network.other,
-        )
-        query_sha256 = other.sha256 if other else None
-        card = Card(method, settings_of(recipe), _record(loaded), images, [], [], query_sha256)
-        return cls(card, recipe, classifier)
-
-    @classmethod
-    def of(cls, stored: Stored, path: Path, backbone: str | None, engine: Engine) -> "Model":
-        card, arrays, undo, _ = stored
-        recipe = stored_recipe(path, card)
-        try:
-            name = card.backbone.name if backbone is None else backbone
-            loaded = _recorded_backbone(name, card, recipe, arrays)
-            # Tried without memory first, so that settings take no more of it than the file has.
-            _require_shapes(card, recipe, loaded.vit, arrays)
-            classifier = untaught(recipe, loaded.vit, loaded.normalisation, engine)
-            classifier.network.restore(arrays, len(card.classes))
-        except (ValueError, KeyError) as error:
-            raise damaged(path, error) from error
-        if (other := classifier.network.other) and other.sha256 != card.query_sha256:
-            raise EverlearnError(
-                f"{recipe.query} has other weights than when this model took its queries from it. "
-                "Put the original weights back."
-            )
-        engine.loaded()
-        return cls(replace(card, backbone=_record(loaded)), recipe, classifier, undo)
-
-    @property
-    def reader(self) -> Reader:
-        threads = self.classifier.engine.decoding_threads
-        images = self.card.preprocessing
-        return Reader(self.recipe.images, images.size, threads, images.range)
-
-    @property
-    def classes(self) -> list[str]:
-        return self.card.classes
-
-    @computing()
-    def answer(
-        self, images: Sequence[Source], skipped: dict[int, Skipped], take: Callable[[Answer], None]
-    ) -> None:
-        plan = self.classifier.plan(len(images), self.reader.memory(images, training=False))
-        for answer in self.classifier.best(plan, self.reader.test_views(images, skipped)):
-            take(answer)
-
-    def stored(self) -> Stored:
-        """Raises if the file would not open, as it may be about to replace one that does."""
-        arrays = self.classifier.network.arrays()
-        try:
-            _require_shapes(self.card, self.recipe, self.classifier.vit, arrays)
-        except ValueError as error:
-            raise EverlearnError(
-                f"This model would not open again ({error}), so nothing was saved. Check the parts "
-                "of any added method."
-            ) from error
-        return Stored(self.card, arrays, self.undo)
-
-    def changed(self, change: str, card: Card, classifier: Classifier) -> "Model":
+    def changed(self, change: str, card: Card, arrays: Arrays) -> "Model":
         """The model after a change, able to take it back."""
-        if not all(map(is_finite, classifier.network.state_dict().values())):
+        if not all(map(is_finite, arrays.values())):
             raise EverlearnError(NOT_FINITE)
-        before, after = self.classifier.network.arrays(), classifier.network.arrays()
-        undo = Undo.of(change, self.card, before, after)
-        classifier.previous = None
-        return Model(card, self.recipe, classifier, undo)
+        return Model(card, arrays, Undo.of(change, self.card, before=self.arrays, after=arrays))
 
-    def undone(self, undo: Undo) -> "Model":
-        card = replace(undo.record.card, backbone=self.card.backbone)  # which may have moved
+    def renamed(self, old: str | int, new: str | int) -> "Model":
+        classes = self.card.classes
+        old, new = known_name(old, classes), class_name(new)
+        if new in classes:
+            raise EverlearnError(f"There is already a class {new!r}. Choose another name.")
+        require_no_twins([new], (name for name in classes if name != old))
+        return self.changed(f"renaming {old} to {new}", self.card.renamed(old, new), self.arrays)
+
+    def without(
+        self, classes: object, keep: Callable[[list[int]], Arrays], *, purge: bool
+    ) -> "Model":
+        """With a class forgotten, or several. `keep` gives the arrays of the classes that stay."""
+        given = [classes] if isinstance(classes, str | Integral) else classes
+        require(isinstance(given, Iterable), f"Give a class's name, or a list, not {classes!r}.")
+        gone = {known_name(name, self.card.classes) for name in cast(Iterable[object], given)}
+        require(bool(gone) or purge, "Name at least one class to forget.")
+        model = self
+        if gone:
+            arrays = keep([at for at, name in enumerate(self.card.classes) if name not in gone])
+            change = f"forgetting {', '.join(sorted(gone))}"
+            model = self.changed(change, self.card.without(gone), arrays)
+        return Model(model.card.purged(), model.arrays) if purge else model
+
+    @property
+    def last_change(self) -> str | None:
+        """What `undone` would take back."""
+        return None if self.undo is None else self.undo.record.change
+
+    def undone(self) -> "Model":
+        if self.undo is None:
+            raise EverlearnError("There is nothing to undo: only the last change is kept, once.")
+        card = replace(self.undo.record.card, backbone=self.card.backbone)  # which may have moved
         try:
-            return self._refilled(card, undo.arrays(self.classifier.network.arrays()))
+            return Model(card, self.undo.arrays(self.arrays))
         except ValueError as error:
-            raise EverlearnError(
-                f"The undo copy is damaged ({error}). `forget --purge` drops it."
-            ) from error
-
-    def reread(self, stored: Stored, path: Path, backbone: str | None) -> "Model":
-        """Without loading the backbone again, unless the file is of another kind of model."""
-        card, arrays, undo, _ = stored
-        now = self.card
-        here = replace(card.backbone, name=now.backbone.name, revision=now.backbone.revision)
-        card = replace(card, backbone=here)
-        images = replace(card.preprocessing, range=now.preprocessing.range)
-        if replace(card, classes=now.classes, history=now.history, preprocessing=images) != now:
-            return Model.of(stored, path, backbone, self.classifier.engine)
-        try:
-            return replace(self._refilled(card, arrays), undo=undo)
-        except ValueError as error:
-            raise damaged(path, error) from error
-
-    def _refilled(self, card: Card, arrays: Arrays) -> "Model":
-        now, trains_vit = self.classifier, self.recipe.training.backbone
-        vit = ViT.unfilled(now.vit.shape) if trains_vit else now.vit
-        network = Network(self.recipe, vit, trains_vit=trains_vit, other=now.network.other)
-        network.to(now.engine.device).restore(arrays, len(card.classes))
-        return Model(card, self.recipe, now.with_network(network))
+            raise damaged_undo(error) from error
 
 
-def stored_recipe(path: Path, card: Card) -> Recipe:
-    try:
-        return configured(recipe_of(card.method), card.settings)
-    except SettingError as error:
-        raise EverlearnError(
-            f"{path} needs a newer everlearn, or the package that added its method. {error}"
-        ) from error
-
-
-def _require_shapes(card: Card, recipe: Recipe, vit: ViT, arrays: Arrays) -> None:
-    with torch.device("meta"):
-        blank = Network(recipe, vit, trains_vit=recipe.training.backbone)
-    blank.require_shapes(arrays, len(card.classes))
-
-
-def _record(backbone: Backbone) -> BackboneRecord:
-    shape = backbone.vit.shape
-    return BackboneRecord(
-        name=backbone.name,
-        sha256=backbone.sha256,
-        heads=shape.heads,
-        depth=shape.depth,
-        eps=shape.eps,
-        antialias=backbone.antialias,
-        revision=backbone.revision,
-    )
-
-
-def _recorded_backbone(name: str, card: Card, recipe: Recipe, arrays: Arrays) -> Backbone:
-    was, images = card.backbone, card.preprocessing
-    config = Config(
-        was.heads, was.depth, was.eps, was.antialias, Normalisation(images.mean, images.std)
-    )
-    if not recipe.training.backbone:
-        revision = was.revision if name == was.name else None
-        return reload_backbone(name, revision, was.sha256, config, images.size)
-    shapes = {
-        each.removeprefix("backbone."): array.shape
-        for each, array in arrays.items()
-        if each.startswith("backbone.")
-    }
-    return stored_backbone(was.name, was.sha256, config, images.size, shapes)
+def damaged_undo(error: Exception) -> EverlearnError:
+    return EverlearnError(f"The undo copy is damaged ({error}). `forget --purge` drops it.")

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 OnProgress = Callable[[str, int, int], None]
 """Called with what is going on, the images done and the images in all."""
 
 CHECKING, EPOCH = "checking images", "epoch"
 """How the activities begin that `bench` tells apart."""
+
+CAVEAT, ADVICE = {"kind": "caveat"}, {"kind": "advice"}
+"""Mark a warning that puts a result in doubt, and one about the classes, for `bench` to sort."""
 
 Verdict = Literal["kept", "set aside", "dropped", "not needed", "too few images"]
 """What became of prompts that are kept only while they help."""
@@ -82,12 +85,17 @@ class CalibrationReport:
     skipped: list[Skipped]
 
 
-class Answer(NamedTuple):
-    """A prediction in class numbers."""
+class Answers(NamedTuple):
+    """What a head makes of a batch, as arrays. They are also the outputs of an exported graph."""
 
-    number: int
-    score: float
-    unknown: bool
+    label: Any
+    """[B], the best class's number."""
+    scores: Any
+    """[B, C]"""
+    similarity: Any
+    """[B], to the best class. A head that cannot tell says 1."""
+    unknown: Any
+    """[B]"""
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
-from itertools import islice
-from typing import TypeVar
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -15,6 +18,19 @@ def chunks(jobs: Iterable[Job], size: int) -> Iterator[list[Job]]:
     rest = iter(jobs)
     while chunk := list(islice(rest, size)):
         yield chunk
+
+
+def stacked(rows: Iterator[NDArray[Any]], count: int) -> NDArray[Any]:
+    """The next `count`, copied as they come.
+
+    Each small array that is kept between passes splits a freed block of the heap, which the next
+    pass then cannot reuse. A list of features was seen to take 400 KB an image that way.
+    """
+    first = next(rows)
+    stack = np.empty((count, *first.shape), first.dtype)
+    for place, row in zip(range(count), chain([first], rows), strict=False):
+        stack[place] = row
+    return stack
 
 
 def map_ahead(

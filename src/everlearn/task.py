@@ -1,16 +1,23 @@
-"""What one call of `learn` is about, in class numbers."""
+"""What one call of `learn` is about, and what a method is given to learn it with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+from everlearn.images.reader import Reader
+from everlearn.images.sources import Source
 from everlearn.keyed import Key
+from everlearn.model import Arrays
+from everlearn.results import OnProgress
+from everlearn.runtime.processes import ProcessGroup
+from everlearn.streams import Result
 
 
 @dataclass(frozen=True)
 class Task:
     key: Key
     labels: Sequence[int]
-    """Of each image."""
+    """Of each image, as class numbers."""
     known: int
     """How many classes there were before. New ones are numbered from here."""
 
@@ -21,3 +28,26 @@ class Task:
     @property
     def new_classes(self) -> int:
         return sum(number >= self.known for number in self.classes)
+
+
+class LastEpoch(Protocol):
+    """Where training is kept between epochs, in case it is interrupted."""
+
+    def read(self) -> Arrays | None: ...
+
+    def write(self, arrays: Arrays) -> None: ...
+
+
+@dataclass(frozen=True)
+class Work:
+    sources: Sequence[Source]
+    reader: Reader
+    group: ProcessGroup
+    progress: OnProgress
+    last_epoch: LastEpoch | None = None
+
+    def counted(self, activity: str, results: Iterable[Result]) -> Iterator[Result]:
+        """One for each image, reported as it passes."""
+        for done, result in enumerate(results, 1):
+            self.progress(activity, done, len(self.sources))
+            yield result

@@ -8,26 +8,15 @@ from PIL import Image
 from everlearn.errors import needing
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-CLASSES_A_TASK = 2
-TRAIN_IMAGES, TEST_IMAGES = 48, 20
 
 
 def digit_images() -> dict[str, np.ndarray]:
     """By name. They are ordered by writer, so the two ends are in different hands."""
-    with needing("demo", "The set of digits"):
+    with needing("bench", "The set of digits"):
         from sklearn.datasets import load_digits
     digits = load_digits()
     ink = (255 - digits.images * 255 / 16).round().astype(np.uint8)
     return {name: ink[digits.target == digit] for digit, name in enumerate(NAMES)}
-
-
-def write_digits(folder: Path) -> list[Path]:
-    """Write `task1/`, `task2/`, … and `test/`, and return the tasks' folders."""
-    tasks = [folder / f"task{number + 1}" for number in range(len(NAMES) // CLASSES_A_TASK)]
-    for digit, (name, images) in enumerate(digit_images().items()):
-        write_images(images[:TRAIN_IMAGES], tasks[digit // CLASSES_A_TASK] / name)
-        write_images(images[-TEST_IMAGES:], folder / "test" / name)
-    return tasks
 
 
 def write_images(images: np.ndarray, folder: Path) -> None:

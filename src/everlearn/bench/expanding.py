@@ -23,7 +23,7 @@ from everlearn.bench.layers import (
 from everlearn.bench.measures import RATIO, measure_of
 from everlearn.bench.options import Protocol, Run, settings_for
 from everlearn.errors import SettingError, require
-from everlearn.methods.catalogue import DEFAULT_METHOD, all_methods
+from everlearn.recipes.catalogue import DEFAULT_METHOD, all_methods
 
 SHOWN_AXES = 2
 # These change no result.

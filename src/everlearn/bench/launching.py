@@ -9,12 +9,11 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from everlearn.bench.records import Job, RunFolder
 from everlearn.bench.run import carry_out
 from everlearn.errors import EverlearnError, cause_of, needing, require
-from everlearn.ranks import world_size
+from everlearn.runtime.processes import world_size
+from everlearn.runtime.runtime import Runtime
 
 POLL_SECONDS = 0.1
 SLURM_POLL_SECONDS = 2
@@ -73,7 +72,9 @@ def in_processes(at_once: int, pending: Pending) -> Ended:
 def _share(slot: int, slots: int) -> dict[str, str]:
     if slots == 1:
         return {}
-    share = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // slots))}
+    import torch  # for its count of GPUs, in the process that only waits
+
+    share = {"OMP_NUM_THREADS": str(max(1, Runtime().threads // slots))}
     if (count := torch.cuda.device_count()) > 1:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
         share["CUDA_VISIBLE_DEVICES"] = gpus[slot % count]
@@ -121,9 +122,9 @@ class _Requeued:
 
     def __call__(self, folder: RunFolder) -> None:
         logging.basicConfig(level=logging.INFO)
-        # Where a cluster does not confine a job, torch would take every core of the node.
-        given = int(os.environ.get("SLURM_CPUS_PER_TASK", torch.get_num_threads()))
-        torch.set_num_threads(min(given, torch.get_num_threads()))
+        # Where a cluster does not confine a job, a run would take every core of the node.
+        if given := os.environ.get("SLURM_CPUS_PER_TASK"):
+            os.environ["OMP_NUM_THREADS"] = str(min(int(given), Runtime().threads))
         carry_out(folder, folder.job())
 
     def checkpoint(self, folder: RunFolder) -> Any:

@@ -12,7 +12,7 @@ from everlearn.bench.data.named import NAMED
 from everlearn.bench.measures import USUAL_MEASURES, measure_of
 from everlearn.bench.options import Count, Protocol, Run, Seed
 from everlearn.errors import SettingError, cause_of, needing, require
-from everlearn.methods.catalogue import DEFAULT_METHOD
+from everlearn.recipes.catalogue import DEFAULT_METHOD
 
 EXPERIMENTS = Path(__file__).with_name("experiments")
 SETUPS = Path(__file__).with_name("setups.toml")

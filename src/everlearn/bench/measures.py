@@ -7,7 +7,7 @@ from statistics import fmean
 from everlearn.bench import scores
 from everlearn.bench.records import Inference, Result
 from everlearn.errors import require
-from everlearn.meters.units import MIB
+from everlearn.runtime.units import MIB
 
 RATIO = "_ratio"
 USUAL_MEASURES = ("acc", "fgt", "f_n", "seconds", "memory", "energy", "flops", "latency")

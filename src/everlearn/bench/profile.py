@@ -5,23 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
 
-import torch
-
-from everlearn.backbone.config import NONE
-from everlearn.backbone.vit import ViT
 from everlearn.bench.counting import dense_multiply_adds
-from everlearn.engine.engine import Engine
-from everlearn.engine.plans import Plan
-from everlearn.images.reader import Reader
+from everlearn.encoders.encoder import OnnxEncoder
+from everlearn.images.sources import Pixels
 from everlearn.keyed import Key
-from everlearn.meters.energy import measuring
-from everlearn.meters.memory import peak_bytes, release_freed_memory
-from everlearn.meters.speed import matmul_gflops, median_seconds
-from everlearn.meters.tensors import live_peak_bytes
-from everlearn.methods.batches import Batch
-from everlearn.methods.recipe import Recipe, Stage
-from everlearn.methods.teachers import plans_for, untaught
-from everlearn.methods.training import Trainer
+from everlearn.loaded import LoadedModel
+from everlearn.methods.base import Classifier, Head
+from everlearn.recipes.recipe import Stage
+from everlearn.runtime.device import release_freed_memory
+from everlearn.runtime.energy import measuring
+from everlearn.runtime.machine import matmul_gflops, median_seconds
+from everlearn.runtime.runtime import Plan, computing
+from everlearn.stats.head import StatisticsHead
 from everlearn.task import Task
 
 CLASSES = 10
@@ -64,25 +59,28 @@ class _Step:
     """Does the step by a plan, on a number of images."""
 
 
-def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
-    """Measure the very steps that `learn` and `predict` take, decoding aside."""
-    device, size, batch, key = engine.device, vit.shape.size, recipe.training.batch, Key(0, 1)
+@computing()
+def profile(loaded: LoadedModel, repeats: int) -> Profile:
+    """Measure the very steps that a new model's `learn` and `predict` take, decoding aside."""
+    runtime, size, key = loaded.runtime, loaded.backbone.shape.size, Key(0, 1)
+    device, batch, waiting = (
+        runtime.device,
+        loaded.recipe.training.batch,
+        loaded.reader.waiting_bytes,
+    )
     task = Task(key, [image % CLASSES for image in range(batch)], known=0)
-    classifier = untaught(recipe, vit, NONE, engine).grown(task)
-    trainer = Trainer(recipe, classifier, task)
     view = key.rng("pixels").integers(256, size=(size, size, 3), dtype="uint8")
-    waiting = Reader(recipe.images, size, engine.decoding_threads).waiting_bytes
-
-    def train(stage: Stage, plan: Plan, images: int) -> None:
-        trainer.step(stage, plan, Batch(stage.epochs[0], range(images)), repeat(view))
+    encoder, head = loaded.method.classifier.encoder, loaded.method.classifier.head
+    on_onnx, before = isinstance(encoder, OnnxEncoder), device.used_bytes()
+    if isinstance(head, StatisticsHead):
+        head = head.grown(task.new_classes)
+    steps, classifier = (
+        ([], Classifier(encoder, head)) if on_onnx else _training(loaded, task, view, head)
+    )
 
     def predict(plan: Plan, images: int) -> None:
-        list(classifier.best(plan, repeat(view, images)))
+        list(classifier.answers(plan, repeat(view, images)))
 
-    steps = [
-        _Step(f"train {stage.name}", batch, plan, partial(train, stage))
-        for stage, plan in (plans_for(trainer, waiting) if trainer.stages else {}).items()
-    ]
     for images in dict.fromkeys((batch, 1)):
         steps.append(_Step("predict", images, classifier.plan(images, waiting), predict))
 
@@ -90,35 +88,73 @@ def profile(recipe: Recipe, vit: ViT, engine: Engine, repeats: int) -> Profile:
         release_freed_memory()
         with measuring(device) as energy:
             seconds = median_seconds(partial(step.run, step.plan, step.images), device, repeats)
-        return seconds, energy.joules and energy.joules / (repeats + 1), peak_bytes(device)
+        return seconds, energy.joules and energy.joules / (repeats + 1), device.peak_bytes()
 
-    def traced(step: _Step) -> int:
+    def working_bytes(step: _Step) -> int:
         """The tracer sees one thread, so one lane is traced, and all are taken to peak at once."""
+        if on_onnx:  # which keeps the memory of a pass for the next
+            return max(device.used_bytes() - before, 0) + waiting
+        from everlearn.nn.tensors import live_peak_bytes
+
         size, lanes = step.plan.micro_batch, step.plan.lanes
         images = min(step.images, 2 * size)  # every later micro-batch repeats the second
-        live = live_peak_bytes(partial(step.run, replace(step.plan, lanes=1), images), device)
-        decoded = waiting + (lanes + 1) * size * view.nbytes if device.type == "cpu" else 0
+        live = live_peak_bytes(partial(step.run, replace(step.plan, lanes=1), images), device.name)
+        decoded = 0 if runtime.on_gpu else waiting + (lanes + 1) * size * view.nbytes
         return lanes * live + decoded
 
     timings = [timed(step) for step in steps]  # first, as tracing takes memory of its own
     release_freed_memory()
     costs = [
         StepCost(
-            *(step.name, step.images, step.plan.lanes, step.plan.micro_batch, step.plan.recompute),
-            *(seconds, joules, traced(step), peak),
+            step=step.name,
+            images=step.images,
+            lanes=step.plan.lanes,
+            micro_batch=step.plan.micro_batch,
+            recompute=step.plan.recompute,
+            seconds=seconds,
+            energy_joules=joules,
+            working_memory_bytes=working_bytes(step),
+            peak_memory_bytes=peak,
         )
         for step, (seconds, joules, peak) in zip(steps, timings, strict=True)
     ]
-    dense = None
-    if classifier.network.other is None:
-        # Not `predict`, which may replay a CUDA graph, and that runs no hooks.
-        dense = dense_multiply_adds(classifier.vit, partial(classifier.attending, view))
+    own = loaded.backbone.other is None
     return Profile(
-        str(device),
-        engine.precision,
-        torch.get_num_threads(),
-        size,
-        costs,
-        matmul_gflops(device),
-        dense,
+        device=device.name,
+        precision=runtime.precision,
+        threads=runtime.threads,
+        size=size,
+        steps=costs,
+        matmul_gflops=matmul_gflops(device),
+        dense_multiply_adds=dense_multiply_adds(classifier.encoder, view) if own else None,
     )
+
+
+def _training(
+    loaded: LoadedModel, task: Task, view: Pixels, head: Head
+) -> tuple[list[_Step], Classifier[Head]]:
+    """The steps of a model on torch, and the classifier that they train."""
+    from everlearn.methods.gradient import NetworkHead
+    from everlearn.nn.encoder import TorchEncoder
+    from everlearn.nn.heads import FixedHead
+    from everlearn.train.loop import Batch, Trainer
+    from everlearn.train.planning import plan_task
+
+    encoder = loaded.method.classifier.encoder
+    assert isinstance(encoder, TorchEncoder)
+    encoder = replace(encoder, prompted=True).grown(task)
+    if isinstance(head, StatisticsHead) and isinstance(encoder.network.head, FixedHead):
+        encoder.network.head.fix_on(head, encoder.engine.upload)
+    else:
+        head = NetworkHead(encoder)
+    trainer, waiting = Trainer(loaded.recipe, encoder, task), loaded.reader.waiting_bytes
+
+    def train(stage: Stage, plan: Plan, images: int) -> None:
+        trainer.step(stage, plan, Batch(stage.epochs[0], range(images)), repeat(view))
+
+    plans = plan_task(trainer, host_bytes=waiting) if trainer.stages else {}
+    steps = [
+        _Step(f"train {stage.name}", len(task.labels), plan, partial(train, stage))
+        for stage, plan in plans.items()
+    ]
+    return steps, Classifier(replace(encoder), head)  # a copy counts as trained, as after a task

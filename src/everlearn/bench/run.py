@@ -1,31 +1,31 @@
-"""One run of the class-incremental protocol, through `Learner`. It resumes at its last task."""
+"""One run of the class-incremental protocol. It resumes at its last task."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from everlearn import lesson
-from everlearn.backbone.locate import DEFAULT_BACKBONE
-from everlearn.backbone.other import BACKBONE, OWN
 from everlearn.bench import probes
-from everlearn.bench.counting import Tally
+from everlearn.bench.counting import counting
 from everlearn.bench.data.tasks import listed_images
 from everlearn.bench.records import Job, Result, RunFolder, TaskCost
 from everlearn.bench.scores import average_accuracy
-from everlearn.engine import engine
+from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import EverlearnError
+from everlearn.images.find import find_labelled
 from everlearn.keyed import Key
-from everlearn.learner import Learner, model_of
-from everlearn.meters.machine import hardware, versions
-from everlearn.meters.memory import reset_peak
-from everlearn.methods import combinations
-from everlearn.ranks import leads, world_size
-from everlearn.results import CHECKING, EPOCH, OnProgress, no_progress
-from everlearn.store.atomic import locked_by_leader
+from everlearn.learning import learn_task
+from everlearn.loaded import LoadedModel
+from everlearn.methods.backbone import choose_device
+from everlearn.predicting import evaluate
+from everlearn.recipes.parts import BACKBONE, OWN
+from everlearn.results import ADVICE, CAVEAT, CHECKING, EPOCH, OnProgress, no_progress
+from everlearn.runtime.machine import hardware, versions
+from everlearn.runtime.processes import is_main, world_size
+from everlearn.runtime.runtime import Runtime
+from everlearn.store.atomic import locked_by_main
 from everlearn.store.model_file import ModelFiles
 
 log = logging.getLogger(__name__)
@@ -34,13 +34,13 @@ log = logging.getLogger(__name__)
 def carry_out(folder: RunFolder, job: Job, progress: OnProgress = no_progress) -> None:
     """A failure is left in the folder, for the sweep to report."""
     # A stopped sweep's process or cluster job may still be at work on it.
-    with locked_by_leader(folder.path / "run"):
+    with locked_by_main(folder.path / "run"):
         try:
             if not folder.finished(job.inputs):
                 with _sorted_warnings() as warnings:
                     _Runner(folder, job, progress, warnings).finish()
         except Exception as error:
-            if leads():
+            if is_main():
                 folder.fail(error)
             if world_size() > 1:
                 raise  # which ends the others, or they could wait for this process for ever
@@ -51,18 +51,25 @@ def _sorted_warnings() -> Iterator[list[str]]:
     """Keep those that put a result in doubt, and hide advice on classes, which would bury them."""
     kept: list[str] = []
 
-    def sort(record: logging.LogRecord) -> bool:
-        if record.name != lesson.log.name:
-            kept.append(record.getMessage())
-        return record.name != lesson.log.name
+    class Keeper(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if CAVEAT.items() <= vars(record).items():
+                kept.append(record.getMessage())
 
-    for each in (logs := (combinations.log, engine.log, lesson.log)):
-        each.addFilter(sort)
+    def is_no_advice(record: logging.LogRecord) -> bool:
+        return not ADVICE.items() <= vars(record).items()
+
+    everlearn = logging.getLogger("everlearn")
+    shown = list(everlearn.handlers)
+    everlearn.addHandler(keeper := Keeper())
+    for handler in shown:
+        handler.addFilter(is_no_advice)
     try:
         yield kept
     finally:
-        for each in logs:
-            each.removeFilter(sort)
+        everlearn.removeHandler(keeper)
+        for handler in shown:
+            handler.removeFilter(is_no_advice)
 
 
 class _Runner:
@@ -71,9 +78,9 @@ class _Runner:
     ) -> None:
         self.warnings = warnings
         self.folder, self.job, self.run, self.progress = folder, job, job.run, progress
-        self.learner, self.result = self._resumed() or self._begun()
-        classifier = model_of(self.learner).classifier
-        self.engine, self.tally = classifier.engine, Tally(classifier.vit)
+        self.runtime = Runtime(choose_device(self.run.device), self.run.memory, self.run.precision)
+        self.files = ModelFiles()
+        self.loaded, self.result = self._resumed() or self._begun()
 
     def finish(self) -> None:
         numbers, result = list(range(1, self.job.tasks + 1)), self.result
@@ -83,94 +90,97 @@ class _Runner:
             result.warnings = list(dict.fromkeys(result.warnings + self.warnings))
             if not self.run.protocol.final_only:
                 result.matrix.append(self._accuracies(step[-1]))
-            if leads():
+            if is_main():
                 if "drift" in self.run.probes:
                     result.drift.append(self._drift(step))
                 self.folder.keep(result)  # before the model, whose tasks say how much of it counts
-                self.learner.forget(purge=True)
-                self.learner.save(self.folder.model)
+                self.loaded = self.loaded.without((), purge=True)
+                self.files.write(self.folder.model, self.loaded.model)
             place = f"{self.job.label}: task {step[-1]} of {len(numbers)}"
             found = (
                 f", and accuracy is {average_accuracy(result.matrix):.1%}" if result.matrix else ""
             )
             log.info("%s took %.1f s%s.", place, result.tasks[-1].seconds, found)
-        self.tally.stop()
         if self.run.protocol.final_only:
             result.matrix = [self._accuracies(len(numbers))]
-        if leads():
+        if is_main():
             self._conclude()
 
     def _conclude(self) -> None:
         paths, _ = listed_images(self.job.lists, "test", 1)
         if self.run.recipe.tokens.needs_query:
             key = Key(self.run.seed, 0)
-            probes.draw_patches(model_of(self.learner), paths, key, self.folder.patches)
+            probes.draw_patches(self.loaded, paths, key, self.folder.patches)
         batches = "batch-latency" in self.run.probes
-        self.result.inference = probes.inference(self.learner, paths, batches=batches)
+        self.result.inference = probes.inference(self.loaded, paths, batches=batches)
         self.folder.keep(self.result)
         self._tidy()
 
-    def _running(self) -> dict[str, Any]:
-        return {name: getattr(self.run, name) for name in ("device", "memory", "precision")}
-
-    def _resumed(self) -> tuple[Learner, Result] | None:
+    def _resumed(self) -> tuple[LoadedModel, Result] | None:
         if (result := self.folder.result(self.job.inputs)) is None:
             return None
         try:
-            done = len(ModelFiles().read(self.folder.model).card.history)
+            model = self.files.read(self.folder.model)
         except EverlearnError:  # absent or damaged; any other failure must not cost the model
             return None
+        done = len(model.card.history)
         del result.tasks[done:], result.matrix[done:], result.drift[done:]
         result.environment["shares_machine"] |= self.job.shares_machine
         log.info("%s: resuming after task %d.", self.job.label, done)
-        return Learner.load(self.folder.model, **self._running()), result
+        return LoadedModel.of(model, self.runtime, path=self.folder.model), result
 
-    def _begun(self) -> tuple[Learner, Result]:
-        if leads():
+    def _begun(self) -> tuple[LoadedModel, Result]:
+        if is_main():
             self._tidy()  # a model from other inputs must never be taken for this run's
         run, backbone = self.run, self.run.backbone or DEFAULT_BACKBONE
-        learner = Learner(
-            backbone, method=run.method, size=run.size, settings=run.settings, **self._running()
+        loaded = LoadedModel.new(
+            self.runtime, backbone=backbone, method=run.method, size=run.size, settings=run.settings
         )
-        card, running = model_of(learner).card, model_of(learner).classifier.engine
+        card = loaded.card
         environment = {
             "backbone": backbone,
             "backbone_sha256": card.backbone.sha256,
             "size": card.preprocessing.size,
-            "precision": running.precision,
-            "device": str(running.device),
+            "precision": self.runtime.precision,
+            "device": self.runtime.device.name,
             "processes": world_size(),
             "shares_machine": self.job.shares_machine,
-            "hardware": hardware(running.device),
+            "hardware": hardware(self.runtime),
             "versions": versions(),
         }
-        return learner, Result(self.job.inputs, environment)
+        return loaded, Result(self.job.inputs, environment)
 
     def _tidy(self) -> None:
         for file in (self.folder.model, *self.folder.path.glob("[0-9]*.npy")):
             file.unlink(missing_ok=True)
 
     def _learn(self, tasks: list[int]) -> TaskCost:
-        seen = 0
+        seen = planned = 0
 
         def watch(activity: str, done: int, total: int) -> None:
-            nonlocal seen
+            nonlocal seen, planned
             if activity == CHECKING:
-                self.tally.multiply_adds = 0  # planning passes blank images through the backbone
+                planned = multiply_adds()  # planning passes blank images through the backbone
             elif activity.startswith(EPOCH):
                 seen = total
             self.progress(activity, done, total)
 
-        given, run = listed_images(self.job.lists, "train", *tasks), self.run
-        reset_peak(self.engine.device)
-        report = self.learner.learn(given, seed=run.seed, strict=run.strict, progress=watch)
-        own = (self.tally.multiply_adds, report.peak_memory_bytes)
-        counts, peaks = zip(*self.engine.team.gathered(own), strict=True)
+        given, run = find_labelled(listed_images(self.job.lists, "train", *tasks)), self.run
+        self.runtime.device.reset_peak()
+        with counting(self.loaded.method.classifier.encoder) as multiply_adds:
+            self.loaded, report = learn_task(
+                self.loaded, given, seed=run.seed, strict=run.strict, progress=watch
+            )
+            own = (multiply_adds() - planned, report.peak_memory_bytes)
+        counts, peaks = zip(*self.runtime.group.all_gather(own), strict=True)
         networks = {run.settings.get(name) for name in ("prompts.query", "loss.reference")}
-        # A meter cannot tell runs on one machine apart, nor see a team's other devices.
+        # A meter cannot tell runs on one machine apart, nor see other processes' devices.
         alone = not self.job.shares_machine and world_size() == 1
         return TaskCost(
-            *(report.images, len(report.skipped), seen or report.images, report.seconds),
+            images=report.images,
+            skipped=len(report.skipped),
+            images_seen=seen or report.images,
+            seconds=report.seconds,
             peak_memory_bytes=max(peaks),
             flops=sum(counts) if networks <= {None, BACKBONE, OWN} else None,
             energy_joules=report.energy_joules if alone else None,
@@ -180,14 +190,14 @@ class _Runner:
 
     def _accuracies(self, tasks: int) -> list[float]:
         """On each of the first so many."""
-        evaluate = partial(self.learner.evaluate, strict=self.run.strict, progress=self.progress)
+        score = partial(evaluate, self.loaded, strict=self.run.strict, progress=self.progress)
         tests = (listed_images(self.job.lists, "test", task + 1) for task in range(tasks))
-        return [evaluate(given).accuracy for given in tests]
+        return [score(find_labelled(given)).accuracy for given in tests]
 
     def _drift(self, step: list[int]) -> list[list[float]]:
         def tokens(task: int) -> np.ndarray:
             paths, _ = listed_images(self.job.lists, "train", task)
-            return probes.class_tokens(model_of(self.learner), paths)
+            return probes.class_tokens(self.loaded, paths)
 
         np.save(self.folder.path / f"{step[0]}.npy", tokens(step[0]))
         return [

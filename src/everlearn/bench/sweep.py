@@ -8,8 +8,6 @@ from functools import cache, lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
-from everlearn.backbone.load import refusing
-from everlearn.backbone.locate import DEFAULT_BACKBONE, locate
 from everlearn.bench.data.tasks import cut, read_data, write_lists
 from everlearn.bench.digests import digest, file_digest
 from everlearn.bench.experiment import Experiment
@@ -17,11 +15,13 @@ from everlearn.bench.launching import Launcher
 from everlearn.bench.options import Protocol
 from everlearn.bench.records import Job, RunFolder
 from everlearn.bench.summary import Summary
-from everlearn.engine.engine import Engine
+from everlearn.encoders.locate import DEFAULT_BACKBONE, locate
+from everlearn.encoders.weights import refusing
 from everlearn.errors import require
-from everlearn.methods.recipe import Recipe
-from everlearn.ranks import leads
+from everlearn.recipes.recipe import Recipe
 from everlearn.results import OnProgress
+from everlearn.runtime.processes import is_main
+from everlearn.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def jobs_of(
     jobs = {}
     for label, run in experiment.runs.values():
         # A cluster's submitting machine need not have the device, so that is left to the run.
-        Engine("cpu", run.memory, run.precision)
+        Runtime(memory=run.memory, precision=run.precision)
         folder, tasks = lists(run.protocol, run.seed if run.protocol.shuffle else 0)
         backbone = weights(run.backbone or DEFAULT_BACKBONE)
         inputs = digest([folder.name, backbone, version("everlearn"), *_added_code(run.recipe)])
@@ -64,7 +64,7 @@ def sweep(
     failures: dict[str, str] = {}
     if results:
         log.info("%d of %d runs were finished before.", len(results), len(jobs))
-    for folder, job in pending if leads() else ():
+    for folder, job in pending if is_main() else ():
         folder.keep(job)
         folder.failure.unlink(missing_ok=True)
     yield Summary(experiment, results, failures)
@@ -75,7 +75,7 @@ def sweep(
             job = jobs[folder]
             if result := folder.finished(job.inputs):
                 results[job.run.id] = result
-            elif leads():
+            elif is_main():
                 failures[job.run.id] = folder.cause_of_failure()
                 log.warning("%s failed. %s", job.label, failures[job.run.id])
             log.info("%d of %d runs have ended.", len(results) + len(failures), len(jobs))

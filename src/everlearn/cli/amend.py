@@ -1,19 +1,21 @@
 """`everlearn forget`, `rename`, `undo` and `calibrate`"""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import require_not_exported
+from everlearn.cli.opening import Running, require_not_exported
 from everlearn.cli.terminal import counted, say, say_json, show_progress
+from everlearn.runtime.processes import is_main
 from everlearn.store.atomic import locked
 
 if TYPE_CHECKING:
-    from everlearn.learner import Learner
+    from everlearn.model import Model
 
 
 def forget(
@@ -29,11 +31,20 @@ def forget(
     json: options.Json = False,
 ) -> None:
     """Remove classes from a model."""
-    with _amending(model, backbone) as learner:
-        learner.forget(classes or (), purge=purge)
+    from everlearn.recipes.settings import recipe_in
+    from everlearn.stats.head import keep_classes
+
+    def change(old: "Model") -> "Model":
+        if classes and not recipe_in(old.card).is_frozen:  # its parts know what is theirs to forget
+            return Running(backbone).load(model, old).without(classes, purge=purge).model
+        return _moved(old, backbone).without(
+            classes or (), partial(keep_classes, old.arrays), purge=purge
+        )
+
+    _, changed = _amend(model, change)
     done = [f"Forgot {', '.join(classes)}."] if classes else []
     done.append("The undo copy is gone." if purge else "`everlearn undo` takes that back.")
-    _report(" ".join(done), model, learner, json)
+    _report(" ".join(done), model, changed, json)
 
 
 def rename(
@@ -44,18 +55,16 @@ def rename(
     json: options.Json = False,
 ) -> None:
     """Give a class another name."""
-    with _amending(model, backbone) as learner:
-        learner.rename(old, new)
-    _report(f"Renamed {old} to {new}.", model, learner, json)
+    _, changed = _amend(model, lambda stored: _moved(stored, backbone).renamed(old, new))
+    _report(f"Renamed {old} to {new}.", model, changed, json)
 
 
 def undo(
     model: options.Model, backbone: options.MovedBackbone = None, json: options.Json = False
 ) -> None:
     """Take back the last learn, forget, rename or calibrate."""
-    with _amending(model, backbone) as learner:
-        change = learner.undo()
-    _report(f"Took back {change}.", model, learner, json)
+    before, changed = _amend(model, lambda stored: _moved(stored, backbone).undone())
+    _report(f"Took back {before.last_change}.", model, changed, json)
 
 
 def calibrate(
@@ -75,11 +84,26 @@ def calibrate(
     json: options.Json = False,
 ) -> None:
     """Reset "unknown" and scores from field images that were not learned."""
+    from everlearn import learning
     from everlearn.images.find import find_labelled
 
     labelled = find_labelled(data, label, encoding)
-    with _amending(model, backbone, device, memory, precision) as learner, show_progress() as bar:
-        report = learner.calibrate(labelled, rate=rate, strict=strict, progress=bar)
+    running, reports = (
+        Running(backbone=backbone, device=device, memory=memory, precision=precision),
+        [],
+    )
+
+    def change(old: "Model") -> "Model":
+        loaded = running.load(model, old)
+        with show_progress() as bar:
+            loaded, report = learning.calibrate(
+                loaded, labelled, rate=rate, strict=strict, progress=bar
+            )
+        reports.append(report)
+        return loaded.model
+
+    _amend(model, change)
+    [report] = reports
     if json:
         say_json(report)
         return
@@ -91,32 +115,34 @@ def calibrate(
         say(f"Of the other classes' images, {report.untaught_unknown:.1%} are.")
 
 
-@contextmanager
-def _amending(
-    model: Path,
-    backbone: str | None,
-    device: str = "cpu",
-    memory: str | None = None,
-    precision: str = "float32",
-) -> Iterator["Learner"]:
-    from everlearn.store.model_file import format_of
+def _amend(path: Path, change: Callable[["Model"], "Model"]) -> tuple["Model", "Model"]:
+    """The model before the change, and after it."""
+    from everlearn.store.model_file import ModelFiles, format_of
 
-    require_not_exported(model)
-    format_of(model)  # a wrong path must not be left with a lock file
-
-    from everlearn.learner import Learner
-
-    with locked(model):
-        learner = Learner.load(
-            model, backbone=backbone, device=device, memory=memory, precision=precision
-        )
-        yield learner
-        learner.save(model)
+    require_not_exported(path)
+    format_of(path)  # a wrong path must not be left with a lock file
+    with locked(path):
+        old = (files := ModelFiles()).read(path)
+        new = change(old)
+        if is_main():
+            files.write(path, new)
+    return old, new
 
 
-def _report(done: str, model: Path, learner: "Learner", json: bool) -> None:
+def _moved(model: "Model", backbone: str | None) -> "Model":
+    """No backbone is needed here, but a new place for it is checked and remembered."""
+    if backbone is None or model.card.settings.get("training.backbone"):
+        return model
+    from everlearn.encoders.weights import reload_weights
+
+    return replace(
+        model, card=replace(model.card, backbone=reload_weights(model.card, backbone).record)
+    )
+
+
+def _report(done: str, path: Path, model: "Model", json: bool) -> None:
     if json:
-        say_json({"classes": learner.classes})
+        say_json({"classes": model.card.classes})
     else:
         say(done)
-        say(f"{model} knows {counted(len(learner.classes), 'class', 'classes')}.")
+        say(f"{path} knows {counted(len(model.card.classes), 'class', 'classes')}.")

@@ -3,14 +3,13 @@
 import os
 import sys
 import warnings
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from everlearn.cli import amend, bench, demo, export, info, learn, methods, predict, profile, serve
 from everlearn.cli.terminal import note, show_log
-from everlearn.errors import EverlearnError, SettingError, install_command
+from everlearn.errors import EverlearnError, SettingError
 
 INTERRUPTED = 130
 
@@ -35,6 +34,8 @@ app.command()(demo.demo)
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(version("everlearn"))
         raise typer.Exit
 
@@ -61,15 +62,12 @@ def run() -> int:
     except (EverlearnError, OSError) as error:
         note(f"Error: {error}")
         return 2 if isinstance(error, SettingError) else 1
-    except ModuleNotFoundError as error:  # a device that only predicts is installed without some
-        note(f"Error: This needs {error.name}. Install it, or all of the core: {install_command()}")
-        return 1
     return 0
 
 
 def main() -> None:
     status = run()
-    # A normal exit unloads torch, whose CUDA build then touches enough memory to break a cap.
+    # A normal exit unloads any torch, whose CUDA build then touches enough memory to break a cap.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

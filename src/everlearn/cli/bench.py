@@ -10,7 +10,7 @@ from typer import Argument, Option
 from everlearn.cli import options
 from everlearn.cli.terminal import counted, say, say_json, say_table, show_progress
 from everlearn.errors import EverlearnError, needing, require
-from everlearn.ranks import leads
+from everlearn.runtime.processes import is_main
 
 if TYPE_CHECKING:
     from everlearn.bench.experiment import Experiment
@@ -105,7 +105,7 @@ def bench(
     if dry_run:
         return _list_runs(chosen, out, json)
     summary = _sweep(chosen, out, jobs, slurm)
-    if leads():
+    if is_main():
         _say_results(summary, out, json)
     return None
 
@@ -161,21 +161,21 @@ def _sweep(experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | No
     from everlearn.bench.outputs import Outputs
     from everlearn.bench.records import json_text, text_bytes
     from everlearn.bench.sweep import jobs_of, sweep
-    from everlearn.store.atomic import locked_by_leader
+    from everlearn.store.atomic import locked_by_main
 
     launch, shared = launcher_for(jobs, options.parse_settings(slurm, "--slurm"))
     # As Ctrl-C, so that `kill` stops the runs as well and does not leave them to work on unseen.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with locked_by_leader(out / "results.json"):
+    with locked_by_main(out / "results.json"):
         outputs = Outputs(out)
-        if leads():
+        if is_main():
             outputs.require_room()
         with show_progress(unit="bytes") as progress:
             planned = jobs_of(experiment, out, progress, shares_machine=shared)
         for summary in sweep(experiment, planned, launch):
-            if leads():
+            if is_main():
                 outputs.write("results.json", text_bytes(json_text(summary.as_json())))
-        if leads():
+        if is_main():
             write_report(summary, outputs)
     return summary
 

@@ -1,10 +1,11 @@
 """`everlearn demo`"""
 
+import random
 import shlex
 import sys
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
@@ -12,8 +13,13 @@ from everlearn.cli import options
 from everlearn.cli.terminal import say, show_progress
 from everlearn.errors import EverlearnError
 
-# The digits are 8 pixels wide, so a larger size would only take longer.
-SIZE = 56
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# A digit has little detail, so a larger size would only take longer.
+SIZE, DRAWN_SIDE = 56, 64
+NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+CLASSES_A_TASK, TRAIN_IMAGES, TEST_IMAGES = 2, 30, 10
 
 
 def demo(
@@ -23,8 +29,7 @@ def demo(
     ] = None,
     device: options.Device = "auto",
 ) -> None:
-    """Teach handwritten digits two at a time, and leave a model to try."""
-    from everlearn.bench.digits import write_digits
+    """Teach digits, drawn on the spot, two at a time, and leave a model to try."""
     from everlearn.learner import Learner
 
     if folder is None:
@@ -33,7 +38,7 @@ def demo(
     elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise EverlearnError(f"{folder} is in use. Name a new or empty folder.")
     learner = Learner(size=SIZE, device=device)
-    tasks, model, test = write_digits(folder), folder / "digits.safetensors", folder / "test"
+    tasks, model, test = _write_digits(folder), folder / "digits.safetensors", folder / "test"
     for task in tasks:
         with show_progress() as progress:
             report = learner.learn(task, progress=progress)
@@ -53,3 +58,33 @@ def demo(
         ("learn", folder / "mine.safetensors", tasks[0], "--size", SIZE),
     ):
         say("  " + shlex.join(map(str, (sys.argv[0], *words))))
+
+
+def _write_digits(folder: Path) -> list[Path]:
+    """Write `task1/`, `task2/`, … and `test/`, and return the tasks' folders."""
+    tasks = [folder / f"task{number + 1}" for number in range(len(NAMES) // CLASSES_A_TASK)]
+    rng = random.Random(0)
+    for digit, name in enumerate(NAMES):
+        task = tasks[digit // CLASSES_A_TASK]
+        for place, images in ((task, TRAIN_IMAGES), (folder / "test", TEST_IMAGES)):
+            (place / name).mkdir(parents=True)
+            for number in range(images):
+                _drawn(digit, rng).save(place / name / f"{number:03}.png")
+    return tasks
+
+
+def _drawn(digit: int, rng: random.Random) -> "Image":
+    """In ink and on paper of any colour, at any size, and a little askew."""
+    from PIL import Image, ImageDraw
+
+    paper, ink = (tuple(rng.randint(*ends) for _ in "RGB") for ends in ((170, 255), (0, 100)))
+    image = Image.new("RGB", (DRAWN_SIDE, DRAWN_SIDE), paper)
+    ImageDraw.Draw(image).text(
+        (DRAWN_SIDE * rng.uniform(0.44, 0.56), DRAWN_SIDE * rng.uniform(0.44, 0.56)),
+        str(digit),
+        fill=ink,
+        anchor="mm",
+        font_size=DRAWN_SIDE * rng.uniform(0.6, 0.9),
+        stroke_width=rng.randrange(3),
+    )
+    return image.rotate(rng.uniform(-20, 20), Image.Resampling.BICUBIC, fillcolor=paper)

@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import is_exported, require_not_exported
+from everlearn.cli.opening import Running, is_exported, require_not_exported
 from everlearn.cli.terminal import say, say_json, show_progress
-from everlearn.errors import needing, require
-from everlearn.meters.units import format_bytes
+from everlearn.errors import require
+from everlearn.runtime.units import format_bytes
 
 
 def export(
@@ -24,19 +24,18 @@ def export(
     backbone: options.MovedBackbone = None,
     json: options.Json = False,
 ) -> None:
-    """Write a model as one ONNX graph, which predicts without torch."""
+    """Write a model as one ONNX graph, which any ONNX runtime can predict with."""
+    from everlearn.export import writing
     from everlearn.images.find import existing, find_images
 
     require_not_exported(model)
     require(is_exported(out), f"The name of {out} must end in .onnx.")
     images = [] if check is None else find_images(existing(check))
-    with needing("export", "Exporting"):
-        from everlearn.export import writing
-    from everlearn.learner import Learner, model_of
-
-    learner = Learner.load(model, backbone=backbone, device="cpu")
+    loaded = Running(backbone).load(model)
     with show_progress() as progress:
-        report = writing.export(model_of(learner), out, opset, precision, images, progress)
+        report = writing.export(
+            loaded, out, opset=opset, precision=precision, images=images, progress=progress
+        )
     if json:
         say_json(report)
         return

@@ -7,11 +7,11 @@ from everlearn.cli.terminal import say, say_json, say_table
 
 def info(model: options.Model, json: options.Json = False) -> None:
     """Show a model's classes, method, backbone and history."""
-    from everlearn.store.model_file import ModelFiles
+    from everlearn.store.model_file import ModelFiles, format_of
 
     require_not_exported(model)
-    card, _, undo, version = ModelFiles().read(model)
-    change = undo.record.change if undo else None
+    stored = ModelFiles().read(model)
+    card, change, version = stored.card, stored.last_change, format_of(model)
     if json:
         say_json(
             {

@@ -5,12 +5,12 @@ from typing import Annotated
 from typer import Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import opened_to_learn, require_not_exported
+from everlearn.cli.opening import Running, opened_to_learn, require_not_exported
 from everlearn.cli.terminal import counted, say, say_json, show_progress
-from everlearn.meters.units import format_bytes, format_joules
-from everlearn.ranks import leads
 from everlearn.results import Verdict
-from everlearn.store.atomic import check_writable, locked_by_leader
+from everlearn.runtime.processes import is_main
+from everlearn.runtime.units import format_bytes, format_joules
+from everlearn.store.atomic import check_writable, locked_by_main
 
 VERDICTS: dict[Verdict, str] = {
     "kept": "Prompts are in use: they beat plain features on the images held out so far.",
@@ -47,19 +47,25 @@ def learn(
     that was interrupted.
     """
     from everlearn.images.find import find_labelled
+    from everlearn.learning import learn_task
+    from everlearn.store.model_file import ModelFiles
 
     require_not_exported(model)
-    if leads():
+    if is_main():
         check_writable(model)
     changes, task = options.parse_settings(settings), find_labelled(data, label, encoding)
 
     # From before it is read, so that a second writer builds on the first.
-    with locked_by_leader(model):
-        learner = opened_to_learn(model, method, backbone, size, changes, device, memory, precision)
+    with locked_by_main(model):
+        files, file = ModelFiles(), model if is_main() else None
+        running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+        loaded = opened_to_learn(model, files, running, method=method, size=size, settings=changes)
         with show_progress() as progress:
-            report = learner.learn(
-                task, epochs=epochs, seed=seed, strict=strict, save_to=model, progress=progress
+            loaded, report = learn_task(
+                loaded, task, epochs=epochs, seed=seed, strict=strict, file=file, progress=progress
             )
+        if file:
+            files.write(file, loaded.model)
     if json:
         say_json(report)
         return
@@ -79,4 +85,4 @@ def learn(
     else:
         say(f"Held-out accuracy {report.held_out_accuracy:.1%} on {report.held_out_images} images.")
     new = "is new, and " if report.task == 1 else ""
-    say(f"{model} {new}knows {counted(len(learner.classes), 'class', 'classes')}.")
+    say(f"{model} {new}knows {counted(len(loaded.classes), 'class', 'classes')}.")

@@ -16,8 +16,8 @@ def methods(
     json: options.Json = False,
 ) -> None:
     """List the methods, with their settings."""
-    from everlearn.methods.catalogue import all_methods, recipe_of
-    from everlearn.methods.settings import CHOSEN, kinds_of, settings_of
+    from everlearn.recipes.catalogue import all_methods, recipe_of
+    from everlearn.recipes.settings import CHOSEN, kinds_of, settings_of
 
     known = all_methods()
     listed = {name: settings_of(recipe_of(name)) for name in names or known}

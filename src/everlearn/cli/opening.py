@@ -1,13 +1,43 @@
 """Opening the MODEL that a command is given."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from everlearn.errors import require
 
 if TYPE_CHECKING:
-    from everlearn.learner import Learner
-    from everlearn.predicting import Predicting
+    from everlearn.loaded import LoadedModel
+    from everlearn.model import Model
+    from everlearn.predicting import Answering
+    from everlearn.runtime.runtime import Runtime
+    from everlearn.store.model_file import ModelFiles
+
+
+@dataclass(frozen=True)
+class Running:
+    """The options that say how to run a model."""
+
+    backbone: str | None = None
+    device: str = "cpu"
+    memory: str | None = None
+    precision: str = "float32"
+
+    def runtime(self) -> "Runtime":
+        from everlearn.methods.backbone import choose_device
+        from everlearn.runtime.runtime import Runtime
+
+        return Runtime(choose_device(self.device), self.memory, self.precision)
+
+    def load(self, path: Path, model: "Model | None" = None) -> "LoadedModel":
+        """The model that was read from `path`, or else the one that is there."""
+        from everlearn.loaded import LoadedModel
+        from everlearn.store.model_file import ModelFiles
+
+        runtime = self.runtime()
+        return LoadedModel.of(
+            model or ModelFiles().read(path), runtime, path=path, backbone=self.backbone
+        )
 
 
 def is_exported(model: Path) -> bool:
@@ -21,64 +51,50 @@ def require_not_exported(model: Path) -> None:
     )
 
 
-def opened_to_predict(
-    model: Path, backbone: str | None, device: str, memory: str | None, precision: str
-) -> "Predicting":
-    if is_exported(model):
-        from everlearn.export.predictor import Predictor
+def opened_to_predict(path: Path, running: Running) -> "Answering":
+    if not is_exported(path):
+        return running.load(path)
+    from everlearn.predictor import Export
 
-        require(
-            (backbone, memory, precision) == (None, None, "float32") and device in ("auto", "cpu"),
-            "An exported model runs on the CPU as it was exported. Leave out --backbone, --device, "
-            "--memory and --precision.",
-        )
-        return Predictor(model)
-    from everlearn.learner import Learner
-
-    return Learner.load(model, backbone=backbone, device=device, memory=memory, precision=precision)
+    require(
+        running in (Running(device="auto"), Running(device="cpu")),
+        "An exported model runs on the CPU as it was exported. Leave out --backbone, --device, "
+        "--memory and --precision.",
+    )
+    return Export(path)
 
 
 def opened_to_learn(
-    model: Path,
+    path: Path,
+    files: "ModelFiles",
+    running: Running,
+    *,
     method: str | None,
-    backbone: str | None,
     size: int | None,
-    changes: dict[str, str],
-    device: str,
-    memory: str | None,
-    precision: str,
-) -> "Learner":
-    """The file need not exist yet."""
-    from everlearn.backbone.locate import DEFAULT_BACKBONE
-    from everlearn.learner import Learner
-    from everlearn.methods.catalogue import DEFAULT_METHOD
+    settings: dict[str, str],
+) -> "LoadedModel":
+    """The file need not exist yet. One that does must not contradict the options."""
+    from everlearn.encoders.locate import DEFAULT_BACKBONE
+    from everlearn.loaded import LoadedModel
+    from everlearn.recipes.catalogue import DEFAULT_METHOD
+    from everlearn.recipes.settings import configured, recipe_in, settings_of
 
-    running: dict[str, Any] = {"device": device, "memory": memory, "precision": precision}
-    if model.exists():
-        learner = Learner.load(model, backbone=backbone, **running)
-        _require_no_contradiction(model, learner, method, size, changes)
-        return learner
-    return Learner(
-        DEFAULT_BACKBONE if backbone is None else backbone,
-        method=DEFAULT_METHOD if method is None else method,
-        size=size,
-        settings=changes,
-        **running,
-    )
-
-
-def _require_no_contradiction(
-    model: Path, learner: "Learner", method: str | None, size: int | None, changes: dict[str, str]
-) -> None:
-    from everlearn.learner import model_of
-    from everlearn.methods.settings import configured, settings_of
-
-    card, recipe = model_of(learner).card, model_of(learner).recipe
+    if not path.exists():
+        return LoadedModel.new(
+            running.runtime(),
+            backbone=DEFAULT_BACKBONE if running.backbone is None else running.backbone,
+            method=DEFAULT_METHOD if method is None else method,
+            size=size,
+            settings=settings,
+        )
+    model = files.read(path)
+    card, recipe = model.card, recipe_in(model.card)
     stored = {"--method": card.method, "--size": card.preprocessing.size, **settings_of(recipe)}
-    asked = {"--method": method, "--size": size, **settings_of(configured(recipe, changes))}
+    asked = {"--method": method, "--size": size, **settings_of(configured(recipe, settings))}
     for name, given in asked.items():
         require(
             given in (None, stored.get(name)),
-            f"{model} was made with {name} {stored.get(name)}, which cannot change to {given}. "
+            f"{path} was made with {name} {stored.get(name)}, which cannot change to {given}. "
             "Leave that out, or learn into a new file.",
         )
+    return running.load(path, model)

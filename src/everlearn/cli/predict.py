@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from everlearn.cli import options
-from everlearn.cli.opening import opened_to_predict
+from everlearn.cli.opening import Running, opened_to_predict
 from everlearn.cli.terminal import note, say, say_json, say_table, show_progress
 from everlearn.errors import EverlearnError
 from everlearn.results import Prediction
@@ -23,18 +23,24 @@ def predict(
     json: options.Json = False,
 ) -> None:
     """Name the class of each image, or say that it is unknown."""
+    from everlearn import predicting
     from everlearn.images.find import existing, find_images
 
     # Among several, a file that has gone is reported in its place like any that cannot be read.
     images = find_images(paths if len(paths) > 1 else existing(paths[0]))
-    learner = opened_to_predict(model, backbone, device, memory, precision)
+    running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+    loaded = opened_to_predict(model, running)
     with show_progress() as progress:
-        predictions = learner.predict(images, progress=progress)
+        predictions = predicting.predict(loaded, images, progress)
     if json:
         for each in predictions:
             say_json(each)
     else:
-        say_table([_row(each) for each in predictions])
+        # Not a table of rich's, which is slow to import and slower for thousands of rows.
+        rows = list(map(_row, predictions))
+        paths_width, labels_width = (max(len(row[at]) for row in rows) for at in (0, 1))
+        for path, label, score in rows:
+            say(f"{path:{paths_width}}  {label:{labels_width}}  {score}")
     unreadable = sum(each.error is not None for each in predictions)
     if unreadable == len(predictions):
         raise EverlearnError("There are no images that can be read. Check the paths.")
@@ -58,12 +64,14 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Measure accuracy on labelled images, matching classes by name."""
+    from everlearn import predicting
     from everlearn.images.find import find_labelled
 
     labelled = find_labelled(data, label, encoding)
-    learner = opened_to_predict(model, backbone, device, memory, precision)
+    running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+    loaded = opened_to_predict(model, running)
     with show_progress() as progress:
-        result = learner.evaluate(labelled, strict=strict, progress=progress)
+        result = predicting.evaluate(loaded, labelled, strict=strict, progress=progress)
     if result.untaught:
         note(f"Warning: Left out classes that were never taught: {', '.join(result.untaught)}.")
     if json:

@@ -5,8 +5,9 @@ from typing import Annotated
 from typer import Option
 
 from everlearn.cli import options
+from everlearn.cli.opening import Running
 from everlearn.cli.terminal import say, say_json, say_table
-from everlearn.meters.units import MIB, format_bytes, format_joules
+from everlearn.runtime.units import MIB, format_bytes, format_joules
 
 
 def profile(
@@ -24,23 +25,22 @@ def profile(
     json: options.Json = False,
 ) -> None:
     """Measure the time, memory and energy of training and inference here."""
-    from everlearn.backbone.load import load_backbone, random_vit
-    from everlearn.backbone.locate import DEFAULT_BACKBONE
     from everlearn.bench import profile as bench
-    from everlearn.engine.engine import Engine
-    from everlearn.methods.catalogue import DEFAULT_METHOD, recipe_of
-    from everlearn.methods.settings import configured
+    from everlearn.encoders.locate import DEFAULT_BACKBONE
+    from everlearn.loaded import LoadedModel
+    from everlearn.recipes.catalogue import DEFAULT_METHOD
 
     method = DEFAULT_METHOD if method is None else method
     backbone = DEFAULT_BACKBONE if backbone is None else backbone
-    recipe = configured(recipe_of(method), options.parse_settings(settings))
-    engine = Engine(device, memory, precision)
-    vit = (
-        random_vit(backbone, size)
-        if random_weights
-        else load_backbone(backbone, size, trains=recipe.training.backbone).vit
+    loaded = LoadedModel.new(
+        Running(device=device, memory=memory, precision=precision).runtime(),
+        backbone=backbone,
+        method=method,
+        size=size,
+        settings=options.parse_settings(settings),
+        random=random_weights,
     )
-    result = bench.profile(recipe, vit, engine, repeats)
+    result = bench.profile(loaded, repeats)
     if json:
         say_json({"method": method, "backbone": backbone, **vars(result)})
         return

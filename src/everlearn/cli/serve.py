@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import opened_to_learn, require_not_exported
+from everlearn.cli.opening import Running, opened_to_learn, require_not_exported
 from everlearn.cli.terminal import note, say
 from everlearn.errors import EverlearnError, cause_of, needing, require
 
@@ -62,12 +62,16 @@ def serve(
     )
     from everlearn.serve.routes import service
     from everlearn.serve.served import Served
+    from everlearn.store.model_file import ModelFiles
 
     with _listening(host, port) as listener:
         changes = options.parse_settings(settings)
-        learner = opened_to_learn(model, method, backbone, size, changes, device, memory, precision)
-        served = Served(model, learner, backbone)
-        del learner  # or it would outlive the models that follow it
+        running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+        loaded = opened_to_learn(
+            model, ModelFiles(), running, method=method, size=size, settings=changes
+        )
+        served = Served(model, loaded, backbone)
+        del loaded  # or it would outlive the models that follow it
         served.current()
         config = uvicorn.Config(
             service(served, token),

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 
-from everlearn.ranks import leads
 from everlearn.results import OnProgress, no_progress
+from everlearn.runtime.processes import is_main
 
 # With the line separators, and the marks that reverse the text after them.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 SECONDS_BETWEEN_LINES = 10
 FEWEST_TO_ESTIMATE = 16
+UNWRAPPED = 10**9
 
 
 def say(text: str = "") -> None:
@@ -33,9 +34,17 @@ def say_json(result: object) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table, console = Table.grid(padding=(0, 2, 0, 0)), Console(width=UNWRAPPED, color_system=None)
     for row in rows:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+        table.add_row(*(Text(_inert(cell)) for cell in row))
+    with console.capture() as drawn:
+        console.print(table)
+    for line in drawn.get().splitlines():
+        say(line.rstrip())
 
 
 def counted(count: int, one: str, many: str) -> str:
@@ -43,7 +52,7 @@ def counted(count: int, one: str, many: str) -> str:
 
 
 def _print(line: str) -> None:
-    if leads():
+    if is_main():
         print(line, flush=True)
 
 
@@ -60,7 +69,7 @@ class _Notes(logging.Handler):
 @contextmanager
 def show_log() -> Iterator[None]:
     log, handler = logging.getLogger("everlearn"), _Notes()
-    log.setLevel(logging.INFO if leads() else logging.ERROR)
+    log.setLevel(logging.INFO if is_main() else logging.ERROR)
     log.addHandler(handler)
     try:
         yield
@@ -73,7 +82,7 @@ def show_progress(
     *, unit: str = "images", quiet: bool = False, lines: bool = True
 ) -> Iterator[OnProgress]:
     """A bar on a terminal, and otherwise a plain line each epoch and every few seconds."""
-    quiet = quiet or not leads()
+    quiet = quiet or not is_main()
     if quiet or not sys.stderr.isatty():
         yield _Lines(unit) if lines and not quiet else no_progress
         return

@@ -1,1 +1,1 @@
-"""A model as one ONNX graph: writing it, and running it without torch."""
+"""Writing a model as one ONNX graph."""

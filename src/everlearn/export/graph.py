@@ -1,55 +1,55 @@
-"""Tracing a classifier, from a decoded image's bytes to its answers."""
+"""A model's whole graph, from an image's bytes to its answers."""
 
-import io
-import warnings
-from functools import partial
-
+import numpy as np
 import onnx
-import torch
-from torch import Tensor, nn
 
-from everlearn.backbone.vit import ViT
-from everlearn.engine.onednn import unfused
-from everlearn.engine.precision import NarrowBlock
-from everlearn.export.int8 import OnnxInt8Linear
-from everlearn.export.metadata import INPUT
-from everlearn.export.operators import translating
-from everlearn.heads.answers import Answers
-from everlearn.network.classifier import Classifier
+from everlearn.encoders.builder import Graph, Value
+from everlearn.encoders.encoder import OnnxEncoder
+from everlearn.encoders.graph import ViTGraph
+from everlearn.loaded import LoadedModel
+from everlearn.results import Answers
+from everlearn.stats.calibration import FACTORS
+from everlearn.stats.head import StatisticsHead, read_features
+from everlearn.store.export_metadata import INPUT
 
-
-class _Whole(nn.Module):
-    def __init__(self, classifier: Classifier, vit: ViT) -> None:
-        super().__init__()
-        self.classifier, self.vit = classifier, vit
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        network = self.classifier.network
-        features = network.answering_features(self.vit, self.classifier.normalised(images))
-        return tuple(network.answering.answer(features))
+BATCH = "batch"
 
 
-@torch.no_grad()
-def traced(classifier: Classifier, classes: int, opset: int, *, int8: bool) -> onnx.ModelProto:
-    vit, file = unfused(classifier.vit), io.BytesIO()
-    if int8:
-        vit = vit.with_blocks(partial(NarrowBlock, OnnxInt8Linear))
-    blank = torch.zeros(2, vit.shape.size, vit.shape.size, 3, dtype=torch.uint8)
-    # The tracer, since torch 2.5 has no other whole exporter, and the newer starts at opset 18.
-    with warnings.catch_warnings(), translating(opset):
-        warnings.simplefilter("ignore")  # of what tracing may miss, which the check would find
-        torch.onnx.export(
-            _Whole(classifier, vit),
-            (blank,),
-            file,  # type: ignore[arg-type]
-            input_names=[INPUT],
-            output_names=list(Answers._fields),
-            dynamic_axes={name: {0: "batch"} for name in (INPUT, *Answers._fields)},
-            opset_version=opset,
-            dynamo=False,
+def whole_graph(loaded: LoadedModel, opset: int, *, int8: bool) -> onnx.ModelProto:
+    """A frozen encoder is written as it is for running. One in torch is traced."""
+    graph, classifier, shape = Graph(opset), loaded.method.classifier, loaded.backbone.shape
+    encoder, head = classifier.encoder, classifier.head
+    if isinstance(encoder, OnnxEncoder):
+        images = graph.input(INPUT, np.uint8, [BATCH, shape.size, shape.size, 3])
+        blocks, length, width = encoder.prefixes.shape
+        halves = encoder.prefixes.reshape(blocks, 2, length // 2, width)
+        vit = ViTGraph(graph, loaded.backbone.weights, int8=int8)
+        outputs = [vit(images, graph.constant(halves) if length else None, blocks).tokens]
+    else:
+        from everlearn.export.tracing import trace  # which imports torch
+
+        outputs = trace(graph, classifier, int8=int8)
+    if isinstance(head, StatisticsHead):
+        answers = _statistics(head, outputs[0], width=shape.width * (1 + len(shape.pooled_after)))
+    else:
+        answers = Answers(*outputs)
+    types = Answers(label=np.int64, scores=np.float32, similarity=np.float32, unknown=np.bool_)
+    for name, value, dtype in zip(Answers._fields, answers, types, strict=True):
+        graph.output(
+            name, value, dtype, [BATCH, len(loaded.classes)] if name == "scores" else [BATCH]
         )
-    model = onnx.load_from_string(file.getvalue())
-    model.graph.output[Answers._fields.index("scores")].type.tensor_type.shape.dim[
-        1
-    ].dim_value = classes
-    return model
+    return graph.model
+
+
+def _statistics(head: StatisticsHead, tokens: Value, *, width: int) -> Answers:
+    logits, cosines = head.scorer(
+        read_features(tokens, head.lengths, width=width, count=head.count)
+    )
+    best = logits.op("ArgMax", axis=1, keepdims=1)
+    similarity = cosines.op("GatherElements", best, axis=1).reshape(-1)
+    return Answers(
+        label=best.reshape(-1),
+        scores=(logits * FACTORS[head.calibration.best_factor()]).op("Softmax", axis=1),
+        similarity=similarity,
+        unknown=similarity.op("Less", head.calibration.threshold()),
+    )

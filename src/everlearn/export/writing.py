@@ -1,28 +1,29 @@
 """Exporting a model. The file takes its place only once ONNX Runtime agrees with the learner."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
-import torch
 from google.protobuf.message import DecodeError
 from PIL import Image
 
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
-from everlearn.export.graph import traced
-from everlearn.export.metadata import PREFIX, Metadata, Preprocessing
-from everlearn.export.session import Session
-from everlearn.heads.statistics import StatisticsHead
+from everlearn.export.graph import whole_graph
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import Pixels, Source
 from everlearn.keyed import Key
-from everlearn.model import Model
-from everlearn.results import OnProgress, Skipped
+from everlearn.loaded import LoadedModel
+from everlearn.predictor import Export
+from everlearn.results import Answers, OnProgress, Skipped, no_progress
+from everlearn.runtime.runtime import Plan, computing
+from everlearn.stats.head import StatisticsHead
 from everlearn.store.atomic import holds_nothing, locked, write_atomically
+from everlearn.store.export_metadata import PREFIX, Metadata, Preprocessing
 from everlearn.streams import chunks
 
 OPSETS = range(14, 21)
@@ -51,59 +52,75 @@ class ExportReport:
     unknown_agreement: float
 
 
+class _Comparison(NamedTuple):
+    """Of an export's answer with the learner's, for one image or as the mean of several."""
+
+    difference: float
+    same_label: float
+    same_unknown: float
+    near_tie: float
+
+
+@computing()
 def export(
-    model: Model,
+    loaded: LoadedModel,
     out: Path,
+    *,
     opset: int,
     precision: str,
-    images: Sequence[Source],
-    progress: OnProgress,
+    images: Sequence[Source] = (),
+    progress: OnProgress = no_progress,
 ) -> ExportReport:
-    """The model must be on the CPU, in float32."""
+    """The model must be loaded on the CPU, in float32."""
     require(opset in OPSETS, f"The opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
     require(precision in PRECISIONS, f"An export's precision is {' or '.join(PRECISIONS)}.")
     _require_replaceable(out)
-    graph = _graph(model, opset, precision)
-    sources, found = images or _made_up(model.card.preprocessing.size), list[list[float]]()
+    sources, found = images or _made_up(loaded.card.preprocessing.size), list[_Comparison]()
 
     def write(draft: Path) -> None:
-        draft.write_bytes(graph.SerializeToString())
+        draft.write_bytes(_graph(loaded, opset, precision).SerializeToString())
         skipped: dict[int, Skipped] = {}
-        for row in _compared(model, Session(draft), model.reader.test_views(sources, skipped)):
-            found.append(row)
+        for each in _compared(loaded, Export(draft), loaded.reader.test_views(sources, skipped)):
+            found.append(each)
             progress("checking", len(found) + len(skipped), len(sources))
         report_skipped(list(skipped.values()), len(sources), strict=False)
         if not np.isfinite(found).all():
             raise EverlearnError(NOT_FINITE)
         if precision == "int8":
             _require_agreement(found, made_up=not images)
-        elif (worst := max(row[0] for row in found)) > TOLERANCE:
+        elif (worst := max(found).difference) > TOLERANCE:
             raise EverlearnError(
-                f"In ONNX Runtime, this {model.card.method} model's scores differ from the "
+                f"In ONNX Runtime, this {loaded.card.method} model's scores differ from the "
                 f"learner's by {worst:.2g}, so nothing was written. Try another --opset."
             )
 
     with locked(out):
         write_atomically(out, write)
-    differences, labels, unknowns, _ = np.transpose(found)
+    mean = _Comparison(*np.mean(found, axis=0).tolist())
     return ExportReport(
-        *(out.stat().st_size, opset, precision, len(found), not images),
-        *(float(differences.max()), float(labels.mean()), float(unknowns.mean())),
+        bytes=out.stat().st_size,
+        opset=opset,
+        precision=precision,
+        images=len(found),
+        made_up=not images,
+        largest_difference=max(found).difference,
+        agreement=mean.same_label,
+        unknown_agreement=mean.same_unknown,
     )
 
 
-def _require_agreement(found: list[list[float]], *, made_up: bool) -> None:
-    difference, labels, unknowns, nearly = np.mean(found, axis=0)
+def _require_agreement(found: list[_Comparison], *, made_up: bool) -> None:
+    mean = _Comparison(*np.mean(found, axis=0))
     if (
-        (nearly if made_up else labels) < LEAST_AGREEMENT
-        or unknowns < LEAST_UNKNOWN_AGREEMENT
-        or difference > MOST_MEAN_DIFFERENCE
+        (mean.near_tie if made_up else mean.same_label) < LEAST_AGREEMENT
+        or mean.same_unknown < LEAST_UNKNOWN_AGREEMENT
+        or mean.difference > MOST_MEAN_DIFFERENCE
     ):
         raise EverlearnError(
-            f"In int8, this model gives the learner's label for {labels:.0%} of {len(found)} "
-            f'{"made-up " * made_up}images and its "unknown" for {unknowns:.0%}, and scores differ '
-            f"by {difference:.2f} on average, so nothing was written. Export it in float32, or "
-            "give --check more photos of your own."
+            f"In int8, this model gives the learner's label for {mean.same_label:.0%} of "
+            f'{len(found)} {"made-up " * made_up}images and its "unknown" for '
+            f"{mean.same_unknown:.0%}, and scores differ by {mean.difference:.2f} on average, so "
+            "nothing was written. Export it in float32, or give --check more photos of your own."
         )
 
 
@@ -120,29 +137,31 @@ def _require_replaceable(out: Path) -> None:
     )
 
 
-def _graph(model: Model, opset: int, precision: str) -> onnx.ModelProto:
-    card, network = model.card, model.classifier.network
+def _graph(loaded: LoadedModel, opset: int, precision: str) -> onnx.ModelProto:
+    card = loaded.card
     if not card.classes:
         raise EverlearnError("This model knows no classes yet. Teach it before exporting it.")
-    if network.other is not None:
+    if loaded.backbone.other is not None:
         raise EverlearnError(
             f"This {card.method} model cannot be exported, as it takes its queries from another "
-            f"network, {model.recipe.query}. Make one with prompts.query=backbone."
+            f"network, {loaded.recipe.query}. Make one with prompts.query=backbone."
         )
     try:
-        graph = traced(model.classifier, len(card.classes), opset, int8=precision == "int8")
+        graph = whole_graph(loaded, opset, int8=precision == "int8")
     except (RuntimeError, ValueError, TypeError) as error:
         raise EverlearnError(
             f"This {card.method} model cannot be expressed in ONNX at opset {opset}: "
             f"{cause_of(error)[:300]}. Try another --opset, or another method."
         ) from error
-    head, images = network.answering, card.preprocessing
+    head, images = loaded.method.classifier.head, card.preprocessing
     threshold = head.calibration.threshold() if isinstance(head, StatisticsHead) else -math.inf
     metadata = Metadata(
-        card.classes,
-        Preprocessing(images.size, model.recipe.images.test, images.mean, images.std, images.range),
-        threshold if math.isfinite(threshold) else None,
-        *(card.method, card.backbone.sha256, precision),
+        classes=card.classes,
+        preprocessing=Preprocessing(view=loaded.recipe.images.test, **vars(images)),
+        threshold=threshold if math.isfinite(threshold) else None,
+        method=card.method,
+        backbone_sha256=card.backbone.sha256,
+        precision=precision,
     )
     onnx.helper.set_model_props(graph, metadata.texts())
     return graph
@@ -160,24 +179,28 @@ def _made_up(size: int) -> list[Source]:
     return images
 
 
-def _compared(model: Model, exported: Session, views: Iterable[Pixels]) -> Iterable[list[float]]:
-    """For each image: the largest difference, and whether label, "unknown" or a near tie agree."""
-    classifier, network = model.classifier, model.classifier.network
+def _compared(
+    loaded: LoadedModel, exported: Export, views: Iterable[Pixels]
+) -> Iterator[_Comparison]:
     for batch in chunks(views, BATCH):
-        with torch.no_grad():
-            features = network.answering_features(classifier.vit, classifier.pixels(batch))
-            ours = [each.numpy() for each in network.answering.answer(features)]
+        parts = loaded.method.classifier.answers(Plan(micro_batch=BATCH), batch)
+        ours = Answers(*map(np.concatenate, zip(*parts, strict=True)))
         try:
-            label, scores, similarity, unknown = exported.outputs(batch)
-            if {len(label), len(scores), len(similarity), len(unknown)} != {len(batch)}:
+            its = exported.run(batch)
+            if set(map(len, its)) != {len(batch)}:
                 raise ValueError("its batch has a fixed size")
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise EverlearnError(
-                f"This {model.card.method} model does not run in ONNX Runtime "
+                f"This {loaded.card.method} model does not run in ONNX Runtime "
                 f"({cause_of(error)[:300]}), so nothing was written. Try another --opset."
             ) from error
-        differences = np.maximum(abs(scores - ours[1]).max(axis=1), abs(similarity - ours[2]))
-        nearly = ours[1][range(len(batch)), label] >= NEAR_TIE * ours[1].max(axis=1)
-        yield from np.transpose(
-            [differences, label == ours[0], unknown == ours[3], nearly]
-        ).tolist()
+        columns = _Comparison(
+            difference=np.maximum(
+                abs(its.scores - ours.scores).max(axis=1), abs(its.similarity - ours.similarity)
+            ),
+            same_label=its.label == ours.label,
+            same_unknown=its.unknown == ours.unknown,
+            near_tie=ours.scores[range(len(batch)), its.label]
+            >= NEAR_TIE * ours.scores.max(axis=1),
+        )
+        yield from (_Comparison(*row) for row in np.transpose(columns).tolist())

@@ -1,1 +1,1 @@
-"""Methods as recipes of parts, and the one loop that trains them."""
+"""What each kind of method keeps, and how it learns a task."""

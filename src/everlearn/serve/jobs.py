@@ -6,14 +6,17 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.meters.memory import release_freed_memory
+from everlearn.images.sources import Labelled
+from everlearn.learning import learn_task
+from everlearn.loaded import LoadedModel
 from everlearn.results import Skipped, TaskReport
+from everlearn.runtime.device import release_freed_memory
 from everlearn.serve.served import Served
 from everlearn.store.atomic import Busy, beside, locked
 
@@ -165,18 +168,19 @@ class Jobs:
                 raise _Cancelled
             job.activity, job.done, job.total = activity, done, total
 
-        labels = [upload.label for upload in files.values()]
-        while True:
+        given, reports = Labelled(list(files), [upload.label for upload in files.values()]), []
+
+        def learn(loaded: LoadedModel) -> LoadedModel:
+            loaded, report = learn_task(loaded, given, epochs=epochs, seed=seed, progress=progress)
+            progress("saving", len(files), len(files))
+            reports.append(report)
+            return loaded
+
+        while not reports:
             progress("waiting for the model", 0, len(files))
-            try:
-                with self._served.changing() as learner:
-                    report = learner.learn(
-                        files, labels, epochs=epochs, seed=seed, progress=progress
-                    )
-                    progress("saving", len(files), len(files))
-                return report
-            except Busy:  # the command line is changing it
-                continue
+            with suppress(Busy):  # the command line is changing it
+                self._served.change(learn)
+        return reports[0]
 
     def _end(self, job: Job, state: Literal["done", "failed", "cancelled"]) -> None:
         shutil.rmtree(self._uploads / job.id, ignore_errors=True)

@@ -1,15 +1,17 @@
 """Predictions for uploaded images, with where the model looked."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import IO
 
-from everlearn.engine.engine import computing
 from everlearn.images.decode import decoding_bytes
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.views import Crop, Views
-from everlearn.learner import Learner, model_of
-from everlearn.meters.units import MIB
+from everlearn.loaded import LoadedModel
+from everlearn.predicting import predict, predictions_of
 from everlearn.results import Prediction
+from everlearn.runtime.runtime import computing
+from everlearn.runtime.units import MIB
 
 MOST_DECODING_BYTES = 512 * MIB
 MOST_IMAGE_BYTES = 32 * 10**6
@@ -39,25 +41,27 @@ def is_too_large(content: IO[bytes]) -> bool:
     return len(data) > MOST_IMAGE_BYTES or needed > MOST_DECODING_BYTES
 
 
-def seen(learner: Learner, name: str | None, data: bytes, *, attention: bool) -> Seen:
-    found = _attending(learner, data) if attention else Seen(**vars(learner.predict(data)[0]))
+def seen(loaded: LoadedModel, name: str | None, data: bytes, *, attention: bool) -> Seen:
+    found = _attending(loaded, data) if attention else Seen(**vars(predict(loaded, [data])[0]))
     return replace(found, path=name)
 
 
 @computing()
-def _attending(learner: Learner, data: bytes) -> Seen:
-    model, box = model_of(learner), list[float]()
-    reader = model.reader
+def _attending(loaded: LoadedModel, data: bytes) -> Seen:
+    classifier, reader, box = loaded.method.classifier, loaded.reader, list[float]()
 
     def view(width: int, height: int) -> Crop:
         crop = reader.views.for_testing(reader.size, width, height)
         box.extend(edge / side for edge, side in zip(crop.box, (width, height) * 2, strict=True))
         return crop
 
-    model.classifier.plan(1, reader.memory([data], training=False))  # refuses what would not fit
+    classifier.plan(1, reader.memory([data], training=False))  # refuses what would not fit
     try:
-        (number, score, unknown), patches = model.classifier.attending(reader.decode(data, view))
+        tokens, scores = classifier.encoder.attend(reader.decode(data, view))
     except UnreadableImage as error:
         return Seen(None, None, None, error=error.reason)
-    looked = Attention(box, patches) if patches else None
-    return Seen(None, model.card.classes[number], score, unknown, attention=looked)
+    [prediction] = predictions_of(classifier.head.answer(tokens), loaded.classes)
+    if scores is None:  # merged patches have no place
+        return Seen(**vars(prediction))
+    shares = (scores / max(scores.max(), 1e-30)).reshape(math.isqrt(len(scores)), -1)
+    return Seen(**vars(prediction), attention=Attention(box, shares.tolist()))

@@ -26,7 +26,7 @@ from fastapi.security import HTTPBearer
 
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.keyed import LARGEST_SEED
-from everlearn.learner import Learner, model_of
+from everlearn.loaded import LoadedModel
 from everlearn.names import class_name
 from everlearn.serve.guard import Guard
 from everlearn.serve.jobs import Full, Job, Jobs, Upload
@@ -108,11 +108,9 @@ def _predicting(served: Served, jobs: Jobs) -> APIRouter:
 
         def answer() -> list[Seen]:
             _require_decodable(images)
-            if not (learner := served.current()).classes:
+            if not (loaded := served.current()).classes:
                 raise EverlearnError("The model knows no classes yet. Teach it one first.")
-            return [
-                seen(learner, at.filename, at.file.read(), attention=attention) for at in images
-            ]
+            return [seen(loaded, at.filename, at.file.read(), attention=attention) for at in images]
 
         found = await asyncio.wrap_future(worker.submit(answer))
         require(
@@ -171,34 +169,29 @@ def _amending(served: Served) -> APIRouter:
     # As for predictions, one thread keeps the memory flat.
     routes, worker = APIRouter(), ThreadPoolExecutor(1, "everlearn-amend")
 
-    def changed(change: Callable[[Learner], object]) -> Known:
-        def make() -> None:
-            with served.changing() as learner:
-                change(learner)
-
-        worker.submit(make).result()
+    def changed(change: Callable[[LoadedModel], LoadedModel]) -> Known:
+        worker.submit(served.change, change).result()
         return classes()
 
     @routes.get("/classes")
     def classes() -> Known:
-        model = model_of(served.current())
-        change = model.undo.record.change if model.undo else None
-        return Known(model.card.classes, model.card.images, change)
+        model = served.current().model
+        return Known(model.card.classes, model.card.images, model.last_change)
 
     @routes.post("/rename")
     def rename(old: Annotated[str, Body()], new: Annotated[str, Body()]) -> Known:
-        return changed(lambda learner: learner.rename(old, new))
+        return changed(lambda loaded: loaded.changed_to(loaded.model.renamed(old, new)))
 
     @routes.post("/forget")
     def forget(
         classes: Annotated[tuple[str, ...], Body()] = (), purge: Annotated[bool, Body()] = False
     ) -> Known:
         """`purge` also drops the copy that `/undo` would go back to."""
-        return changed(lambda learner: learner.forget(classes, purge=purge))
+        return changed(lambda loaded: loaded.without(classes, purge=purge))
 
     @routes.post("/undo")
     def undo() -> Known:
-        return changed(Learner.undo)
+        return changed(LoadedModel.undone)
 
     return routes
 

@@ -6,14 +6,14 @@ Every change, ours or the command line's, reaches predictions the same way: by b
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
-from everlearn.learner import Learner, detached, reopened
-from everlearn.meters.memory import release_freed_memory
+from everlearn.loaded import LoadedModel
+from everlearn.runtime.device import release_freed_memory
 from everlearn.store.atomic import locked
+from everlearn.store.model_file import ModelFiles
 
 PATIENCE = 1
 RETRY_SECONDS = 5
@@ -22,15 +22,16 @@ log = logging.getLogger(__name__)
 
 
 class Served:
-    def __init__(self, path: Path, learner: Learner, backbone: str | None) -> None:
-        """`learner` has the settings for a file that does not exist yet."""
-        self.path, self._learner, self._backbone = path, learner, backbone
+    def __init__(self, path: Path, loaded: LoadedModel, backbone: str | None) -> None:
+        """`loaded` has the settings for a file that does not exist yet."""
+        self.path, self._loaded, self._backbone = path, loaded, backbone
+        self._files = ModelFiles()
         self._lock, self._seen = threading.Lock(), tuple[int, ...]()
         self._tried = 0.0
         self.problem: str | None = None
         """Why the file as it is now is not the one served."""
 
-    def current(self, *, retry: bool = False) -> Learner:
+    def current(self, *, retry: bool = False) -> LoadedModel:
         """Nothing changes it, so it may be used for as long as a request takes."""
         with self._lock:
             # A failure may have passed, as a lack of memory does.
@@ -38,22 +39,22 @@ class Served:
             if (stamp := _stamp(self.path)) != self._seen or (retry and self.problem):
                 self._reopen()
                 self._seen, self._tried = stamp, time.monotonic()
-            return self._learner
+            return self._loaded
 
-    @contextmanager
-    def changing(self) -> Iterator[Learner]:
-        """A learner of its own, which is saved unless the change fails. Raises `Busy`."""
+    def change(self, change: Callable[[LoadedModel], LoadedModel]) -> None:
+        """Save what that makes of the model. Raises `Busy` if another writer has it."""
         with locked(self.path, PATIENCE):
-            learner = detached(self.current(retry=True))
+            loaded = self.current(retry=True)
             if self.problem and self.path.exists():
                 raise EverlearnError(self.problem)
-            yield learner
-            learner.save(self.path)
+            self._files.write(self.path, change(loaded).model)
         self.current()
 
     def _reopen(self) -> None:
         try:
-            self._learner, self.problem = reopened(self._learner, self.path, self._backbone), None
+            model = self._files.read(self.path)
+            self._loaded = self._loaded.reread(model, path=self.path, backbone=self._backbone)
+            self.problem = None
         except EverlearnError as error:
             if self.problem != str(error):
                 log.warning("Serving the model as it was. %s", error)

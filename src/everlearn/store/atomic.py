@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.ranks import leads
+from everlearn.runtime.processes import is_main
 
 # On Windows a reader or a virus scanner that has the file open holds up its replacement.
 WINDOWS = sys.platform == "win32"
@@ -80,9 +80,9 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
         lock.release()
 
 
-def locked_by_leader(path: Path) -> AbstractContextManager[None]:
+def locked_by_main(path: Path) -> AbstractContextManager[None]:
     """Under `torchrun` one process writes, and the others must not wait for it."""
-    return locked(path) if leads() else nullcontext()
+    return locked(path) if is_main() else nullcontext()
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:

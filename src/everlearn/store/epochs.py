@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
+from everlearn.model import Arrays
 from everlearn.store.atomic import beside
-from everlearn.store.sealed import Arrays, read_sealed, write_sealed
+from everlearn.store.checksum import read_checked, write_checked
 
 TASK_KEY = "everlearn.task"
 SUFFIX = "epoch"
@@ -25,7 +26,7 @@ class EpochFile:
         if not self.path.exists():
             return None
         with suppress(EverlearnError):
-            metadata, arrays = read_sealed(self.path)
+            metadata, arrays = read_checked(self.path)
             if metadata.get(TASK_KEY) == self.task:
                 return arrays
         log.info("Starting afresh: the task that was interrupted here was not this one.")
@@ -34,7 +35,7 @@ class EpochFile:
     def write(self, arrays: Arrays) -> None:
         try:
             if self.writable:
-                write_sealed(self.path, {TASK_KEY: self.task}, arrays)
+                write_checked(self.path, {TASK_KEY: self.task}, arrays)
         except EverlearnError as error:  # the model itself is smaller, and may still fit
             self.writable = False
             log.warning("This task could not resume if interrupted. %s", error)

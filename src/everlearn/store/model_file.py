@@ -1,25 +1,23 @@
 """The model file: learned tensors, with a JSON card in its metadata."""
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import msgspec
 
+from everlearn.card import Card
 from everlearn.errors import EverlearnError
+from everlearn.model import Arrays, Model, Undo, UndoRecord, is_finite
 from everlearn.store.atomic import holds_nothing, locked
-from everlearn.store.card import Card
-from everlearn.store.epochs import drop_epoch
-from everlearn.store.sealed import (
+from everlearn.store.checksum import (
     CHECKSUM_KEY,
-    Arrays,
     damaged,
+    read_checked,
     read_metadata,
-    read_sealed,
-    write_sealed,
+    write_checked,
 )
-from everlearn.store.undo import Undo, UndoRecord
+from everlearn.store.epochs import drop_epoch
+from everlearn.store.migration import card_from_format_1, model_from_format_1
 
 FORMAT = 2
 FORMAT_KEY = "everlearn.format"
@@ -28,48 +26,32 @@ UNDO_KEY = "everlearn.undo"
 UNDO_PREFIX = "undo."
 
 
-class Stored(NamedTuple):
-    card: Card
-    arrays: Arrays
-    undo: Undo | None
-    format: int = FORMAT
-    """Of the file that it was read from."""
-
-
 class ModelFiles:
     """One learner's reading and writing. It never writes over anything that it has not seen."""
 
     def __init__(self) -> None:
         self._checksums: dict[Path, str] = {}
 
-    def copy(self) -> "ModelFiles":
-        other = ModelFiles()
-        other._checksums.update(self._checksums)
-        return other
-
-    def read(self, path: Path) -> Stored:
+    def read(self, path: Path) -> Model:
         format_of(path)  # first, as a foreign or newer file need not have our checksum
-        metadata, arrays = read_sealed(path)
-        version = int(metadata[FORMAT_KEY])
-        card, undo = _migrated(_decoded(path, metadata.get(CARD_KEY, ""), Card), version), None
-        if UNDO_KEY in metadata:
-            copied = [name for name in arrays if name.startswith(UNDO_PREFIX)]
-            rests = {name.removeprefix(UNDO_PREFIX): arrays.pop(name) for name in copied}
-            record = _decoded(path, metadata[UNDO_KEY], UndoRecord)
-            undo = Undo(replace(record, card=_migrated(record.card, version)), rests)
+        metadata, arrays = read_checked(path)
+        try:
+            model = _model_of(metadata, arrays)
+        except (ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError) as error:
+            raise damaged(path, error) from error
         self._checksums[path.resolve()] = metadata[CHECKSUM_KEY]
-        return Stored(card, arrays, undo, version)
+        return model
 
-    def write(self, path: Path, stored: Stored, *, overwrite: bool = False) -> None:
-        arrays, undo = stored.arrays, stored.undo
-        metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(stored.card).decode()}
+    def write(self, path: Path, model: Model, *, overwrite: bool = False) -> None:
+        arrays, undo = model.arrays, model.undo
+        metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(model.card).decode()}
         if undo is not None:
             metadata[UNDO_KEY] = msgspec.json.encode(undo.record).decode()
             arrays = {**arrays, **{UNDO_PREFIX + name: rest for name, rest in undo.rests.items()}}
         with locked(path):
             if not overwrite:
                 self.require_own(path)
-            self._checksums[path.resolve()] = write_sealed(path, metadata, arrays)
+            self._checksums[path.resolve()] = write_checked(path, metadata, arrays)
             drop_epoch(path)
 
     def require_own(self, path: Path) -> None:
@@ -104,15 +86,16 @@ def format_of(path: Path) -> int:
     return int(version)
 
 
-def _migrated(card: Card, version: int) -> Card:
-    """Format 1 does not say whether it was taught 16-bit images, so it reads them as it did."""
-    if version == 1:
-        return replace(card, settings=card.settings | {"images.range": "per-image"})
-    return card
-
-
-def _decoded(path: Path, text: str, kind: type) -> Any:
-    try:
-        return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise damaged(path, error) from error
+def _model_of(metadata: dict[str, str], arrays: Arrays) -> Model:
+    old = metadata[FORMAT_KEY] == "1"
+    own = {name: array for name, array in arrays.items() if not name.startswith(UNDO_PREFIX)}
+    if odd := [name for name, array in own.items() if not is_finite(array)]:
+        raise ValueError(f"tensor {odd[0]} is not finite")
+    card, undo = msgspec.json.decode(metadata[CARD_KEY]), None
+    if UNDO_KEY in metadata:
+        record = msgspec.json.decode(metadata[UNDO_KEY])
+        record["card"] = card_from_format_1(record["card"]) if old else record["card"]
+        rests = {name.removeprefix(UNDO_PREFIX): arrays[name] for name in arrays.keys() - own}
+        undo = Undo(msgspec.convert(record, UndoRecord), rests)
+    model = Model(msgspec.convert(card_from_format_1(card) if old else card, Card), own, undo)
+    return model_from_format_1(model) if old else model

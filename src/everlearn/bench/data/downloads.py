@@ -5,10 +5,9 @@ import os
 import shutil
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO
+from pathlib import Path
 
 from everlearn.bench.digests import file_digest
 from everlearn.errors import EverlearnError, cause_of, needing
@@ -41,6 +40,7 @@ class Store:
     def __init__(self, name: str, copy: str | None, progress: OnProgress) -> None:
         with needing("bench", f"The data set {name}"):
             import pooch
+        pooch.get_logger().setLevel(logging.WARNING)
         self.cache = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("everlearn")) / name
         self.cache, self.progress = self.cache.expanduser().absolute(), progress
         self.copy = None if copy is None else Path(copy).expanduser().absolute()
@@ -91,7 +91,7 @@ class Store:
                 _verify(own, remote.checksum)
             archive = own or self._downloaded(remote)
             log.info("Unpacking %s, once.", remote.name)
-            unpack_safely(archive, draft)
+            _unpack(archive, draft)
             if not own:
                 archive.unlink()
 
@@ -100,7 +100,6 @@ class Store:
     def _downloaded(self, remote: Remote) -> Path:
         import pooch
 
-        pooch.get_logger().setLevel(logging.WARNING)
         bar = _Bar(f"downloading {remote.name}", self.progress)
         try:
             downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**20, timeout=30)
@@ -113,32 +112,17 @@ class Store:
             ) from error
 
 
-def unpack_safely(archive: Path, folder: Path) -> None:
-    """Plain files alone, with no modes or owners, and none outside the folder."""
+def _unpack(archive: Path, folder: Path) -> None:
+    """It has the published checksum, so its members are known to stay inside the folder."""
+    import pooch
+
+    unpacker = pooch.Unzip if archive.suffix == ".zip" else pooch.Untar
     try:
-        for name, content in _members(archive):
-            parts = PurePosixPath(name.replace("\\", "/")).parts
-            if not parts or parts[0].startswith("/") or ".." in parts or ":" in name:
-                raise ValueError(f"{name!r} would land outside its folder")
-            (file := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
-            with content, file.open("wb") as written:
-                shutil.copyfileobj(content, written)
-    except (OSError, ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
+        unpacker(extract_dir=str(folder))(str(archive), "download", None)
+    except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
         raise EverlearnError(
             f"Cannot unpack {archive}: {cause_of(error)}. Check the file and the free space."
         ) from error
-
-
-def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    if archive.suffix == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            files = (each for each in zipped.infolist() if not each.is_dir())
-            yield from ((each.filename, zipped.open(each)) for each in files)
-    else:
-        with tarfile.open(archive) as tar:
-            for each in tar:
-                if each.isfile() and (content := tar.extractfile(each)):
-                    yield each.name, content
 
 
 def _verify(file: Path, checksum: str) -> None:

@@ -15,7 +15,7 @@ from everlearn.bench.records import RunFolder, text_bytes
 from everlearn.bench.report import tables
 from everlearn.bench.report.plots import STYLE, Plotter
 from everlearn.bench.summary import Summary
-from everlearn.meters.units import format_bytes
+from everlearn.runtime.units import format_bytes
 
 TEMPLATE = Path(__file__).with_name("page.html")
 

@@ -1,1 +1,0 @@
-"""The ViT, and the checkpoints that fill it."""

@@ -1,0 +1,1 @@
+"""From pixels to features without torch: weights, the ONNX graph and its session."""

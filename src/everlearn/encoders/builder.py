@@ -1,0 +1,129 @@
+"""Writing an ONNX graph as arithmetic on its values, in standard operators from opset 14 on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+LEAST_EXTERNAL_BYTES = 2**16
+ALIGNMENT = 2**16  # of what Windows can map
+END = 2**62
+
+Dimensions = Sequence[int | str]
+
+
+class Graph:
+    """With `weights`, large constants go into that file as they come, and are not held."""
+
+    def __init__(self, opset: int, weights: BinaryIO | None = None) -> None:
+        self.opset, self._weights, self._numbers = opset, weights, count()
+        self.model = helper.make_model_gen_version(
+            helper.make_graph([], "everlearn", [], []),
+            opset_imports=[helper.make_opsetid("", opset)],
+        )
+
+    def input(self, name: str, dtype: type, shape: Dimensions) -> "Value":
+        self.model.graph.input.append(_described(name, dtype, shape))
+        return Value(self, name)
+
+    def output(self, name: str, value: "Value", dtype: type, shape: Dimensions) -> None:
+        self.model.graph.node.append(helper.make_node("Identity", [value.name], [name]))
+        self.model.graph.output.append(_described(name, dtype, shape))
+
+    def constant(self, given: Any) -> "Value":
+        """A number is a float32, and a list is of whole numbers."""
+        if isinstance(given, Value):
+            return given
+        usual = {list: np.int64, float: np.float32, int: np.float32}.get(type(given))
+        array, name = np.asarray(given, usual, order="C"), self._name()
+        if self._weights is None or array.nbytes < LEAST_EXTERNAL_BYTES:
+            self.model.graph.initializer.append(numpy_helper.from_array(array, name))
+        else:
+            self._store(name, array, self._weights)
+        return Value(self, name)
+
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> "Value":
+        [value] = self.ops(kind, inputs, attributes, outputs=1)
+        return value
+
+    def ops(
+        self, kind: str, inputs: Sequence[Any], attributes: Mapping[str, Any], *, outputs: int
+    ) -> list["Value"]:
+        given, names = (
+            [self.constant(at).name for at in inputs],
+            [self._name() for _ in range(outputs)],
+        )
+        self.model.graph.node.append(helper.make_node(kind, given, names, **attributes))
+        return [Value(self, name) for name in names]
+
+    def _store(self, name: str, array: np.ndarray, file: BinaryIO) -> None:
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = self.model.graph.initializer.add(name=name, data_type=kind, dims=array.shape)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        file.write(bytes(-file.tell() % ALIGNMENT))
+        place = {"location": Path(file.name).name, "offset": file.tell(), "length": array.nbytes}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        file.write(array.data)
+
+    def _name(self) -> str:
+        return f"everlearn_{next(self._numbers)}"
+
+
+@dataclass(frozen=True)
+class Value:
+    """It has those of an array's operators and methods that the ViT and the head need."""
+
+    graph: Graph
+    name: str
+
+    def op(self, kind: str, *others: Any, **attributes: Any) -> "Value":
+        return self.graph.op(kind, self, *others, **attributes)
+
+    def __add__(self, other: Any) -> "Value":
+        return self.op("Add", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self.op("Sub", other)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self.op("Div", other)
+
+    def __matmul__(self, other: Any) -> "Value":
+        return self.op("MatMul", other)
+
+    def __pow__(self, power: float) -> "Value":
+        return self.op("Sqrt") if power == 0.5 else self.op("Pow", power)
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> "Value":
+        ends = [END if at.stop is None else at.stop for at in slices]
+        return self.op("Slice", [at.start or 0 for at in slices], ends, list(range(len(slices))))
+
+    def reshape(self, *shape: int) -> "Value":
+        """A 0 keeps that axis as it is."""
+        return self.op("Reshape", list(shape))
+
+    def transpose(self, *axes: int) -> "Value":
+        return self.op("Transpose", perm=axes)
+
+    def sum(self, axis: int, *, keepdims: bool) -> "Value":
+        return self.op("ReduceSum", [axis], keepdims=int(keepdims))
+
+    def reduced(self, kind: str, axis: int) -> "Value":
+        """Its Mean or Max, with that axis kept."""
+        if self.graph.opset < 18:
+            return self.op(f"Reduce{kind}", axes=[axis])
+        return self.op(f"Reduce{kind}", [axis])
+
+
+def _described(name: str, dtype: type, shape: Dimensions) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, kind, shape)

@@ -1,0 +1,146 @@
+"""Reading a weights file in timm's or transformers' layout, under our own names."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from everlearn.encoders.config import Unsupported
+from everlearn.encoders.pickled import pickled_tensors
+from everlearn.errors import EverlearnError, cause_of
+
+Floats = NDArray[np.float32]
+Shape = tuple[int, ...]
+
+PREFIX = re.compile(r"^(vit|deit|dinov2|dinov2_with_registers)\.")
+UNUSED = re.compile(r"(head|head_dist|pooler|(\w+_)?classifier)\..*|(embeddings\.)?mask_token")
+BLOCK = re.compile(r"(?:blocks|encoder\.layer|layers)\.(\d+)\.(.+)")
+
+# Ours: timm's, then transformers' in files, then transformers' in memory where that differs.
+OUTER = {
+    "class_token": ("cls_token", "embeddings.cls_token"),
+    "extra_tokens": (
+        *("dist_token", "reg_token"),
+        *("embeddings.distillation_token", "embeddings.register_tokens"),
+    ),
+    "positions": ("pos_embed", "embeddings.position_embeddings"),
+    "embed.projection": ("patch_embed.proj", "embeddings.patch_embeddings.projection"),
+    "norm": ("norm", "layernorm"),
+}
+INNER = {
+    "attention_norm": ("norm1", "layernorm_before"),
+    "qkv": ("attn.qkv",),
+    "query": ("attention.attention.query", "attention.q_proj"),
+    "key": ("attention.attention.key", "attention.k_proj"),
+    "value": ("attention.attention.value", "attention.v_proj"),
+    "output": ("attn.proj", "attention.output.dense", "attention.o_proj"),
+    "output.scale": ("ls1.gamma", "layer_scale1.lambda1"),
+    "mlp_norm": ("norm2", "layernorm_after"),
+    "expand": ("mlp.fc1", "intermediate.dense"),
+    "contract": ("mlp.fc2", "output.dense"),
+    "contract.scale": ("ls2.gamma", "layer_scale2.lambda1"),
+}
+
+
+class Checkpoint:
+    """Only the header is read at first, so that no more than one tensor need be in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.timm = path, False
+        self.shapes: dict[str, Shape] = {}
+        self._readers: dict[str, tuple[Callable[[], NDArray[Any]], slice]] = {}
+        with self._reading():
+            self.stamp = stamp_of(path)
+            tensors = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+            for name, (shape, read) in tensors.items():
+                if not UNUSED.fullmatch(short := PREFIX.sub("", name)):
+                    self.timm |= name == "cls_token"
+                    self._add(_translate(short), shape, read)
+
+    @property
+    def layer_scale(self) -> bool:
+        return "blocks.0.output.scale" in self.shapes
+
+    def read(self, name: str) -> Floats:
+        """A copy that no longer depends on the file."""
+        read, rows = self._readers[name]
+        with self._reading():
+            if stamp_of(self.path) != self.stamp:
+                raise EverlearnError(
+                    f"{self.path} changed while it was in use. Load the model again."
+                )
+            return np.array(read()[rows], np.float32, order="C")
+
+    def sha256(self) -> str:
+        """Of the tensors under our names, so the same whatever file or layout they came in.
+
+        Stored models hold it, so those names must never change.
+        """
+        digest = hashlib.sha256()
+        for name in sorted(self.shapes):
+            digest.update(name.encode())
+            digest.update(self.read(name).data)
+        return digest.hexdigest()
+
+    def _add(self, name: str, shape: Shape, read: Callable[[], NDArray[Any]]) -> None:
+        parts = ("query", "key", "value") if ".qkv." in name else ("qkv",)
+        rows = shape[0] // len(parts)
+        for place, ours in enumerate(name.replace("qkv", part) for part in parts):
+            if ours in self.shapes:
+                raise Unsupported(f"its tensor {ours} repeats another")
+            self.shapes[ours] = (rows, *shape[1:])
+            self._readers[ours] = read, slice(place * rows, (place + 1) * rows)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (Unsupported, EverlearnError):
+            raise
+        except Exception as error:  # a damaged or foreign file can fail in any way
+            reason = f"{self.path.name} is not a whole weights file ({cause_of(error)})"
+            raise Unsupported(reason) from error
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """It changes when the file does."""
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _translate(name: str) -> str:
+    block = BLOCK.fullmatch(name)
+    start, rest, table = (f"blocks.{block[1]}.", block[2], INNER) if block else ("", name, OUTER)
+    for ours, theirs in table.items():
+        for ending in ("", ".weight", ".bias"):
+            if rest.endswith(ending) and rest.removesuffix(ending) in theirs:
+                return start + ours + ending
+    raise Unsupported(f"it has a tensor {name}")
+
+
+def _safetensors(path: Path) -> dict[str, tuple[Shape, Callable[[], NDArray[Any]]]]:
+    def read(name: str) -> NDArray[Any]:
+        # Mapped pages count as resident until the file is closed; kept open, it doubles the peak.
+        with safe_open(path, "np") as file:
+            return file.get_tensor(name)
+
+    with safe_open(path, "np") as file:
+        if "everlearn.format" in (file.metadata() or {}):
+            raise Unsupported("it is an everlearn model, which `Learner.load` opens")
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        if any(each.get_dtype() == "BF16" for each in headers.values()):
+            import_module("ml_dtypes")  # which teaches NumPy that type
+        return {name: (tuple(at.get_shape()), partial(read, name)) for name, at in headers.items()}
+
+
+def _pickled(path: Path) -> dict[str, tuple[Shape, Callable[[], NDArray[Any]]]]:
+    import_module("ml_dtypes")  # for bfloat16
+    return pickled_tensors(path)

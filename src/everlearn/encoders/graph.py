@@ -1,0 +1,125 @@
+"""The frozen ViT as an ONNX graph. The one in `nn/vit.py` is what it is tested against."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from everlearn.encoders.builder import Graph, Value
+from everlearn.encoders.checkpoint import Floats
+from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
+from everlearn.encoders.weights import Weights, block_names
+
+
+class Encoded(NamedTuple):
+    tokens: Value
+    """[B, P, D], the pooled tokens."""
+    patch_scores: Value
+    """[B, N]: the attention that a patch gets from all heads, times its value's length."""
+
+
+class ViTGraph:
+    """In int8, the embedding, the last block, the norms and the residual sums stay in float32."""
+
+    def __init__(self, graph: Graph, weights: Weights, *, int8: bool) -> None:
+        assert weights.read is not None
+        self.graph, self.shape, self.int8 = graph, weights.shape, int8
+        self.read, self.normalisation = weights.read, weights.normalisation
+
+    def __call__(self, images: Value, prefixes: Value | None, prompted_blocks: int) -> Encoded:
+        """Bytes [B, size, size, 3], and the first blocks' keys and values [blocks, 2, L/2, D]."""
+        tokens, means = self._embed(images), dict[int, Value]()
+        *blocks, last = block_names(self.shape)
+
+        def prefix(index: int) -> Value | None:
+            if prefixes is None or index >= prompted_blocks:
+                return None
+            return prefixes.op("Gather", np.array(index, np.int64), axis=0)
+
+        for index, block in enumerate([*blocks, last]):
+            if index in self.shape.pooled_after:
+                means[index] = tokens[:, self.shape.special :].reduced("Mean", 1)
+            if block != last:
+                tokens = self._block(block, tokens, prefix(index))
+        class_token, patch_scores = self._last_block(last, tokens, prefix(len(blocks)))
+        pooled = [self._norm("norm", class_token), *(means[at] for at in self.shape.pooled_after)]
+        return Encoded(self.graph.op("Concat", *pooled, axis=1), patch_scores)
+
+    def _embed(self, images: Value) -> Value:
+        shape, side = self.shape, self.shape.size // self.shape.patch
+        mean, std = 255 * np.array([self.normalisation.mean, self.normalisation.std], np.float32)
+        pixels = (images.op("Cast", to=TensorProto.FLOAT) - mean) / std
+        grid = pixels.reshape(0, side, shape.patch, side, shape.patch, 3)
+        patches = grid.transpose(0, 1, 3, 5, 2, 4).reshape(0, shape.patches, 3 * shape.patch**2)
+        room = self._linear(patches, "embed.projection").op("Pad", [0, shape.special, 0, 0, 0, 0])
+        return room + np.concatenate([self.read("embed.special"), self.read("embed.positions")])
+
+    def _block(self, name: str, tokens: Value, prefix: Value | None) -> Value:
+        normed = self._norm(f"{name}.attention_norm", tokens)
+        layers = (f"{name}.{layer}" for layer in ("query", "key", "value"))
+        joined = self._linear(normed, *layers, int8=self.int8)
+        projected = self.graph.ops(
+            "Split", [joined, [self.shape.width] * 3], {"axis": 2}, outputs=3
+        )
+        mixed, _ = self._attend(*projected, prefix=prefix)
+        tokens = tokens + self._linear(mixed, f"{name}.output", int8=self.int8)
+        return self._mlp(name, tokens, int8=self.int8)
+
+    def _last_block(self, name: str, tokens: Value, prefix: Value | None) -> tuple[Value, Value]:
+        """The class token's row alone [B, 1, D], as nothing reads the rest, and the patch scores."""
+        normed, patches = self._norm(f"{name}.attention_norm", tokens), -self.shape.patches
+        query = self._linear(normed[:, :1], f"{name}.query")
+        keys, values = (self._linear(normed, f"{name}.{layer}") for layer in ("key", "value"))
+        mixed, attention = self._attend(query, keys, values, prefix=prefix)
+        token = self._mlp(name, tokens[:, :1] + self._linear(mixed, f"{name}.output"), int8=False)
+        lengths = (values * values).sum(2, keepdims=False)[:, patches:] ** 0.5
+        return token, attention.sum(1, keepdims=False).reshape(0, -1)[:, patches:] * lengths
+
+    def _attend(self, *projected: Value, prefix: Value | None) -> tuple[Value, Value]:
+        """Queries, keys and values -> the mixed values [B, T, D], and attention [B, H, T, keys]."""
+        queries, keys, values = projected
+        if prefix is not None:
+            batch = self.graph.op("Concat", keys.op("Shape")[:1,], [1, 1], axis=0)
+            keys = prefix[:1,].op("Expand", batch).op("Concat", keys, axis=1)
+            values = prefix[1:,].op("Expand", batch).op("Concat", values, axis=1)
+        heads, across = self.shape.heads, self.shape.width // self.shape.heads
+        queries, keys, values = (
+            each.reshape(0, 0, heads, across) for each in (queries, keys, values)
+        )
+        logits = queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1)
+        attention = (logits * across**-0.5).op("Softmax", axis=-1)
+        mixed = (attention @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+        return mixed.reshape(0, 0, self.shape.width), attention
+
+    def _mlp(self, name: str, tokens: Value, *, int8: bool) -> Value:
+        hidden = self._linear(self._norm(f"{name}.mlp_norm", tokens), f"{name}.expand", int8=int8)
+        # GELU and LayerNorm are spelled out in the forms that runtimes know how to fuse.
+        hidden = hidden * ((hidden / math.sqrt(2)).op("Erf") + 1) * 0.5
+        return tokens + self._linear(hidden, f"{name}.contract", int8=int8, zero=ZERO_AFTER_GELU)
+
+    def _norm(self, name: str, rows: Value) -> Value:
+        weight, bias, eps = self.read(f"{name}.weight"), self.read(f"{name}.bias"), self.shape.eps
+        if self.graph.opset >= 17:
+            return rows.op("LayerNormalization", weight, bias, epsilon=eps)
+        centred = rows - rows.reduced("Mean", -1)
+        return centred / ((centred**2).reduced("Mean", -1) + eps) ** 0.5 * weight + bias
+
+    def _linear(self, rows: Value, *layers: str, int8: bool = False, zero: int = ZERO) -> Value:
+        """Several layers are one product, with their outputs side by side."""
+        weight = np.concatenate([self.read(f"{layer}.weight") for layer in layers])
+        bias = np.concatenate([self.read(f"{layer}.bias") for layer in layers])
+        return (_int8_product(rows, weight, zero) if int8 else rows @ weight.T) + bias
+
+
+def _int8_product(rows: Value, weight: Floats, zero: int) -> Value:
+    """ONNX Runtime's own quantiser has one scale for a tensor, and this has one for each token."""
+    levels, scales = weight_levels(weight)
+    if zero == ZERO:
+        peaks = rows.op("Abs").reduced("Max", -1).op("Max", 1e-30)
+    else:
+        peaks = rows.reduced("Max", -1).op("Max", LEAST_PEAK_AFTER_GELU)
+    offset, step = rows.graph.constant(np.array(zero, np.uint8)), 1 / (255 - zero)
+    rounded = (rows * peaks.op("Reciprocal")).op("QuantizeLinear", step, offset)
+    sums = rounded.op("MatMulInteger", levels.T, offset).op("Cast", to=TensorProto.FLOAT)
+    return sums * (scales * step) * peaks

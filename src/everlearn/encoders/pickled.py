@@ -1,0 +1,101 @@
+"""Reading the files of `torch.save` without torch, and without running any code of theirs."""
+
+import pickle
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+STORAGE_TYPES = {
+    "FloatStorage": "float32",
+    "DoubleStorage": "float64",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+}
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def read(self, content: Callable[[str], bytes]) -> NDArray[Any]:
+        """NumPy checks that it lies within its storage."""
+        dtype, data = self.storage.dtype, content(self.storage.key)
+        strides = [step * dtype.itemsize for step in self.strides]
+        return np.ndarray(self.shape, dtype, data, self.offset * dtype.itemsize, strides)
+
+
+class _Unpickler(pickle.Unpickler):
+    """It knows dictionaries of tensors, and nothing else."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in STORAGE_TYPES:
+            return STORAGE_TYPES[name]
+        known: dict[str, Any] = {
+            "collections.OrderedDict": OrderedDict,
+            "torch._utils._rebuild_tensor_v2": lambda *given: _Tensor(*given[:4]),
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+        }
+        if f"{module}.{name}" not in known:
+            raise pickle.UnpicklingError(f"it holds {module}.{name}, which is no tensor")
+        return known[f"{module}.{name}"]
+
+    def persistent_load(self, identity: Any) -> _Storage:
+        _, dtype, key, *_ = identity
+        return self.storages.setdefault(key, _Storage(key, np.dtype(dtype)))
+
+
+def pickled_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], Callable[[], NDArray[Any]]]]:
+    """Each tensor's shape, and what reads it."""
+    tensors, content = _zipped(path) if zipfile.is_zipfile(path) else _before_torch_1_6(path)
+    return {name: (tuple(at.shape), partial(at.read, content)) for name, at in tensors.items()}
+
+
+def _zipped(path: Path) -> tuple[dict[str, _Tensor], Callable[[str], bytes]]:
+    with zipfile.ZipFile(path) as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        tensors = _Unpickler(archive.open(f"{folder}/data.pkl")).load()
+
+    def content(key: str) -> bytes:
+        with zipfile.ZipFile(path) as archive:
+            return archive.read(f"{folder}/data/{key}")
+
+    return tensors, content
+
+
+def _before_torch_1_6(path: Path) -> tuple[dict[str, _Tensor], Callable[[str], bytes]]:
+    """Three pickles of heading, the tensors, the storages' keys, then each count and storage."""
+    with path.open("rb") as file:
+        for _ in range(3):
+            _Unpickler(file).load()
+        tensors, places = (reader := _Unpickler(file)).load(), {}
+        for key in _Unpickler(file).load():
+            length = int.from_bytes(file.read(8), "little") * reader.storages[key].dtype.itemsize
+            places[key] = file.tell(), min(length, path.stat().st_size)
+            file.seek(length, 1)
+
+    def content(key: str) -> bytes:
+        with path.open("rb") as file:
+            file.seek(places[key][0])
+            return file.read(places[key][1])
+
+    return tensors, content

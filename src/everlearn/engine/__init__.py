@@ -1,1 +1,0 @@
-"""How a pass runs: device, micro-batches, recomputation and the memory budget."""

@@ -1,0 +1,160 @@
+"""Tracing an encoder that runs on torch, with its head if that is torch's too."""
+
+import copy
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.onnx import symbolic_helper, utils
+
+from everlearn.encoders.builder import Graph, Value
+from everlearn.encoders.int8 import ZERO, ZERO_AFTER_GELU, weight_levels
+from everlearn.methods.base import Classifier, Head
+from everlearn.methods.gradient import NetworkHead
+from everlearn.nn.encoder import TorchEncoder
+from everlearn.nn.linear import NarrowLinear, quantised, token_peaks
+from everlearn.store.export_metadata import INPUT
+
+
+@torch.no_grad()
+def trace(graph: Graph, classifier: Classifier[Head], *, int8: bool) -> list[Value]:
+    """Fill an empty graph. Gives the answers or, for a statistics head, the pooled tokens."""
+    encoder, head, file = classifier.encoder, classifier.head, io.BytesIO()
+    assert isinstance(encoder, TorchEncoder)
+    if int8:
+        shared = {id(weight): weight for weight in encoder.vit.parameters()}
+        vit = quantised(copy.deepcopy(encoder.vit, shared), _TracedInt8Linear)
+        encoder = replace(encoder, vit=vit)
+    blank = torch.zeros(2, encoder.vit.shape.size, encoder.vit.shape.size, 3, dtype=torch.uint8)
+    # The tracer, since torch 2.5 has no other whole exporter, and the newer starts at opset 18.
+    with warnings.catch_warnings(), _translating(graph.opset):
+        warnings.simplefilter("ignore")  # of what tracing may miss, which the check would find
+        torch.onnx.export(
+            _Whole(encoder, head if isinstance(head, NetworkHead) else None),
+            (blank,),
+            file,  # type: ignore[arg-type]
+            input_names=[INPUT],
+            dynamic_axes={INPUT: {0: "batch"}},
+            opset_version=graph.opset,
+            dynamo=False,
+        )
+    graph.model = onnx.load_from_string(file.getvalue())
+    outputs = [Value(graph, each.name) for each in graph.model.graph.output]
+    del graph.model.graph.output[:]
+    return outputs
+
+
+class _Whole(nn.Module):
+    def __init__(self, encoder: TorchEncoder, head: NetworkHead | None) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, head
+        self.vit = encoder.vit  # so that its weights are stored once, under their names
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        tokens = self.encoder.tokens(self.encoder.normalised(images))
+        return (tokens,) if self.head is None else tuple(self.head.module.answer(tokens[:, 0]))
+
+
+class _TracedInt8Linear(NarrowLinear):
+    """The product that `encoders/graph.py` writes, in a form that can be traced."""
+
+    levels: Tensor
+    scales: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor, after_gelu: bool) -> None:
+        super().__init__()
+        self.zero = ZERO_AFTER_GELU if after_gelu else ZERO
+        levels, scales = map(torch.from_numpy, weight_levels(weight.numpy()))
+        self.register_buffer("levels", levels.T.contiguous())
+        self.register_buffer("scales", scales / (255 - self.zero))
+        self.register_buffer("bias", bias)
+
+    def product(self, rows: Tensor) -> Tensor:
+        peaks = token_peaks(rows, self.zero)
+        if self.zero == ZERO:  # the only case in which a peak can be 0
+            peaks = peaks.clamp(min=1e-30)
+        sums = _Product.apply(rows * peaks.reciprocal(), self.levels, self.zero)
+        return sums * self.scales * peaks + self.bias
+
+
+class _Product(torch.autograd.Function):
+    """Of rows whose peak is 1."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, levels: Tensor, zero: int) -> Tensor:
+        return (rows * (255 - zero)).round() @ levels.float()
+
+    @staticmethod
+    def symbolic(graph: Any, rows: Any, levels: Any, zero: int) -> Any:
+        step = graph.op("Constant", value_t=torch.tensor(1 / (255 - zero)))
+        offset = graph.op("Constant", value_t=torch.tensor(zero, dtype=torch.uint8))
+        sums = graph.op(
+            "MatMulInteger", graph.op("QuantizeLinear", rows, step, offset), levels, offset
+        )
+        return graph.op("Cast", sums, to_i=1)  # to float32
+
+
+@contextmanager
+def _translating(opset: int) -> Iterator[None]:
+    """The operators that the parts use, and that the tracer translates wrongly or not at all."""
+    operators: dict[str, Any] = {
+        "aten::mT": _transposed,
+        "aten::argsort": _stable_argsort,
+        "aten::unflatten": _unflatten,
+    }
+    for name, translate in operators.items():
+        utils.register_custom_op_symbolic(name, translate, opset)
+    try:
+        yield
+    finally:
+        for name in operators:
+            utils.unregister_custom_op_symbolic(name, opset)
+
+
+def _transposed(graph: Any, matrices: Any) -> Any:
+    *leading, rows, columns = range(matrices.type().dim())
+    return graph.op("Transpose", matrices, perm_i=[*leading, columns, rows])
+
+
+def _stable_argsort(graph: Any, values: Any, stable: Any, dim: Any, descending: Any) -> Any:
+    """ONNX's TopK breaks ties by place."""
+    axis, largest = _number(dim), _number(descending)
+    length = _lengths(graph, values, [axis])
+    return graph.op("TopK", values, length, axis_i=axis, largest_i=largest, outputs=2)[1]
+
+
+def _unflatten(graph: Any, tensor: Any, dim: Any, sizes: Any) -> Any:
+    """After torch's own, the batch keeps the size that was traced. A 0 here keeps an axis free."""
+    axes = list(range(tensor.type().dim()))
+    axis = axes[_number(dim)]
+    if symbolic_helper._is_packed_list(sizes):
+        sizes = graph.op(
+            "Concat",
+            *(graph.op("Reshape", each, _constant(graph, [1])) for each in sizes.node().inputs()),
+            axis_i=0,
+        )
+    parts = [_constant(graph, [0] * axis), sizes]
+    parts += [_lengths(graph, tensor, axes[axis + 1 :])] if axes[axis + 1 :] else []
+    return graph.op("Reshape", tensor, graph.op("Concat", *parts, axis_i=0))
+
+
+def _lengths(graph: Any, tensor: Any, axes: list[int]) -> Any:
+    known = [tensor.type().varyingSizes()[axis] for axis in axes]
+    if None in known:
+        return graph.op("Gather", graph.op("Shape", tensor), _constant(graph, axes))
+    return _constant(graph, known)
+
+
+def _constant(graph: Any, numbers: list[int]) -> Any:
+    return graph.op("Constant", value_t=torch.tensor(numbers, dtype=torch.long))
+
+
+def _number(constant: Any) -> int:
+    return symbolic_helper._parse_arg(constant, "i")

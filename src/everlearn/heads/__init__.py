@@ -1,1 +1,0 @@
-"""Parts that turn features into class scores."""

@@ -1,0 +1,163 @@
+"""A model with its backbone loaded, ready to answer. Like the model, it never changes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from everlearn.card import Card, Features, Preprocessing
+from everlearn.encoders.config import NONE
+from everlearn.encoders.weights import load_weights, random_weights, reload_weights, stored_weights
+from everlearn.errors import EverlearnError
+from everlearn.images.reader import Reader
+from everlearn.images.sources import Source
+from everlearn.methods.backbone import Backbone
+from everlearn.methods.base import Method
+from everlearn.methods.build import build_method
+from everlearn.model import Model, damaged_undo
+from everlearn.recipes.catalogue import recipe_of
+from everlearn.recipes.recipe import Recipe
+from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
+from everlearn.results import Answers, Skipped
+from everlearn.runtime.runtime import Runtime, computing
+from everlearn.store.checksum import damaged
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    recipe: Recipe
+    method: Method
+    backbone: Backbone
+
+    @classmethod
+    @computing()
+    def new(
+        cls,
+        runtime: Runtime,
+        *,
+        backbone: str,
+        method: str,
+        size: int | None = None,
+        settings: Mapping[str, Value] | None = None,
+        random: bool = False,
+    ) -> "LoadedModel":
+        """With `random`, the backbone's weights are made up, for measuring cost."""
+        recipe = configured(recipe_of(method), settings or {})
+        trains = recipe.training.backbone
+        weights = (
+            random_weights(backbone, size)
+            if random
+            else load_weights(backbone, size, trains=trains)
+        )
+        if recipe.images.normalisation == "none":
+            weights = replace(weights, normalisation=NONE)
+        scaling = weights.normalisation
+        card = Card(
+            method=method,
+            settings=settings_of(recipe),
+            backbone=weights.record,
+            preprocessing=Preprocessing(
+                size=weights.shape.size,
+                mean=scaling.mean,
+                std=scaling.std,
+                range=recipe.images.given_range,
+            ),
+            features=Features.usual(weights.shape.depth),
+            classes=[],
+            history=[],
+        )
+        built = build_method(card, recipe, None, loaded := Backbone(weights, runtime))
+        card = replace(card, query_sha256=loaded.other.sha256 if loaded.other else None)
+        return cls(Model(card, built.arrays()), recipe, built, loaded)
+
+    @classmethod
+    @computing()
+    def of(
+        cls, model: Model, runtime: Runtime, *, path: Path, backbone: str | None = None
+    ) -> "LoadedModel":
+        """A model that was read from `path`. `backbone` is where its weights are, if they moved."""
+        card, recipe = model.card, recipe_in(model.card)
+        try:
+            trains = recipe.training.backbone
+            weights = (
+                stored_weights(card, model.arrays) if trains else reload_weights(card, backbone)
+            )
+            method = build_method(card, recipe, model.arrays, loaded := Backbone(weights, runtime))
+        except (ValueError, KeyError) as error:
+            raise damaged(path, error) from error
+        if loaded.other and loaded.other.sha256 != card.query_sha256:
+            raise EverlearnError(
+                f"{recipe.query} has other weights than when this model took its queries from it. "
+                "Put the original weights back."
+            )
+        model = replace(model, card=replace(card, backbone=weights.record))
+        return cls(model, recipe, method, loaded)
+
+    @property
+    def card(self) -> Card:
+        return self.model.card
+
+    @property
+    def classes(self) -> list[str]:
+        return self.card.classes
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.backbone.runtime
+
+    @property
+    def reader(self) -> Reader:
+        images = self.card.preprocessing
+        return Reader(self.recipe.images, images.size, self.runtime.decoding_threads, images.range)
+
+    def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
+        classifier, reader = self.method.classifier, self.reader
+        plan = classifier.plan(len(images), reader.memory(images, training=False))
+        return classifier.answers(plan, reader.test_views(images, skipped))
+
+    @computing()
+    def changed_to(self, model: Model) -> "LoadedModel":
+        """It is built from its arrays just as a file's would be, so it is sure to open again."""
+        try:
+            return self._with(model)
+        except (ValueError, KeyError) as error:
+            raise EverlearnError(
+                f"The model would not open after this change ({error}), so nothing was changed. "
+                "Check the backbone's weights, and the parts of any added method."
+            ) from error
+
+    @computing()
+    def without(self, classes: object, *, purge: bool) -> "LoadedModel":
+        return self.changed_to(self.model.without(classes, self.method.keep, purge=purge))
+
+    @computing()
+    def undone(self) -> "LoadedModel":
+        try:
+            return self._with(self.model.undone())
+        except (ValueError, KeyError) as error:
+            raise damaged_undo(error) from error
+
+    @computing()
+    def reread(self, model: Model, *, path: Path, backbone: str | None) -> "LoadedModel":
+        """What its file now holds. The backbone is shared, unless that is another kind of model."""
+        now, card = self.card, model.card
+        here = replace(card.backbone, name=now.backbone.name, revision=now.backbone.revision)
+        images = replace(card.preprocessing, range=now.preprocessing.range)
+        if (
+            replace(
+                card, backbone=here, preprocessing=images, classes=now.classes, history=now.history
+            )
+            != now
+        ):
+            return LoadedModel.of(model, self.runtime, path=path, backbone=backbone)
+        try:
+            return self._with(replace(model, card=replace(card, backbone=here)))
+        except (ValueError, KeyError) as error:
+            raise damaged(path, error) from error
+
+    def _with(self, model: Model) -> "LoadedModel":
+        if model.arrays is self.model.arrays:  # only names have changed
+            return replace(self, model=model)
+        recipe = recipe_in(model.card)
+        method = build_method(model.card, recipe, model.arrays, self.backbone)
+        return LoadedModel(model, recipe, method, self.backbone)

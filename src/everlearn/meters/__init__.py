@@ -1,1 +1,0 @@
-"""Measures of memory, speed and energy."""

@@ -1,0 +1,102 @@
+"""A backbone's weights on a device: the one place that chooses between ONNX Runtime and torch."""
+
+import ctypes
+import re
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from everlearn.encoders.encoder import Encoder, OnnxEncoder
+from everlearn.encoders.weights import Weights
+from everlearn.errors import SettingError, needing
+from everlearn.model import Arrays
+from everlearn.recipes.parts import BACKBONE, OWN, Merged, Shared
+from everlearn.recipes.recipe import Recipe
+from everlearn.runtime.device import CPU, Device
+from everlearn.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from everlearn.nn.encoder import TorchEncoder
+    from everlearn.nn.timm import OtherNetwork
+    from everlearn.nn.vit import ViT
+
+GPU_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+AMD_GPU = Path("/dev/kfd")
+
+
+def choose_device(name: str) -> Device:
+    if name == "cpu" or (name == "auto" and not _may_have_gpu()):
+        return CPU
+    if not (asked := re.fullmatch(r"auto|cuda(?::(\d+))?", str(name))):
+        raise SettingError(f"There is no device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    with needing("train", "A GPU"):
+        from everlearn.nn.gpu import usable_gpu
+    return usable_gpu(int(asked[1]) if asked[1] else None, required=name != "auto")
+
+
+def _may_have_gpu() -> bool:
+    """Only torch can be sure, and importing it takes seconds and half a gigabyte."""
+    if "torch" in sys.modules or not find_spec("torch"):
+        return bool(sys.modules.get("torch"))
+    with suppress(OSError):
+        return bool(ctypes.CDLL(GPU_DRIVER))
+    return AMD_GPU.exists()
+
+
+class Backbone:
+    """It loads each runtime when first asked for it, and all of a learner's models share that."""
+
+    def __init__(self, weights: Weights, runtime: Runtime) -> None:
+        self.weights, self.shape, self.runtime = weights, weights.shape, runtime
+        self._onnx: dict[int, OnnxEncoder] = {}
+        self._vit: ViT | None = None
+        self.other: OtherNetwork | None = None
+        """The network that gives the prompts their query, if another does."""
+
+    def frozen_encoder(self, recipe: Recipe, *, may_train: bool = False) -> Encoder:
+        """For plain passes, and those with shared prompts. Where torch is loaded, it serves."""
+        if (
+            may_train
+            or self._vit is not None
+            or self.runtime.on_gpu
+            or self.runtime.precision == "bfloat16"
+            or isinstance(recipe.tokens, Merged)
+        ):
+            return self.torch_encoder(recipe).with_prefixes(None)
+        shared = recipe.prompts.blocks if isinstance(recipe.prompts, Shared) else 0
+        if (blocks := min(shared, self.shape.depth)) not in self._onnx:
+            self._onnx[blocks] = OnnxEncoder.open(self.weights, self.runtime, blocks)
+        return self._onnx[blocks]
+
+    def torch_encoder(
+        self, recipe: Recipe, stored: tuple[Arrays, int] | None = None
+    ) -> "TorchEncoder":
+        """Before any task or, given a model's arrays and number of classes, as stored."""
+        with needing("train", _what_needs_torch(recipe, self.runtime)):
+            from everlearn.nn.encoder import TorchEncoder
+        from everlearn.nn.engine import Engine
+        from everlearn.nn.timm import OtherNetwork
+        from everlearn.nn.vit import ViT
+
+        engine, normalisation = Engine(self.runtime), self.weights.normalisation
+        if recipe.training.backbone:  # each of its models has a ViT of its own
+            own = ViT.of(self.weights) if stored is None else ViT.unfilled(self.shape)
+            vit = engine.fastest(own, trains=True)
+        else:
+            vit = self._vit = self._vit or engine.fastest(ViT.of(self.weights), trains=False)
+        if self.other is None and recipe.query not in (None, BACKBONE, OWN):
+            given = (self.shape.width, normalisation, engine.device)
+            self.other = OtherNetwork(str(recipe.query), "prompts.query", *given)
+        encoder = TorchEncoder.build(
+            recipe, vit, normalisation=normalisation, engine=engine, other=self.other, stored=stored
+        )
+        self.runtime.loaded()
+        return encoder
+
+
+def _what_needs_torch(recipe: Recipe, runtime: Runtime) -> str:
+    if not recipe.is_frozen or isinstance(recipe.tokens, Merged):
+        return "This method"
+    return "The precision bfloat16" if runtime.precision == "bfloat16" else "Training prompts"

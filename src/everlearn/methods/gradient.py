@@ -1,0 +1,207 @@
+"""The methods on torch: a trained head, a solved one, or statistics under trained prompts."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from everlearn.encoders.checkpoint import Floats
+from everlearn.errors import EverlearnError
+from everlearn.methods.base import Classifier, Fit, FitResult
+from everlearn.methods.frozen import HeadFitting, result_of
+from everlearn.model import Arrays
+from everlearn.nn.encoder import TorchEncoder
+from everlearn.nn.heads import FixedHead, LinearHead, ProjectionHead
+from everlearn.recipes.parts import Linear, MaskedLinear, Projection
+from everlearn.recipes.recipe import Recipe
+from everlearn.results import Answers
+from everlearn.stats.cross_validation import FOLDS, UNSEEN, CrossValidation
+from everlearn.stats.head import StatisticsHead, keep_classes
+from everlearn.stats.moments import Moments
+from everlearn.streams import stacked
+from everlearn.task import Task, Work
+from everlearn.train.loop import Trainer
+from everlearn.train.planning import FEATURES, plan_task
+
+
+@dataclass(frozen=True)
+class NetworkHead:
+    """A network's own head, on the arrays that encoders give."""
+
+    encoder: TorchEncoder
+
+    @property
+    def module(self) -> LinearHead | ProjectionHead:
+        assert isinstance(self.encoder.network.head, LinearHead | ProjectionHead)
+        return self.encoder.network.head
+
+    @torch.no_grad()
+    def answer(self, tokens: Floats) -> Answers:
+        answers = self.module.answer(self.encoder.engine.upload(tokens)[:, 0])
+        return Answers(*(each.cpu().numpy() for each in answers))
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Prompts or the backbone train together with a linear head, as in the papers."""
+
+    encoder: TorchEncoder
+
+    @cached_property
+    def classifier(self) -> Classifier[NetworkHead]:
+        return Classifier(self.encoder, NetworkHead(self.encoder))
+
+    @property
+    def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
+        return {}
+
+    def arrays(self) -> Arrays:
+        return self.encoder.network.arrays()
+
+    def keep(self, classes: list[int]) -> Arrays:
+        return _network_keeping(self.encoder, classes)
+
+    def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
+        trainer = Trainer(recipe, _grown(self.encoder, recipe, task), task)
+        plans = plan_task(trainer, host_bytes=reading_bytes)
+
+        def fit(work: Work) -> FitResult:
+            epochs = trainer.run(work, plans)
+            return FitResult(trainer.network.arrays(), epochs)
+
+        return fit
+
+
+class Solved(Trained):
+    """Any prompts train against a head that is thrown away. RanPAC's is then solved for."""
+
+    def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
+        encoder, count = _grown(self.encoder, recipe, task), len(task.labels)
+        trainer, head = Trainer(recipe, encoder, task), encoder.network.head
+        assert isinstance(head, ProjectionHead)
+        plans = plan_task(
+            trainer, host_bytes=reading_bytes, views=count, tensor_bytes=head.fitting_bytes(count)
+        )
+
+        def fit(work: Work) -> FitResult:
+            epochs, device = trainer.run(work, plans), encoder.engine.device
+            with closing(work.reader.plain_views(work.group.share(work.sources))) as views:
+                own = (
+                    row[0] for tokens in encoder.encode(plans[FEATURES], views) for row in tokens
+                )
+                found = stacked(work.counted("features", work.group.joined(own, count)), count)
+            labels = torch.tensor(task.labels, device=device)
+            head.add(torch.from_numpy(found).to(device), labels, task.key.rng("sample"))
+            return FitResult(encoder.network.arrays(), epochs)
+
+        return fit
+
+
+@dataclass(frozen=True)
+class PromptedStatistics:
+    """A pool of prompts that each task trains, under a statistics head."""
+
+    encoder: TorchEncoder
+    head: StatisticsHead
+
+    @cached_property
+    def classifier(self) -> Classifier[StatisticsHead]:
+        return Classifier(self.encoder, self.head)
+
+    @property
+    def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
+        return {"head": self.classifier}
+
+    def arrays(self) -> Arrays:
+        return {**self.encoder.network.arrays(), **self.head.arrays()}
+
+    def keep(self, classes: list[int]) -> Arrays:
+        return {
+            **_network_keeping(self.encoder, classes),
+            **keep_classes(self.head.arrays(), classes),
+        }
+
+    def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
+        encoder, fitting = _grown(self.encoder, recipe, task), HeadFitting(self.head, task)
+        host_bytes = reading_bytes + fitting.bytes
+        training = PromptTraining(encoder, recipe, fitting, host_bytes, self.head.count)
+
+        def fit(work: Work) -> FitResult:
+            plan, trains = training.features_plan, bool(encoder.network.prompts.trained())
+            if trains:
+                # Untrained prompts are noise, but later tasks must meet the old classes' features.
+                start = encoder if task.key.task > 1 else encoder.with_prefixes(None)
+                before = fitting.read(work, start, plan, views=1)
+                features, epochs = training.run(work, before=before, after=fitting)
+            else:
+                features, epochs = fitting.read(work, encoder, plan), 0
+            scores = features.scores([UNSEEN] if trains else FOLDS)
+            result = result_of(features.fitted(scores), scores)
+            return replace(
+                result, arrays={**encoder.network.arrays(), **result.arrays}, epochs=epochs
+            )
+
+        return fit
+
+
+class PromptTraining:
+    """Training prompts against a statistics head, on all of a task's images but one fold."""
+
+    def __init__(
+        self,
+        encoder: TorchEncoder,
+        recipe: Recipe,
+        fitting: HeadFitting,
+        host_bytes: int,
+        features: int,
+    ) -> None:
+        """The encoder has been grown for the task. The head reads so many leading `features`."""
+        self.encoder, self._head, self._features, task = (
+            encoder,
+            fitting.head,
+            features,
+            fitting.task,
+        )
+        self._seen = [image for image, fold in enumerate(fitting.folds) if fold != UNSEEN]
+        self._fix_head_on(fitting.head.moments.grown(task.new_classes))  # to plan by
+        seen = replace(task, labels=[task.labels[image] for image in self._seen])
+        self.trainer = Trainer(recipe, encoder, seen)
+        self._plans = plan_task(self.trainer, host_bytes=host_bytes, views=fitting.passes)
+        self.features_plan = self._plans[FEATURES]
+
+    def run(
+        self, work: Work, *, before: CrossValidation, after: HeadFitting, views: int | None = None
+    ) -> tuple[CrossValidation, int]:
+        """Train on a head of the features from before. Gives the new features, and the epochs."""
+        self._fix_head_on(before.moments(without=UNSEEN))
+        sources = [work.sources[image] for image in self._seen]
+        epochs = self.trainer.run(replace(work, sources=sources), self._plans)
+        features = after.read(work, self.encoder, self.features_plan, views=views)
+        if after.head.moments.images and self.encoder.network.prompts.drifts:
+            features.follow_drift(before)
+        return features, epochs
+
+    def _fix_head_on(self, moments: Moments) -> None:
+        head = self.encoder.network.head
+        assert isinstance(head, FixedHead)
+        target = replace(self._head, moments=moments.leading(self._features))
+        head.fix_on(target, self.encoder.engine.upload)
+
+
+def _grown(encoder: TorchEncoder, recipe: Recipe, task: Task) -> TorchEncoder:
+    grown, masked = encoder.grown(task), isinstance(recipe.head, MaskedLinear | Projection)
+    rivals = len(task.classes) if masked else task.known + task.new_classes
+    if rivals < 2 and (isinstance(recipe.head, Linear) or grown.network.prompts.trained()):
+        raise EverlearnError(
+            "This task has one class, and this method learns only by telling classes apart. Add "
+            "images of another class, or use the method auto."
+        )
+    return grown
+
+
+def _network_keeping(encoder: TorchEncoder, classes: list[int]) -> Arrays:
+    network = encoder.network.copy()
+    network.keep(classes)
+    return network.arrays()

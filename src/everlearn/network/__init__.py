@@ -1,1 +1,0 @@
-"""The parts joined with a backbone and an engine."""

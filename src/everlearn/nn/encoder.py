@@ -1,0 +1,152 @@
+"""The encoder that runs on torch: a network on its backbone and engine."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from everlearn.encoders.checkpoint import Floats
+from everlearn.encoders.config import Normalisation
+from everlearn.encoders.encoder import finite
+from everlearn.images.sources import Pixels
+from everlearn.model import Arrays
+from everlearn.nn.engine import Engine
+from everlearn.nn.graphs import Graphed
+from everlearn.nn.lanes import in_lanes
+from everlearn.nn.network import Network
+from everlearn.nn.plans import Workload
+from everlearn.nn.prompts import SharedPrompts, frozen
+from everlearn.nn.timm import OtherNetwork
+from everlearn.nn.vit import ViT
+from everlearn.recipes.recipe import Recipe
+from everlearn.runtime.runtime import Plan
+from everlearn.streams import chunks
+from everlearn.task import Task
+
+LARGEST_BATCH = 64
+
+
+@dataclass
+class TorchEncoder:
+    network: Network
+    vit: ViT
+    normalisation: Normalisation
+    engine: Engine
+    prompted: bool = True
+    previous: "TorchEncoder | None" = field(default=None, init=False)
+    """What it was before the task that it is being trained on."""
+    _warm: bool = field(default=False, init=False)
+
+    @classmethod
+    def build(
+        cls,
+        recipe: Recipe,
+        vit: ViT,
+        *,
+        normalisation: Normalisation,
+        engine: Engine,
+        other: OtherNetwork | None = None,
+        stored: tuple[Arrays, int] | None = None,
+    ) -> "TorchEncoder":
+        """Before any task or, given a model's arrays and number of classes, as stored."""
+        if stored is not None:
+            # Tried without memory first, so that settings take no more of it than the file has.
+            with torch.device("meta"):
+                blank = Network(recipe, vit)
+            blank.require_shapes(*stored)
+        network = Network(recipe, vit, other).to(engine.device)
+        if stored is not None:
+            network.restore(*stored)
+        return cls(network, vit, normalisation, engine)
+
+    def copy(self) -> "TorchEncoder":
+        """Every change is made to a copy, so that a failure leaves this one whole."""
+        network = self.network.copy()
+        return replace(self, network=network, vit=network.backbone or self.vit)
+
+    def grown(self, task: Task) -> "TorchEncoder":
+        """A copy, ready to train on the next task."""
+        grown = self.copy()
+        grown.network.begin_task(task)
+        grown.previous = self
+        return grown
+
+    def with_prefixes(self, prefixes: Floats | None) -> "TorchEncoder":
+        if prefixes is None:
+            return replace(self, prompted=False)
+        encoder = replace(self.copy(), prompted=True)
+        assert isinstance(encoder.network.prompts, SharedPrompts)
+        encoder.network.prompts.prefixes = frozen(self.engine.upload(prefixes))
+        return encoder
+
+    def pixels(self, views: Sequence[Pixels]) -> Tensor:
+        """Decoded images -> normalised [B, 3, size, size] on the device."""
+        return self.normalised(self.engine.upload(np.stack(views)))
+
+    def normalised(self, images: Tensor) -> Tensor:
+        """Bytes [B, size, size, 3] -> [B, 3, size, size]"""
+        mean, std, planes = self._scaling[0], self._scaling[1], images.permute(0, 3, 1, 2)
+        return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
+
+    def tokens(self, pixels: Tensor) -> Tensor:
+        """[B, 3, size, size] -> the pooled tokens [B, P, D]."""
+        return self.network.encode(self.vit, pixels, prompted=self.prompted).pooled
+
+    def blank_view(self) -> Pixels:
+        return np.zeros((self.vit.shape.size, self.vit.shape.size, 3), np.uint8)
+
+    def workload(self, images: int) -> Workload:
+        """Of a pass with no gradient."""
+        network = self.network
+        return Workload(
+            batch=min(images, LARGEST_BATCH),
+            lane_bytes=network.nbytes,
+            stretch=1 + network.prompts.joining_tokens / self.vit.shape.tokens,
+            other_bytes=0 if network.other is None else network.other.image_bytes,
+        )
+
+    def plan(self, images: int, host_bytes: int) -> Plan:
+        workloads = [self.workload(images)]
+        [plan] = self.engine.plan(
+            self.vit, workloads, warm_up=lambda _: self.warm_up(), host_bytes=host_bytes
+        )
+        return plan
+
+    def encode(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Floats]:
+        @torch.no_grad()
+        def encode(views: Sequence[Pixels]) -> Floats:
+            return finite(self._settled_tokens(self.pixels(views)).cpu().numpy())
+
+        return in_lanes(plan.lanes, encode, chunks(views, plan.micro_batch))
+
+    @torch.no_grad()
+    def attend(self, view: Pixels) -> tuple[Floats, Floats | None]:
+        encoding = self.network.encode(self.vit, self.pixels([view]), prompted=self.prompted)
+        [scores] = encoding.patch_scores.cpu().numpy()
+        whole = len(scores) == self.vit.shape.patches
+        return finite(encoding.pooled.cpu().numpy()), scores if whole else None
+
+    def warm_up(self) -> None:
+        if not self._warm:
+            with torch.no_grad():
+                self.tokens(self.pixels([self.blank_view()]))
+            self._warm = True
+
+    @cached_property
+    def _scaling(self) -> Tensor:
+        scaling = np.array([self.normalisation.mean, self.normalisation.std], np.float32)
+        return self.engine.upload(255 * scaling[..., None, None])
+
+    @property
+    def _settled_tokens(self) -> Callable[[Tensor], Tensor]:
+        # A graph holds memory of its own, which no plan allows for, and weights that never change.
+        runtime = self.engine.runtime
+        graphs = runtime.on_gpu and runtime.cap is None and self.previous is None
+        return self._graphed if graphs else self.tokens
+
+    @cached_property
+    def _graphed(self) -> Graphed:
+        return Graphed(replace(self).tokens)  # of a twin, since a cycle would keep its memory

@@ -1,0 +1,301 @@
+"""The Vision Transformer in torch. `architecture.py` has the legend of shapes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from everlearn.architecture import Architecture
+from everlearn.encoders.weights import Weights
+
+Prefixes = Callable[[int, Tensor], Tensor | None]
+"""A block's index and the tokens entering it [B, T, D] -> its prefix [B, L, D], if it has one."""
+
+
+def no_prefixes(block: int, tokens: Tensor) -> None:
+    """The `Prefixes` of a plain pass."""
+
+
+class Merge(Protocol):
+    """One block's merging of tokens, between its attention and its MLP."""
+
+    sizes: Tensor
+    """[B, T], how many tokens each of those entering the block stands for."""
+
+    def match(self, keys: Tensor) -> None:
+        """Choose the pairs, by the tokens' keys [B, H, T, D/H]."""
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """[B, T, D] -> fewer tokens."""
+
+    def following(self) -> "Merge":
+        """The next block's."""
+
+
+def finished(products: Tensor, *, gelu: bool, residual: Tensor | None) -> Tensor:
+    """What may follow a linear layer. Each layer is told, since a faster one can fuse it."""
+    products = F.gelu(products) if gelu else products
+    return products if residual is None else residual + products
+
+
+class Linear(nn.Linear):
+    """It may keep a LayerScale apart. Folded in, a small one would make each update too large."""
+
+    def __init__(self, inputs: int, outputs: int, *, layer_scale: bool = False) -> None:
+        super().__init__(inputs, outputs)
+        self.scale = nn.Parameter(torch.empty(outputs)) if layer_scale else None
+
+    def reset_parameters(self) -> None:
+        """Left unset for a checkpoint to fill. On torch 2.5, drawing them would import sympy."""
+
+    def forward(
+        self, rows: Tensor, *, gelu: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        products = super().forward(rows)
+        products = products if self.scale is None else products * self.scale
+        return finished(products, gelu=gelu, residual=residual)
+
+
+class Embedding(nn.Module):
+    """Normalised pixels [B, 3, size, size] -> tokens [B, S + N, D], positions added."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.patch = shape.patch
+        # Patches do not overlap, so a product does the work without loading convolution kernels.
+        self.projection = Linear(3 * shape.patch**2, shape.width)
+        self.special = nn.Parameter(torch.empty(shape.special, shape.width))
+        self.positions = nn.Parameter(torch.empty(shape.patches, shape.width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        grid = pixels.unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch))
+        patches = grid.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        special = self.special.expand(pixels.shape[0], -1, -1)
+        return torch.cat([special, self.projection(patches) + self.positions], dim=1)
+
+
+def by_head(tokens: Tensor, heads: int) -> Tensor:
+    """[B, T, D] -> [B, H, T, D/H]"""
+    return tokens.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def attend(
+    projected: Iterable[Tensor], heads: int, prefix: Tensor | None, merge: Merge | None = None
+) -> Tensor:
+    """Queries, keys and values, each [B, T, D] -> the mixed values [B, T, D]."""
+    queries, keys, values = projected
+    if merge is not None:
+        merge.match(by_head(keys, heads))
+    if prefix is not None:
+        prefix_keys, prefix_values = prefix.to(keys).chunk(2, dim=1)
+        keys = torch.cat([prefix_keys, keys], dim=1)
+        values = torch.cat([prefix_values, values], dim=1)
+    bias = None
+    if merge is not None:
+        sizes = merge.sizes.log().to(keys)
+        bias = F.pad(sizes, (keys.shape[1] - queries.shape[1], 0))[:, None, None]
+    mixed = F.scaled_dot_product_attention(
+        by_head(queries, heads), by_head(keys, heads), by_head(values, heads), bias
+    )
+    return mixed.transpose(1, 2).flatten(2)
+
+
+class Layers(nn.Module):
+    """The weights of a transformer block."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.heads, scaled = shape.heads, shape.layer_scale
+        self.attention_norm = nn.LayerNorm(shape.width, shape.eps)
+        # Apart rather than fused: attention saves its query for the backward pass, and a view of a
+        # fused output would keep the keys and values alive beside their prefixed copies.
+        self.query = Linear(shape.width, shape.width)
+        self.key = Linear(shape.width, shape.width)
+        self.value = Linear(shape.width, shape.width)
+        self.output = Linear(shape.width, shape.width, layer_scale=scaled)
+        self.mlp_norm = nn.LayerNorm(shape.width, shape.eps)
+        self.expand = Linear(shape.width, shape.hidden)
+        self.contract = Linear(shape.hidden, shape.width, layer_scale=scaled)
+
+    def mlp(self, tokens: Tensor) -> Tensor:
+        return self.contract(self.expand(self.mlp_norm(tokens), gelu=True), residual=tokens)
+
+
+class Block(Layers):
+    """Tokens [B, T, D] and an optional prefix [B, L, D] -> tokens [B, T, D].
+
+    `nn/linear.py` swaps its linear layers for faster ones, and may join the first three as `qkv`.
+    """
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__(shape)
+        self.qkv: nn.Module | None = None
+
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
+        mixed = attend(self._projected(tokens, prefix), self.heads, prefix, merge)
+        tokens = self.output(mixed, residual=tokens)
+        del mixed
+        return self.mlp(tokens if merge is None else merge(tokens))
+
+    def _projected(self, tokens: Tensor, prefix: Tensor | None) -> Iterator[Tensor]:
+        """Yielded, so that nothing here keeps the keys and values alive beside longer copies."""
+        normed = self.attention_norm(tokens)
+        if self.qkv is None:
+            yield from (layer(normed) for layer in (self.query, self.key, self.value))
+        else:
+            queries, keys, values = self.qkv(normed).chunk(3, dim=-1)
+            yield from (queries if prefix is None else queries.contiguous(), keys, values)
+
+
+class LastBlock(Layers):
+    """A block that works out the class token's row alone, since nothing reads the others.
+
+    With one query, no token needs projecting: q·(Wx + b) = (Wᵀq)·x + q·b folds the keys'
+    projection into the query, and the values' is applied after the tokens are mixed.
+    Returns the class token [B, D] and its attention to each token [B, H, T].
+    """
+
+    def forward(
+        self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None
+    ) -> tuple[Tensor, Tensor]:
+        normed = self.attention_norm(tokens)
+        split = (self.heads, -1)
+        query = self.query(normed[:, 0]).unflatten(-1, split)
+        query = query * query.shape[-1] ** -0.5
+        folded = torch.einsum("bhe,hed->bhd", query, self.key.weight.unflatten(0, split))
+        offset = (query * self.key.bias.unflatten(0, split)).sum(-1, keepdim=True)
+        logits = folded @ normed.transpose(1, 2) + offset
+        if merge is not None:  # the class token never merges, so only the sizes matter here
+            logits = logits + merge.sizes.log()[:, None]
+        if prefix is None:
+            attention = logits.softmax(-1)
+            mixed = self.mix_values(attention, normed)
+        else:
+            keys, values = by_head(prefix, self.heads).chunk(2, dim=2)
+            logits = torch.cat([torch.einsum("bhe,bhle->bhl", query, keys), logits], dim=-1)
+            # Sliced, as torch exports `tensor_split` wrongly.
+            shares, length = logits.softmax(-1), keys.shape[2]
+            to_prefix, attention = shares[..., :length], shares[..., length:]
+            mixed = self.mix_values(attention, normed)
+            mixed = mixed + torch.einsum("bhl,bhle->bhe", to_prefix, values)
+        token = tokens[:, 0] + self.output(mixed.flatten(1))
+        return self.mlp(token), attention
+
+    def mix_values(self, attention: Tensor, normed: Tensor) -> Tensor:
+        """[B, H, T] and [B, T, D] -> [B, H, D/H]"""
+        split = (self.heads, -1)
+        weight, bias = self.value.weight.unflatten(0, split), self.value.bias.unflatten(0, split)
+        mixed = torch.einsum("bhd,hed->bhe", attention @ normed, weight)
+        return mixed + attention.sum(-1, keepdim=True) * bias
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The named outputs of a pass. The patch scores cost nothing until they are read."""
+
+    class_token: Tensor
+    """[B, D], after the final LayerNorm."""
+    unnormed: Tensor
+    """[B, D], the class token before it."""
+    mean_patches: Tensor
+    """[B, P - 1, D]"""
+    patches: Tensor
+    """[B, N, D], as they enter the last block."""
+    attention: Tensor
+    """[B, H, N], the class token's attention to the patches in the last block."""
+    last_block: LastBlock
+
+    @property
+    def pooled(self) -> Tensor:
+        """[B, P, D]"""
+        return torch.cat([self.class_token[:, None], self.mean_patches], dim=1)
+
+    @property
+    def patch_scores(self) -> Tensor:
+        """[B, N]: the attention that a patch gets from all heads, times its value's length."""
+        values = self.last_block.value(self.last_block.attention_norm(self.patches))
+        return self.attention.sum(dim=1) * torch.linalg.vector_norm(values, dim=-1)
+
+
+class ViT(nn.Module):
+    """Embedding is a step of its own, so that passes can share it and drop patches after it."""
+
+    def __init__(
+        self,
+        shape: Architecture,
+        *,
+        embed: Embedding,
+        blocks: Sequence[nn.Module],
+        last_block: LastBlock,
+        norm: nn.LayerNorm,
+    ) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embed = embed
+        self.blocks = nn.ModuleList(blocks)
+        self.last_block = last_block
+        self.norm = norm
+
+    @classmethod
+    def unfilled(cls, shape: Architecture) -> "ViT":
+        """A frozen ViT whose weights are yet to be set."""
+        vit = cls(
+            shape,
+            embed=Embedding(shape),
+            blocks=[Block(shape) for _ in range(shape.depth - 1)],
+            last_block=LastBlock(shape),
+            norm=nn.LayerNorm(shape.width, shape.eps),
+        )
+        return vit.float().requires_grad_(False)
+
+    @classmethod
+    def of(cls, weights: Weights) -> "ViT":
+        assert weights.read is not None
+        with torch.device("meta"):
+            vit = cls.unfilled(weights.shape)
+        # Copied into memory of torch's own, which is aligned for its kernels.
+        tensors = {name: torch.from_numpy(weights.read(name)).clone() for name in vit.state_dict()}
+        vit.load_state_dict(tensors, assign=True)
+        return vit
+
+    def with_blocks(self, wrap: Callable[[Any], nn.Module]) -> "ViT":
+        """A ViT on the same weights, with each full block run by `wrap(block)`."""
+        blocks = [wrap(block) for block in self.blocks]
+        return ViT(
+            self.shape, embed=self.embed, blocks=blocks, last_block=self.last_block, norm=self.norm
+        )
+
+    def forward(
+        self,
+        tokens: Tensor,
+        prefixes: Prefixes = no_prefixes,
+        joining: Mapping[int, Tensor] | None = None,
+        merge: Merge | None = None,
+    ) -> Encoding:
+        """`joining` has tokens [B, J, D] that enter behind the class token, by block index."""
+        # Merging leaves only the class token in its place.
+        first, means = 1 if merge else self.shape.special, {}
+        for index in range(self.shape.depth):
+            if joining and index in joining:
+                tokens = torch.cat([tokens[:, :1], joining[index], tokens[:, 1:]], dim=1)
+                first += joining[index].shape[1]
+            if index in self.shape.pooled_after:
+                means[index] = tokens[:, first:].mean(dim=1)
+            if index < len(self.blocks):
+                tokens = self.blocks[index](tokens, prefixes(index, tokens), merge)
+                merge = merge and merge.following()
+        token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens), merge)
+        patches, attention = tokens[:, first:], attention[..., first:]
+        mean_patches = torch.stack([means[blocks] for blocks in self.shape.pooled_after], dim=1)
+        return Encoding(self.norm(token), token, mean_patches, patches, attention, self.last_block)
+
+    def class_token_after(self, blocks: int, tokens: Tensor) -> Tensor:
+        """[B, D] from a plain pass cut short. Only the last block's goes through the final norm."""
+        if blocks == self.shape.depth:
+            return self(tokens).class_token
+        for index in range(blocks):
+            tokens = self.blocks[index](tokens, None, None)
+        return tokens[:, 0].clone()

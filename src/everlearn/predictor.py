@@ -1,0 +1,49 @@
+"""The public object for an exported model."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from everlearn.encoders.encoder import finite
+from everlearn.encoders.session import open_session
+from everlearn.errors import EverlearnError, cause_of
+from everlearn.images.reader import Reader
+from everlearn.images.sources import Pixels, Source
+from everlearn.images.views import Views
+from everlearn.predicting import Predicting
+from everlearn.results import Answers, Skipped
+from everlearn.store.export_metadata import INPUT, Metadata
+
+
+class Predictor(Predicting):
+    """A file from `everlearn export`, which predicts and evaluates as its learner did."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._loaded = Export(Path(path))
+
+
+class Export:
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise EverlearnError(f"There is no model file at {path}. `everlearn export` makes one.")
+        try:
+            self._session = open_session(path)
+        except Exception as error:  # its errors share no base class
+            raise EverlearnError(
+                f"ONNX Runtime cannot open {path} ({cause_of(error)[:300]}). If the file is whole, "
+                "upgrade onnxruntime, or export it with a lower --opset."
+            ) from error
+        metadata = Metadata.of(self._session.get_modelmeta().custom_metadata_map, path)
+        self.classes, images = metadata.classes, metadata.preprocessing
+        self._reader = Reader(Views(test=images.view), images.size, threads=1, levels=images.range)
+
+    def run(self, views: Sequence[Pixels]) -> Answers:
+        return Answers(*self._session.run(list(Answers._fields), {INPUT: np.stack(views)}))
+
+    def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
+        # One at a time: on a CPU a batch takes more memory, and hardly less time.
+        for view in self._reader.test_views(images, skipped):
+            finite((answers := self.run([view])).scores)
+            yield answers

@@ -1,1 +1,0 @@
-"""Parts that steer a frozen backbone."""

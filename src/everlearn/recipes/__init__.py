@@ -1,0 +1,1 @@
+"""Settings, and the methods by name."""

@@ -1,0 +1,128 @@
+"""The methods by name."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import entry_points
+from typing import NamedTuple
+
+from everlearn.errors import cause_of, require
+from everlearn.images.views import Views
+from everlearn.recipes.parts import (
+    L2P,
+    OWN,
+    Coda,
+    Consistency,
+    Consistent,
+    Critical,
+    Distillation,
+    Dual,
+    Linear,
+    Merged,
+    Projection,
+    QueryPool,
+    Reservoir,
+    Sgd,
+    Statistics,
+    Uniform,
+)
+from everlearn.recipes.recipe import Recipe, Training
+
+log = logging.getLogger(__name__)
+
+
+class Method(NamedTuple):
+    summary: str
+    recipe: Recipe
+
+
+TRIAL_TOKENS = Uniform(drop=0.6)
+_ONE_STAGE = Coda(query=OWN, attention=False)
+_FINE_TUNING = Recipe(head=Linear(), training=Training(rate=5e-5, backbone=True))
+
+DEFAULT_METHOD = "auto"
+METHODS = {
+    "auto": Method(
+        "Class statistics of frozen features. With prompts=shared, it also tries prompts.",
+        Recipe(
+            head=Statistics(),
+            # These two are for its prompts, if it is given any.
+            tokens=TRIAL_TOKENS,
+            training=Training(epochs=16, epoch_images=256, rate=0.03),
+            images=Views(least_area=0.5),
+        ),
+    ),
+    "cps": Method(
+        "CPS-Prompt: CODA-Prompt trained on the critical patches, then its head alone.",
+        Recipe(Coda(), Critical(), training=Training(prompt_share=0.4)),
+    ),
+    "coda": Method("CODA-Prompt: a growing pool, mixed by a query pass.", Recipe(Coda())),
+    "coda-tome": Method("CODA-Prompt with token merging.", Recipe(Coda(), Merged())),
+    "coda-patchdrop": Method("CODA-Prompt trained on random patches.", Recipe(Coda(), Uniform())),
+    "os-prompt": Method(
+        "OS-Prompt: one pass, in which each block's class token is its query.", Recipe(_ONE_STAGE)
+    ),
+    "os-prompt++": Method(
+        "OS-Prompt, its queries guided in training by a reference network.",
+        Recipe(_ONE_STAGE, loss=QueryPool()),
+    ),
+    "os-l2p": Method("Deep L2P's pools in one pass.", Recipe(L2P(query=OWN, blocks=5))),
+    "os-dual": Method("DualPrompt's pools in one pass.", Recipe(Dual(query=OWN))),
+    "l2p": Method("L2P: the best five prompts of a fixed pool, in one block.", Recipe(L2P())),
+    "deep-l2p": Method("L2P in five blocks.", Recipe(L2P(blocks=5))),
+    "dual-prompt": Method("DualPrompt: a shared prompt, and one for each task.", Recipe(Dual())),
+    "c-prompt": Method(
+        "C-Prompt: tokens for each task, trained to agree with the other tasks'.",
+        Recipe(
+            Consistent(),
+            loss=Consistency(),
+            optimiser=Sgd(),
+            training=Training(rate=0.01, schedule="half-cosine", clip=0),
+        ),
+    ),
+    "ft": Method("Fine-tuning of every weight, which forgets. Stores the backbone.", _FINE_TUNING),
+    "er": Method(
+        "Fine-tuning with replay. Keeps thousands of your images in the model file.",
+        replace(_FINE_TUNING, replay=Reservoir()),
+    ),
+    "lwf": Method(
+        "Fine-tuning that distils the previous model.", replace(_FINE_TUNING, loss=Distillation())
+    ),
+    "joint": Method(
+        "The upper bound: fine-tuning on all classes as one task.",
+        replace(_FINE_TUNING, training=replace(_FINE_TUNING.training, single_task=True)),
+    ),
+    "ncm": Method(
+        "The nearest class mean of frozen features, by cosine.",
+        Recipe(head=Statistics(features="class", score="plain-cosine", views=1)),
+    ),
+    "slda": Method(
+        "Streaming linear discriminant analysis of frozen features.",
+        Recipe(head=Statistics(features="class", score="linear", views=1)),
+    ),
+    "ranpac": Method(
+        "RanPAC: ridge regression on a wide random projection of frozen features.",
+        Recipe(head=Projection()),
+    ),
+}
+
+
+def all_methods() -> dict[str, Method]:
+    """With those that installed packages add."""
+    _import_extensions()
+    return METHODS
+
+
+def recipe_of(method: str) -> Recipe:
+    known = METHODS if method in METHODS else all_methods()
+    require(method in known, f"There is no method {method!r}. Choose from: {', '.join(known)}.")
+    return known[method].recipe
+
+
+@cache
+def _import_extensions() -> None:
+    for entry in entry_points(group="everlearn.methods"):
+        try:
+            entry.load()
+        except Exception as error:  # one broken package must not take the others with it
+            log.warning("Cannot load the methods of %s: %s.", entry.value, cause_of(error))

@@ -1,0 +1,129 @@
+"""A method is a recipe: a choice of parts, and how to train them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from everlearn.images.views import Views
+from everlearn.recipes.parts import (
+    OWN,
+    Adam,
+    AllPatches,
+    CrossEntropy,
+    Linear,
+    MaskedLinear,
+    Merged,
+    NoPrompts,
+    NoReplay,
+    PoolKind,
+    Projection,
+    PromptKind,
+    Reservoir,
+    Sampler,
+    Sgd,
+    Shared,
+    Statistics,
+    floor_share,
+)
+
+
+@dataclass(frozen=True)
+class Training:
+    epochs: Annotated[int, Meta(ge=1)] = 20
+    epoch_images: Annotated[int, Meta(ge=0)] = 0
+    batch: Annotated[int, Meta(ge=1, le=4096)] = 16
+    partial_batch: Literal["keep", "drop"] = "keep"
+    rate: Annotated[float, Meta(gt=0, le=10)] = 1e-3
+    schedule: Literal["quarter-cosine", "delayed", "half-cosine"] = "quarter-cosine"
+    clip: Annotated[float, Meta(ge=0)] = 1.0
+    prompt_share: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    reused_views: Annotated[int, Meta(ge=0)] = 0
+    backbone: bool = False
+    single_task: bool = False
+
+    def rate_in(self, epoch: int) -> float:
+        if self.schedule == "half-cosine":
+            return self.rate * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
+        if self.schedule == "delayed":
+            epoch = max(epoch - 1, 0)
+        return self.rate * math.cos(0.495 * math.pi * epoch / max(1, self.epochs - 1))
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    epochs: range
+    tokens: Sampler
+    trained: tuple[str, ...]
+    """The parts that learn."""
+    reused_views: int = 0
+    """If not 0, only so many epochs see new views, and the others reuse their features."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    prompts: PromptKind = NoPrompts()
+    tokens: Sampler = AllPatches()
+    head: Linear | Statistics | Projection = MaskedLinear()
+    replay: NoReplay | Reservoir = NoReplay()
+    loss: CrossEntropy = CrossEntropy()
+    optimiser: Adam | Sgd = Adam()
+    training: Training = Training()
+    images: Views = Views()
+
+    @property
+    def query(self) -> str | None:
+        """What gives the prompts their query, if they take one."""
+        return self.prompts.query if isinstance(self.prompts, PoolKind) else None
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it is class statistics on a fixed pass, plain or under shared prompts."""
+        return isinstance(self.head, Statistics) and isinstance(self.prompts, NoPrompts | Shared)
+
+    def for_task(self, number: int) -> "Recipe":
+        """Shared prompts that go on adapting do so gently, as old classes rely on them."""
+        if number == 1 or not (isinstance(self.prompts, Shared) and self.prompts.later_share):
+            return self
+        epochs = max(1, floor_share(self.prompts.later_share, self.training.epochs))
+        gentle = replace(self.training, epochs=epochs, rate=self.training.rate / 3)
+        return replace(self, training=gentle)
+
+    def stages(self) -> list[Stage]:
+        """Prompts or backbone, with the head, on the chosen tokens; then the head alone on all."""
+        epochs, first = self.training.epochs, "backbone" if self.training.backbone else "prompts"
+        only_head = first == "prompts" and isinstance(self.prompts, NoPrompts)
+        switch = 0 if only_head else floor_share(self.training.prompt_share, epochs)
+        reused = min(self.training.reused_views, epochs - switch)
+        stages = [
+            Stage(first, range(switch), self.tokens, (first, "head")),
+            Stage("head", range(switch, epochs), AllPatches(), ("head",), reused),
+        ]
+        return [stage for stage in stages if stage.epochs]
+
+    def predicting_passes(self) -> float:
+        """What it costs to predict one image, in plain passes."""
+        merged = self.tokens.drop if isinstance(self.tokens, Merged) else 0
+        return (self.query not in (None, OWN)) + 1 - merged
+
+    def learning_passes(self, *, task: int, images: float) -> float:
+        """What it costs to learn that task, in plain passes of one image."""
+        total, own = images * self.head.views * self.predicting_passes(), self.for_task(task)
+        images = min(images, own.training.epoch_images or images)
+        images *= 2 if task > 1 and isinstance(self.replay, Reservoir) else 1
+        settled = isinstance(self.prompts, Shared) and task > 1 and not self.prompts.later_share
+        for stage in own.stages():
+            if stage.name == "head" and not isinstance(self.head, Linear):
+                continue
+            if stage.name == "prompts" and settled and not isinstance(self.head, Linear):
+                continue
+            # A backward pass costs as much as the forward one, or twice that through weights.
+            prompted = (1 - stage.tokens.drop) * {"head": 1, "prompts": 2, "backbone": 3}[
+                stage.name
+            ]
+            query = self.query not in (None, OWN) or stage.tokens.needs_query
+            each = query + self.loss.guiding_passes + self.loss.prompted_passes * prompted
+            total += (stage.reused_views or len(stage.epochs)) * images * each
+        return total

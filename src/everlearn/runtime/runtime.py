@@ -1,0 +1,137 @@
+"""How a model is to run: on which device, in which precision, and within how much memory."""
+
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from everlearn.errors import NOT_FINITE, EverlearnError, require
+from everlearn.results import CAVEAT
+from everlearn.runtime.device import CPU, Device
+from everlearn.runtime.limits import core_limit
+from everlearn.runtime.processes import ProcessGroup
+from everlearn.runtime.units import MIB, format_bytes, parse_bytes
+
+FULL = "float32"
+PRECISIONS = (FULL, "int8", "bfloat16")
+FLOAT = 4
+# For the buffers and the code that the maths library and the decoders first touch mid-run.
+SPARE = 24 * MIB
+# Two starts of one command differ a little, and the cap that we suggest must hold for the next.
+START_JITTER = 6 * MIB
+LESS_MEMORY = "Close other programs, or use a smaller size or backbone."
+# Few allocators have an error of their own: torch's, Tegra's and ONNX Runtime's are known by text.
+NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|out of memory|bad_alloc|_ALLOC_FAILED|NVML_SUCCESS == r INTERNAL ASSERT"
+    r"|Failed to allocate memory"
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run a batch."""
+
+    micro_batch: int
+    lanes: int = 1
+    """Micro-batches that run side by side."""
+    recompute: bool = False
+    time: float = 1
+    """Relative to other plans for the same batch."""
+    tensor_bytes: int = 0
+
+
+class Runtime:
+    def __init__(
+        self, device: Device = CPU, memory: int | str | None = None, precision: str = FULL
+    ) -> None:
+        require(
+            precision in PRECISIONS,
+            f"There is no precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.",
+        )
+        self.device, self.precision, self.group = device, precision, ProcessGroup(device.name)
+        self.cap = None if memory is None else parse_bytes(memory)
+        self.threads = core_limit() or os.cpu_count() or 1
+        self.decoding_threads = min(self.threads if self.on_gpu else math.ceil(self.threads / 4), 8)
+        self._peak_before_loading, self._loading_peak = device.peak_bytes(), 0
+        self._first_used: int | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.name != CPU.name
+
+    def use_full_precision(self, reason: str) -> None:
+        log.warning(
+            "Running in %s and not in %s, as %s.", FULL, self.precision, reason, extra=CAVEAT
+        )
+        self.precision = FULL
+
+    def loaded(self) -> None:
+        """Count what loading has taken so far against the cap."""
+        if (peak := self.device.peak_bytes()) > self._peak_before_loading:
+            self._loading_peak, self._first_used = peak, None
+
+    def room(self, least: float, *, tensor_bytes: int = 0, host_bytes: int = 0) -> float:
+        """The bytes that passes may take, or a refusal that names the smallest cap that would do.
+
+        Passes need `least`. `tensor_bytes` on the device and `host_bytes` beside it are set aside.
+        """
+        used = self.device.used_bytes()
+        if self._first_used is None:
+            self._first_used = used
+        # Growth since the first plan is the spare being spent, so it is not asked for again.
+        fixed = max(self._first_used + SPARE, used + SPARE // 4) + tensor_bytes
+        if self.on_gpu:
+            _require_free(host_bytes, CPU.free_bytes())
+        else:
+            fixed += host_bytes
+        smallest_cap = max(fixed + least, self._loading_peak)
+        if self.cap is not None and smallest_cap > self.cap:
+            raise EverlearnError(
+                "This memory cap cannot be met. The smallest that would do is "
+                f"--memory {format_bytes(smallest_cap + START_JITTER)}."
+            )
+        _require_free(fixed + least - used, free := self.device.free_bytes())
+        return min(self.cap or math.inf, used + free) - fixed
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """Shield work from the caller's torch modes, and explain what it may fail with."""
+    try:
+        with ExitStack() as modes:
+            if torch := sys.modules.get("torch"):  # a program that has not imported it has set none
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(torch.enable_grad())
+                for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                    modes.enter_context(torch.autocast(kind, enabled=False))
+                if torch.get_default_device().type != "cpu":
+                    modes.enter_context(torch.device("cpu"))
+            yield
+    except Exception as error:
+        if ran_out_of_memory(error):
+            raise EverlearnError(f"The device ran out of memory. {LESS_MEMORY}") from error
+        if type(error).__name__.endswith("LinAlgError"):  # NumPy's or torch's
+            raise EverlearnError(NOT_FINITE) from error
+        raise
+
+
+def ran_out_of_memory(error: BaseException | None) -> bool:
+    """Also where it was the cause of another error, which would then blame a sound file."""
+    if error is None:
+        return False
+    by_text = not isinstance(error, EverlearnError) and NO_MEMORY.search(str(error))
+    return bool(isinstance(error, MemoryError) or by_text or ran_out_of_memory(error.__cause__))
+
+
+def _require_free(needed: float, free: int) -> None:
+    if needed > free:
+        raise EverlearnError(
+            f"This needs {format_bytes(needed)} more memory, and {format_bytes(free)} is free. "
+            f"{LESS_MEMORY}"
+        )

@@ -1,0 +1,1 @@
+"""The statistics head, in NumPy."""

@@ -1,1 +1,0 @@
-"""Parts that choose which tokens a prompted pass sees."""

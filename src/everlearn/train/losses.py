@@ -1,0 +1,186 @@
+"""What training minimises: cross-entropy with the prompts' key loss, and the papers' additions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from everlearn.keyed import Key
+from everlearn.nn.encoder import TorchEncoder
+from everlearn.nn.heads import FixedHead, LinearHead
+from everlearn.nn.network import Input, Pass
+from everlearn.nn.pools import CodaPool, TaskTokens
+from everlearn.nn.prompts import CURRENT
+from everlearn.nn.timm import OtherNetwork
+from everlearn.nn.vit import ViT
+from everlearn.recipes.parts import BACKBONE, Consistency, Distillation, QueryPool, Sampler
+from everlearn.task import Task
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A micro-batch."""
+
+    pixels: Tensor
+    labels: Tensor
+    batch: int
+    """How many images the whole batch has."""
+    sampler: Sampler
+    key: Key
+    epoch: int
+    images: Sequence[int]
+
+    def rngs(self, purpose: str) -> list[np.random.Generator]:
+        """One for each image, the same in whichever micro-batch it falls."""
+        return [self.key.rng(purpose, self.epoch, image) for image in self.images]
+
+
+class Objective:
+    """A loss for one task. Calling it gives the mean over a micro-batch, and changes nothing."""
+
+    other_bytes = 0
+    """What one image takes in a network of the loss's own."""
+
+    def __init__(self, encoder: TorchEncoder, task: Task) -> None:
+        self.network, self.engine, self.task = encoder.network, encoder.engine, task
+        self.device, self.shape = encoder.engine.device, encoder.vit.shape
+        self.classes = torch.tensor(task.classes, device=self.device)
+        self.weights: list[Tensor] = []
+        """Those that train along, and end with the task."""
+        head = self.network.head
+        # A projection is solved for and has no gradient to give.
+        self.head = head if isinstance(head, LinearHead | FixedHead) else self.throwaway_head()
+
+    def __call__(self, vit: ViT, examples: Examples) -> Tensor:
+        return self.usual_loss(self.run(vit, self.input(vit, examples)), examples)
+
+    def input(self, vit: ViT, examples: Examples) -> Input:
+        drawn = [rng.gumbel(size=self.shape.patches) for rng in examples.rngs("patches")]
+        noise = self.engine.upload(np.array(drawn, np.float32))
+        return self.network.input(vit, examples.pixels, examples.sampler, noise)
+
+    def run(self, vit: ViT, given: Input) -> Pass:
+        """A pass under the current task's prompts."""
+        tasks = torch.full((len(given.tokens),), CURRENT, device=self.device)
+        return self.network.prompted(vit, given, tasks)
+
+    def usual_loss(self, seen: Pass, examples: Examples) -> Tensor:
+        keys = self.network.prompts.key_loss(seen.queries, examples.labels, examples.batch)
+        return self.head.loss(seen.features, examples.labels, self.classes) + keys
+
+    def throwaway_head(self) -> LinearHead:
+        head = LinearHead(self.shape.width, masked=True).to(self.device, torch.float32)
+        head.begin_task(self.task, "throwaway head")
+        self.weights += head.requires_grad_().trained()
+        return head
+
+
+class _Distilled(Objective):
+    """Learning without Forgetting (Li and Hoiem, ECCV 2016): old logits are held in place."""
+
+    def __init__(self, encoder: TorchEncoder, task: Task, settings: Distillation) -> None:
+        super().__init__(encoder, task)
+        assert encoder.previous is not None
+        self.settings, self.previous = settings, encoder.previous
+
+    def __call__(self, vit: ViT, examples: Examples) -> Tensor:
+        old, temperature = self.previous, self.settings.temperature
+        with torch.no_grad():
+            encoding = old.network.encode(old.vit, examples.pixels)
+            targets = old.network.head(encoding.class_token) / temperature
+        seen = self.run(vit, self.input(vit, examples))
+        logits = self.head(seen.features)[:, : self.task.known] / temperature
+        term = F.cross_entropy(logits, targets.softmax(dim=-1))
+        return self.usual_loss(seen, examples) + self.settings.weight * term
+
+
+class _Regularised(Objective):
+    """OS-Prompt++'s query-pool term: a block's query should choose as a reference would."""
+
+    def __init__(self, encoder: TorchEncoder, task: Task, settings: QueryPool) -> None:
+        super().__init__(encoder, task)
+        self.settings, self.other = settings, None
+        if settings.reference != BACKBONE:
+            given = (self.shape.width, encoder.normalisation, self.device)
+            self.other = OtherNetwork(settings.reference, "loss.reference", *given)
+            self.other_bytes = self.other.image_bytes
+
+    def __call__(self, vit: ViT, examples: Examples) -> Tensor:
+        pool, settings = self.network.prompts, self.settings
+        assert isinstance(pool, CodaPool)
+        reference = self._reference(vit, examples.pixels)
+        seen = self.run(vit, self.input(vit, examples))
+        pairs = zip(seen.queries.asked.values(), pool.joined("keys"), strict=True)
+        term = sum(query_distance(settings, query, reference, keys) for query, keys in pairs)
+        return self.usual_loss(seen, examples) + settings.weight * term
+
+    @torch.no_grad()
+    def _reference(self, vit: ViT, pixels: Tensor) -> Tensor:
+        if self.other is not None:
+            return self.other(pixels)
+        blocks = self.settings.reference_blocks or self.shape.depth
+        return vit.class_token_after(blocks, vit.embed(pixels))
+
+
+class _Consistent(Objective):
+    """C-Prompt's losses: earlier heads stay quiet on new images, and any task's prompts will do.
+
+    A task's head is its classes' rows of the one linear layer.
+    """
+
+    def __init__(self, encoder: TorchEncoder, task: Task, settings: Consistency) -> None:
+        super().__init__(encoder, task)
+        prompts, head = self.network.prompts, self.network.head
+        assert isinstance(prompts, TaskTokens)
+        assert isinstance(head, LinearHead)
+        self.settings, self.tasks = settings, len(prompts.tokens)
+        self.kept_head, self.head = head, self.throwaway_head()
+        routes = prompts.routes
+        absent = ~torch.isin(routes.classes, self.classes)  # one that comes again is current
+        rows = (routes.classes[absent & (routes.tasks == old)] for old in range(self.tasks - 1))
+        self.earlier_heads = [each for each in rows if len(each)]
+
+    def __call__(self, vit: ViT, examples: Examples) -> Tensor:
+        given, head = self.input(vit, examples), self.kept_head
+        seen = self.run(vit, given)
+        logits = F.linear(seen.features, head.weight.detach(), head.bias.detach())
+        best = logits[:, self.classes].amax(dim=-1)
+        terms = [smoothing(self.settings, logits[:, rows], best) for rows in self.earlier_heads]
+
+        drawn = [rng.integers(self.tasks) for rng in examples.rngs("task")]
+        under_any = self.network.prompted(vit, given, self.engine.upload(np.array(drawn)))
+        return (
+            self.usual_loss(seen, examples)
+            + self.settings.weight * sum(terms) / max(1, len(terms))
+            + head.loss(under_any.features, examples.labels, self.classes)
+        )
+
+
+def query_distance(settings: QueryPool, query: Tensor, reference: Tensor, keys: Tensor) -> Tensor:
+    """One block's term, from [B, D], [B, D] and its pool's keys [M, D]."""
+    if settings.form == "program":
+        return F.mse_loss(query, reference)
+    both = torch.stack([query, reference])
+    if settings.cosine:
+        both, keys = F.normalize(both, dim=-1), F.normalize(keys, dim=-1)
+    ours, theirs = (both @ keys.T).softmax(dim=-1) if settings.softmax else both @ keys.T
+    return (ours - theirs).square().sum(dim=-1).mean()
+
+
+def smoothing(settings: Consistency, earlier: Tensor, best_current: Tensor) -> Tensor:
+    """One earlier head's term, from its logits [B, C] and the current head's best [B]."""
+    beaten = best_current > earlier.amax(dim=-1) + settings.margin
+    softened = earlier.detach() / torch.where(beaten, 1, settings.temperature).to(earlier)[:, None]
+    return F.cross_entropy(earlier, softened.softmax(dim=-1))
+
+
+def build_objective(loss: Any, encoder: TorchEncoder, task: Task) -> Objective:
+    if hasattr(loss, "build"):  # it was added from outside
+        return loss.build(encoder, task)
+    ours: dict[type, Any] = {QueryPool: _Regularised, Consistency: _Consistent}
+    ours |= {Distillation: _Distilled} if task.known else {}
+    return ours[type(loss)](encoder, task, loss) if type(loss) in ours else Objective(encoder, task)

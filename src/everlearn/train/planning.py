@@ -1,0 +1,81 @@
+"""What a task's stages will take, for the engine to plan them by."""
+
+from collections.abc import Callable
+
+import torch
+
+from everlearn.nn.plans import Workload
+from everlearn.nn.tensors import saved_bytes
+from everlearn.nn.vit import ViT
+from everlearn.recipes.parts import AllPatches
+from everlearn.recipes.recipe import Stage
+from everlearn.runtime.runtime import FLOAT, Plan
+from everlearn.train.loop import Trainer
+
+FEATURES = Stage("features", range(1), AllPatches(), ())
+"""The pass that a head which is worked out, not trained, gets its features from."""
+
+
+def plan_task(
+    trainer: Trainer, *, host_bytes: int, views: int = 0, tensor_bytes: int = 0
+) -> dict[Stage, Plan]:
+    """How each stage will run, and then a pass over so many views. Raises if one cannot."""
+    encoder, replay = trainer.encoder, trainer.network.replay
+    workloads = {stage: _workload(trainer, stage) for stage in trainer.stages}
+    if views:
+        workloads[FEATURES] = encoder.workload(views)
+
+    def warm_up(vit: ViT) -> None:
+        for stage in trainer.stages[:1]:
+            _warm_up(trainer, stage, vit)
+        if views:
+            encoder.warm_up()
+
+    plans = trainer.engine.plan(
+        trainer.vit,
+        list(workloads.values()),
+        warm_up=warm_up,
+        tensor_bytes=_reserved_bytes(trainer) + tensor_bytes,
+        host_bytes=host_bytes + (replay.bytes_with(len(trainer.task.labels)) if replay else 0),
+    )
+    return dict(zip(workloads, plans, strict=True))
+
+
+def _workload(trainer: Trainer, stage: Stage) -> Workload:
+    new = min(trainer.recipe.training.batch, len(trainer.task.labels))
+    batch, objective = new * (2 if trainer.stored else 1), trainer.objective
+    plain = trainer.encoder.workload(batch)
+    # First, as what a pass saves depends on what is frozen.
+    trained = sum(weight.nbytes for weight in trainer.train_only(stage))
+    return Workload(
+        batch=batch,
+        saved_bytes=_saved_bytes(trainer, lambda: trainer.blank_loss(trainer.vit, stage)),
+        # Temporaries of the parts, and gradients: growing, and waiting to be summed.
+        lane_bytes=plain.lane_bytes + 2 * trained,
+        stretch=plain.stretch * trainer.recipe.loss.prompted_passes,
+        other_bytes=max(plain.other_bytes, objective.other_bytes),
+    )
+
+
+def _reserved_bytes(trainer: Trainer) -> int:
+    """For the penalty's backward pass, the trained weights' copies, and reused features."""
+    network, stages = trainer.network, trainer.stages
+    trained = sum(weight.nbytes for stage in stages[:1] for weight in trainer.train_only(stage))
+    penalty = _saved_bytes(trainer, network.prompts.penalty)
+    copies = (2 + trainer.recipe.optimiser.moments) * trained + network.nbytes
+    # A head trains alone only if it is linear, and then it reads the class token.
+    reused = sum(stage.reused_views for stage in stages) * len(trainer.labels)
+    return 4 * penalty + copies + reused * trainer.vit.shape.width * FLOAT
+
+
+def _warm_up(trainer: Trainer, stage: Stage, vit: ViT) -> None:
+    weights = trainer.train_only(stage)
+    # Gradients of a whole backbone would break the very cap that is being planned for.
+    if (backbone := trainer.network.backbone) is not None:
+        backbone.blocks.requires_grad_(False)
+    wanted = [weight for weight in weights if weight.requires_grad]
+    torch.autograd.grad(trainer.blank_loss(vit, stage), wanted, allow_unused=True)
+
+
+def _saved_bytes(trainer: Trainer, forward: Callable[[], object]) -> int:
+    return saved_bytes(forward, [*trainer.vit.parameters(), *trainer.network.parameters()])
