@@ -1,6 +1,7 @@
 """The baselines that are more than a loss: replay, stored backbones, NCM and RanPAC."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from everlearn import Learner
-from everlearn.heads import projection
-from everlearn.methods.catalogue import recipe_of
-from everlearn.network.replay import Reservoir
+from everlearn.card import Features
+from everlearn.nn import heads
+from everlearn.nn.replay import StoredImages
+from everlearn.recipes.catalogue import recipe_of
+from everlearn.stats.head import StatisticsHead
 
 
 def test_every_image_is_as_likely_to_be_in_the_reservoir():
@@ -22,7 +25,7 @@ def test_every_image_is_as_likely_to_be_in_the_reservoir():
 
     counts, rng = torch.zeros(12), np.random.default_rng(0)
     for _ in range(1500):
-        stored = Reservoir(images=4).build(size=1)
+        stored = StoredImages(room=4, size=1)
         for first, last in ((0, 2), (2, 7), (7, 12)):
             stored.add(range(first, last), read, rng)
         assert stored.images[:, 0, 0, 0].tolist() == stored.labels.tolist()
@@ -55,20 +58,19 @@ def test_a_fine_tuned_model_holds_its_backbone(backbone, vit, tmp_path):
         assert "key.bias" in name or not torch.equal(stored[f"backbone.{name}"], weight)
 
 
-def test_ncm_takes_the_nearest_mean_by_angle(vit):
-    head = recipe_of("ncm").head.build(vit.shape)
-    head.begin_task(task_of(1))
-    features = torch.zeros(4, 1, 32)
-    features[:, 0, :2] = torch.tensor([[10, 1], [10, -1], [0.5, 1], [-0.5, 1]])
-    head.moments = head.moments.added(features, torch.tensor([0, 0, 1, 1]))
-    tests = torch.zeros(2, 32)
-    tests[:, :2] = torch.tensor([[1, 0.9], [9, 10]])  # each is nearer to the other mean by distance
+def test_ncm_takes_the_nearest_mean_by_angle():
+    head = StatisticsHead.empty(recipe_of("ncm").head, Features.usual(12), count=32).grown(2)
+    features = np.zeros((4, 1, 32), np.float32)
+    features[:, 0, :2] = [[10, 1], [10, -1], [0.5, 1], [-0.5, 1]]
+    head = replace(head, moments=head.moments.added(features, np.array([0, 0, 1, 1])))
+    tests = np.zeros((2, 1, 32), np.float32)
+    tests[:, 0, :2] = [[1, 0.9], [9, 10]]  # each is nearer to the other mean by distance
     assert head.answer(tests)[0].tolist() == [0, 1]
 
 
-def test_ranpac_is_ridge_regression_on_all_tasks_with_the_last_ones_best_ridge(vit, monkeypatch):
-    monkeypatch.setattr(projection, "CHUNK", 16)
-    head, rng = projection.Projection(width=60).build(vit.shape), np.random.default_rng(0)
+def test_ranpac_is_ridge_regression_on_all_tasks_with_the_last_ones_best_ridge(monkeypatch):
+    monkeypatch.setattr(heads, "CHUNK", 16)
+    head, rng = heads.ProjectionHead(features=32, width=60), np.random.default_rng(0)
     labels = np.repeat(range(4), 25)
     features = torch.tensor(
         rng.normal(size=(4, 32))[labels] + 2 * rng.normal(size=(100, 32))

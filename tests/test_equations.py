@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 import textbook
 import torch
-from conftest import classifier_of, task_of
+from conftest import encoder_of, task_of
 from textbook import cos, cross_entropy
 from torch.testing import assert_close
 
-from everlearn.backbone.vit import Architecture
-from everlearn.losses.base import Examples
-from everlearn.losses.consistency import Consistency
-from everlearn.losses.reference import QueryPool
-from everlearn.tokens.merging import Merged
-from everlearn.tokens.sampling import AllPatches
+from everlearn.architecture import Architecture
+from everlearn.recipes.parts import AllPatches, Consistency, Merged, QueryPool
+from everlearn.train.losses import Examples, build_objective, query_distance, smoothing
 
 LABELS = [4, 5, 5, 4]
 TASKS = [task_of(1, [0, 1]), task_of(2, [2, 3], known=2), task_of(3, LABELS, known=4)]
@@ -24,17 +21,17 @@ def third_task(vit, known):
     """A network in its third task with every weight moved, its loss, and that loss's value."""
 
     def of(method, settings=None):
-        recipe, classifier = classifier_of(method, vit, settings)
+        recipe, encoder = encoder_of(method, vit, settings)
         generator = torch.Generator().manual_seed(0)
         for task in TASKS:
-            classifier = classifier.grown(task)
-            for weight in classifier.network.train_only(("prompts", "head", "backbone")):
+            encoder = encoder.grown(task)
+            for weight in encoder.network.train_only(("prompts", "head", "backbone")):
                 spread = 0.01 if recipe.training.backbone else 0.3
                 weight.data = weight + spread * torch.randn(weight.shape, generator=generator)
-        objective = recipe.loss.build(classifier, task)
+        objective = build_objective(recipe.loss, encoder, task)
         images = known["images"], torch.tensor(LABELS)
         examples = Examples(*images, 4, AllPatches(), task.key, 0, range(4))
-        return classifier, objective, objective(classifier.vit, examples)
+        return encoder, objective, objective(encoder.vit, examples)
 
     return of
 
@@ -54,7 +51,7 @@ def test_the_qr_loss_by_hand():
     query, reference, keys = torch.tensor([[3.0, 0]]), torch.tensor([[0, 2.0]]), 2 * torch.eye(2)
 
     def loss(**switches):
-        return QueryPool(**switches).distance(query, reference, keys).item()
+        return query_distance(QueryPool(**switches), query, reference, keys).item()
 
     def sigmoid(x):
         return 1 / (1 + np.exp(-x))
@@ -67,10 +64,8 @@ def test_the_qr_loss_by_hand():
 
 @pytest.mark.parametrize("cut", [0, 8])
 def test_os_prompt_plus_plus(third_task, weights, known, cut):
-    classifier, _, ours = third_task(
-        "os-prompt++", {"loss.weight": 50, "loss.reference_blocks": cut}
-    )
-    pool, expected = classifier.network.prompts, 0
+    encoder, _, ours = third_task("os-prompt++", {"loss.weight": 50, "loss.reference_blocks": cut})
+    pool, expected = encoder.network.prompts, 0
     keys, prompts = pool.joined("keys"), pool.joined("prompts")
 
     def scores(block, token):
@@ -86,14 +81,14 @@ def test_os_prompt_plus_plus(third_task, weights, known, cut):
             apart = scores(block, tokens[block]).softmax(0) - scores(block, reference).softmax(0)
             expected += 50 * apart.square().sum() / 4
         feature = textbook.norm(weights, "norm", tokens[-1])
-        expected += masked_loss(classifier.network.head, feature, label) / 4
+        expected += masked_loss(encoder.network.head, feature, label) / 4
     assert_same_loss(ours, expected, pool.trained())
 
 
 @pytest.mark.parametrize(("method", "over"), [("deep-l2p", "mean"), ("os-l2p", "sum")])
 def test_l2p_pulls_each_images_own_keys(third_task, weights, known, method, over):
-    classifier, _, ours = third_task(method, {"prompts.over_blocks": over})
-    pool, terms = classifier.network.prompts, []
+    encoder, _, ours = third_task(method, {"prompts.over_blocks": over})
+    pool, terms = encoder.network.prompts, []
     for image, label in zip(known["images"], LABELS, strict=True):
         plain = textbook.feature(weights, image)
 
@@ -108,14 +103,14 @@ def test_l2p_pulls_each_images_own_keys(third_task, weights, known, method, over
             return torch.cat([*chosen[:, :10], *chosen[:, 10:]])
 
         feature = textbook.feature(weights, image, prefix=prefix)
-        terms.append(masked_loss(classifier.network.head, feature, label) / 4)
+        terms.append(masked_loss(encoder.network.head, feature, label) / 4)
     assert_same_loss(ours / 100, sum(terms) / 100, pool.trained())
 
 
 @pytest.mark.parametrize("method", ["dual-prompt", "os-dual"])
 def test_dual_prompt_trains_the_current_expert(third_task, weights, known, method):
-    classifier, _, ours = third_task(method)
-    pool, terms = classifier.network.prompts, []
+    encoder, _, ours = third_task(method)
+    pool, terms = encoder.network.prompts, []
     for image, label in zip(known["images"], LABELS, strict=True):
         plain = textbook.feature(weights, image)
 
@@ -127,7 +122,7 @@ def test_dual_prompt_trains_the_current_expert(third_task, weights, known, metho
             return pool.prompts[block - 2, 2]
 
         feature = textbook.feature(weights, image, prefix=prefix)
-        terms.append(masked_loss(classifier.network.head, feature, label) / 4)
+        terms.append(masked_loss(encoder.network.head, feature, label) / 4)
     assert_same_loss(ours, sum(terms), pool.trained())
 
 
@@ -136,14 +131,14 @@ def test_c_prompts_smoothing_by_hand():
     # The first image's current head wins by more than the margin, and the second's does not.
     best = earlier[:, 0] + torch.tensor([0.2, 0.05])
     expected = [-(share * np.log(0.9) + (1 - share) * np.log(0.1)) for share in (0.9, 0.75)]
-    ours = Consistency(temperature=2, margin=0.1).smoothing(earlier, best)
+    ours = smoothing(Consistency(temperature=2, margin=0.1), earlier, best)
     assert ours.item() == pytest.approx(np.mean(expected))
 
 
 def test_c_prompts_four_losses_and_its_inference(third_task, weights, known):
     settings = {"prompts.length": 3, "loss.weight": 0.7, "loss.temperature": 1.5}
-    classifier, objective, ours = third_task("c-prompt", settings)
-    network, expected, drawn, inferred = classifier.network, 0, set(), []
+    encoder, objective, ours = third_task("c-prompt", settings)
+    network, expected, drawn, inferred = encoder.network, 0, set(), []
     head, keys = network.head, network.prompts.routes.keys
     tokens = [*network.prompts.tokens[:2].detach(), network.prompts.tokens[2]]
 
@@ -173,7 +168,7 @@ def test_c_prompts_four_losses_and_its_inference(third_task, weights, known):
     trained = network.prompts.trained() + head.trained() + objective.weights
     assert_same_loss(ours, expected / 4, trained)
     assert_close(
-        network.features(classifier.vit, known["images"]),
+        encoder.tokens(known["images"])[:, 0],
         torch.stack(inferred),
         atol=1e-4,
         rtol=1e-4,
@@ -181,7 +176,7 @@ def test_c_prompts_four_losses_and_its_inference(third_task, weights, known):
 
 
 def test_c_prompt_starts_a_task_from_the_last_ones_tokens(vit):
-    first = classifier_of("c-prompt", vit)[1].grown(TASKS[0])
+    first = encoder_of("c-prompt", vit)[1].grown(TASKS[0])
     prompts = first.grown(TASKS[1]).network.prompts
     assert prompts.tokens.shape == (2, 2, 50, 32)
     assert prompts.tokens.abs().max().item() == pytest.approx(32**-0.5, rel=0.01)
@@ -190,26 +185,24 @@ def test_c_prompt_starts_a_task_from_the_last_ones_tokens(vit):
 
 
 def test_lwf_distils_the_model_from_before_the_task(third_task, known):
-    def logits(classifier):
-        return classifier.network.head(classifier.network.features(classifier.vit, known["images"]))
+    def logits(encoder):
+        return encoder.network.head(encoder.tokens(known["images"])[:, 0])
 
-    classifier, _, ours = third_task("lwf")
+    encoder, _, ours = third_task("lwf")
     expected = 0
-    for now, before, label in zip(
-        logits(classifier), logits(classifier.previous), LABELS, strict=True
-    ):
+    for now, before, label in zip(logits(encoder), logits(encoder.previous), LABELS, strict=True):
         assert len(before) == 4
         assert not torch.allclose(now[:4], before)
         target, shares = (before.detach() / 2).exp(), (now[:4] / 2).exp()
         expected += (
             cross_entropy(now, label) - target / target.sum() @ (shares / shares.sum()).log()
         )
-    assert_same_loss(ours, expected / 4, [classifier.vit.embed.positions])
+    assert_same_loss(ours, expected / 4, [encoder.vit.embed.positions])
 
 
 def test_tome_merges_in_every_block_of_the_prompted_pass(third_task, weights, known):
-    classifier, _, _ = third_task("coda-tome", {"tokens.drop": 0.6})
-    pool, expected = classifier.network.prompts, []
+    encoder, _, _ = third_task("coda-tome", {"tokens.drop": 0.6})
+    pool, expected = encoder.network.prompts, []
     keys, attention, prompts = map(pool.joined, ("keys", "attention", "prompts"))
     for image in known["images"]:
         query = textbook.feature(weights, image)
@@ -221,7 +214,7 @@ def test_tome_merges_in_every_block_of_the_prompted_pass(third_task, weights, kn
             return sum(cos(query * a, k) * p for a, k, p in parts).view(8, -1)
 
         expected.append(textbook.feature(weights, image, prefix=prefix, pairs=2))
-    ours = classifier.network.features(classifier.vit, known["images"])
+    ours = encoder.tokens(known["images"])[:, 0]
     assert_close(ours, torch.stack(expected), atol=1e-5, rtol=1e-5)
 
 
@@ -233,8 +226,8 @@ def test_tome_follows_the_supplements_table():
 
 
 def test_features_without_prompts_are_read_as_those_with_them_are(vit, weights, known):
-    def unprompted(method, **settings):
-        return classifier_of(method, vit, settings)[1].network.unprompted(vit, known["images"])[0]
+    def unprompted(method):
+        return encoder_of(method, vit)[1].with_prefixes(None).tokens(known["images"])[0, 0]
 
     image = known["images"][0]
     assert_close(

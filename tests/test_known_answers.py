@@ -1,13 +1,13 @@
 """Against the numbers that the authors' programs give."""
 
 import pytest
-from conftest import classifier_of, task_of
+from conftest import encoder_of, task_of
 from torch.testing import assert_close
 
-from everlearn.engine.recompute import recomputing
-from everlearn.losses.base import Examples
-from everlearn.tokens.merging import BlockMerge
-from everlearn.tokens.sampling import AllPatches
+from everlearn.nn.merging import BlockMerge
+from everlearn.nn.recompute import recomputing
+from everlearn.recipes.parts import AllPatches
+from everlearn.train.losses import Examples, build_objective
 
 TASK = task_of(2, [3, 4, 5], known=3)
 
@@ -26,12 +26,12 @@ def pool(known, name, tensors):
 
 
 def filled(known, vit, method, prompts, settings=None):
-    recipe, classifier = classifier_of(method, vit, settings)
+    recipe, encoder = encoder_of(method, vit, settings)
     arrays = {name: known[name].numpy() for name in ("head.weight", "head.bias")}
     arrays |= {f"prompts.{name}": tensor.numpy() for name, tensor in prompts.items()}
-    classifier.network.restore(arrays, classes=6)
-    classifier.network.train_only(("prompts", "head"))
-    return classifier.network, recipe.loss.build(classifier, TASK)
+    encoder.network.restore(arrays, classes=6)
+    encoder.network.train_only(("prompts", "head"))
+    return encoder.network, build_objective(recipe.loss, encoder, TASK)
 
 
 def examples(known, sampler):
@@ -59,7 +59,7 @@ def test_coda_and_cps(known, vit, run):
             return known["cps.kept"]
 
     network, loss = filled(known, vit, "cps", pool(known, "coda", ["keys", "attention", "prompts"]))
-    close(network.features(vit, known["images"]), known["coda.features"])
+    close(network.encode(vit, known["images"]).class_token, known["coda.features"])
     sparse = examples(known, Given())
     close(loss.run(vit, loss.input(vit, sparse)).features, known["cps.features"])
     close(ours := loss(run(vit), sparse), known["cps.loss"])
@@ -70,7 +70,7 @@ def test_coda_and_cps(known, vit, run):
 @pytest.mark.parametrize("run", [lambda vit: vit, recomputing], ids=["plain", "recomputed"])
 def test_os_prompt(known, vit, run):
     network, loss = filled(known, vit, "os-prompt", pool(known, "os", ["keys", "prompts"]))
-    close(network.features(vit, known["images"]), known["os.features"])
+    close(network.encode(vit, known["images"]).class_token, known["os.features"])
     close(ours := loss(run(vit), examples(known, AllPatches())), known["os.loss"])
     ours.backward()
     assert_gradients(known, "os", network)
@@ -86,7 +86,7 @@ def test_dual_prompt(known, vit):
     prompts = {name: known[f"dual.{name}"] for name in ("shared", "keys", "prompts")}
     lengths = {"prompts.shared_length": 6, "prompts.length": 20}
     network, _ = filled(known, vit, "dual-prompt", prompts, lengths)
-    close(network.features(vit, known["images"]), known["dual.features"])
+    close(network.encode(vit, known["images"]).class_token, known["dual.features"])
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_dual_prompt(known, vit):
 def test_l2p(known, vit, method, blocks, answer):
     prompts = {name: known[f"l2p.{name}"][:blocks] for name in ("keys", "prompts")}
     network, _ = filled(known, vit, method, prompts, {"prompts.size": 10, "prompts.length": 4})
-    close(network.features(vit, known["images"]), known[f"l2p.{answer}"])
+    close(network.encode(vit, known["images"]).class_token, known[f"l2p.{answer}"])
 
 
 def test_one_merge(known):

@@ -12,8 +12,9 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner
-from everlearn.backbone.config import HALVES
-from everlearn.backbone.other import OtherNetwork, lasting_name
+from everlearn.encoders.config import HALVES
+from everlearn.nn.timm import OtherNetwork
+from everlearn.recipes.parts import lasting_name
 
 TASK = tinted([1, 2], 4)
 SMALL = {

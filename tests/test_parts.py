@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from conftest import task_of
 from torch.testing import assert_close
 
-from everlearn.heads.linear import MaskedLinear
-from everlearn.prompts.base import new_rows
-from everlearn.prompts.coda import Coda
-from everlearn.tokens.sampling import Critical, TopK, Uniform, floor_share, keep_patches
+from everlearn.nn.heads import build_head
+from everlearn.nn.network import keep_patches
+from everlearn.nn.pools import CodaPool
+from everlearn.nn.prompts import new_rows
+from everlearn.recipes.parts import Coda, Critical, MaskedLinear, TopK, Uniform, floor_share
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_new_rows_are_orthonormal_and_orthogonal_to_trained_rows(rng):
 
 
 def test_the_pool_grows_past_its_width_with_unit_rows(vit, rng):
-    pool = Coda().build(vit.shape)
+    pool = CodaPool(Coda(), vit.shape)
     for _ in range(5):
         pool.begin_task(task_of(_))
     keys = torch.cat([pool.earlier.keys, pool.current.keys], dim=1)
@@ -39,7 +40,7 @@ def test_the_pool_grows_past_its_width_with_unit_rows(vit, rng):
 
 
 def test_the_orthogonality_penalty(vit, rng):
-    pool = Coda(components=2, orthogonality=0.1).build(vit.shape)
+    pool = CodaPool(Coda(components=2, orthogonality=0.1), vit.shape)
     pool.begin_task(task_of(1))
     pool.begin_task(task_of(2))
     assert pool.penalty() < 1e-10
@@ -88,7 +89,7 @@ def test_top_k_and_a_tiny_temperature_keep_the_best_patches(sampler, rng):
 
 
 def test_the_head_starts_uniform_and_keeps_its_rows(vit, rng):
-    head = MaskedLinear().build(vit.shape)
+    head = build_head(MaskedLinear(), vit.shape.width)
     head.begin_task(task_of(1, range(100)))
     first = head.weight.clone()
     head.begin_task(task_of(2, range(99, 103), known=100))
@@ -99,7 +100,7 @@ def test_the_head_starts_uniform_and_keeps_its_rows(vit, rng):
 
 
 def test_the_loss_sees_only_the_tasks_classes(vit, rng):
-    head = MaskedLinear().build(vit.shape)
+    head = build_head(MaskedLinear(), vit.shape.width)
     head.begin_task(task_of(1, range(5)))
     features = torch.tensor(rng.normal(size=(2, 32)), dtype=torch.float32)
     loss = head.loss(features, torch.tensor([4, 1]), torch.tensor([1, 4]))

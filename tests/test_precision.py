@@ -1,6 +1,5 @@
 """Narrow precisions against the plain ViT, and what a GPU needs that a CPU can check."""
 
-import copy
 import weakref
 from copy import deepcopy
 from functools import cached_property
@@ -9,32 +8,34 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import QUICK, classifier_of, task_of, tinted
+from conftest import QUICK, encoder_of, task_of, tinted
 from sklearn.datasets import load_sample_images
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from everlearn import Learner
-from everlearn.backbone.load import load_backbone
 from everlearn.bench.profile import profile
-from everlearn.engine import graphs, precision
-from everlearn.engine.engine import Engine
-from everlearn.engine.int8 import Int8Linear
-from everlearn.engine.plans import Plan
-from everlearn.engine.precision import NARROW, narrowed, obstacle
-from everlearn.meters.tensors import saved_bytes
-from everlearn.methods.batches import Batch
-from everlearn.methods.catalogue import METHODS, recipe_of
-from everlearn.methods.training import Trainer
-from everlearn.network.classifier import Classifier
+from everlearn.card import Features
+from everlearn.encoders.weights import load_weights
+from everlearn.loaded import LoadedModel
+from everlearn.nn import graphs, linear
+from everlearn.nn.encoder import TorchEncoder
+from everlearn.nn.heads import FixedHead
+from everlearn.nn.linear import NARROW, Int8Linear, quantised, unsupported_reason
+from everlearn.nn.tensors import saved_bytes
+from everlearn.nn.vit import ViT
+from everlearn.recipes.catalogue import METHODS
+from everlearn.runtime.runtime import Plan, Runtime
+from everlearn.stats.head import StatisticsHead, feature_count
+from everlearn.train.loop import Batch, Trainer
 
 
 @pytest.fixture(autouse=True)
 def never_slower(monkeypatch):
-    monkeypatch.setattr(precision, "_slowdown", lambda *works: 1)
-    obstacle.cache_clear()
+    monkeypatch.setattr(linear, "_slowdown", lambda *works: 1)
+    unsupported_reason.cache_clear()
     yield
-    obstacle.cache_clear()
+    unsupported_reason.cache_clear()
 
 
 def normal(*shape, seed=0):
@@ -72,7 +73,7 @@ def test_features_and_gradients_are_close_to_float32s(vit, known, name):
         features = vit(vit.embed(known["images"]), lambda *_: prefix).class_token
         return features, torch.autograd.grad((features @ normal(32)).sum(), prefix)[0].flatten(1)
 
-    for ours, plain in zip(run(narrowed(deepcopy(vit), NARROW[name])), run(vit), strict=True):
+    for ours, plain in zip(run(quantised(deepcopy(vit), NARROW[name])), run(vit), strict=True):
         assert ours.dtype == torch.float32
         assert not torch.equal(ours, plain)
         assert least_cosine(ours, plain) > 0.99
@@ -84,15 +85,15 @@ def test_narrow_weights_are_not_planned_for_as_activations(vit, name):
         tokens = normal(1, 2, 32).requires_grad_()
         return saved_bytes(lambda: vit(tokens), vit.parameters())
 
-    assert saved(narrowed(deepcopy(vit), NARROW[name])) <= saved(vit)
+    assert saved(quantised(deepcopy(vit), NARROW[name])) <= saved(vit)
 
 
 def test_int8_on_the_default_backbone_is_close_and_frees_the_float_weights():
     photos = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 64 - 2
     pixels = F.interpolate(photos, (112, 112), mode="area")
-    vit = load_backbone("facebook/dinov2-small", 112).vit
+    vit = ViT.of(load_weights("facebook/dinov2-small", 112))
     plain, weight = vit(vit.embed(pixels)).class_token, weakref.ref(vit.blocks[0].expand.weight)
-    ours = narrowed(vit, NARROW["int8"])
+    ours = quantised(vit, NARROW["int8"])
     assert weight() is None
     features = ours(ours.embed(pixels)).class_token
     assert least_cosine(features, plain) > 0.99
@@ -119,9 +120,9 @@ def saturating(weight, bias, after_gelu):
 @pytest.mark.parametrize(
     ("method", "fault", "reason"),
     [
-        ("ncm", lambda patch: patch.setattr(torch.ops, "onednn", object()), "cannot run it"),
-        ("ncm", lambda patch: patch.setitem(NARROW, "int8", saturating), "come out wrong"),
-        ("ncm", lambda patch: patch.setattr(precision, "_slowdown", lambda *_: 30), "slower"),
+        ("coda", lambda patch: patch.setattr(torch.ops, "onednn", object()), "cannot run it"),
+        ("coda", lambda patch: patch.setitem(NARROW, "int8", saturating), "come out wrong"),
+        ("coda", lambda patch: patch.setattr(linear, "_slowdown", lambda *_: 30), "slower"),
         ("ft", lambda patch: None, "the backbone trains"),
     ],
 )
@@ -154,16 +155,34 @@ class NoWaiting(TorchDispatchMode):
         return operation(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "joint"])
-def test_no_step_waits_for_the_device(vit, method):
-    recipe, classifier = classifier_of(method, vit, {"head.width": 8} if method == "ranpac" else {})
-    task = task_of(1) if method == "auto" else task_of(2, [2, 3], known=2)
-    grown = (classifier if method == "auto" else classifier.grown(task_of(1))).grown(task)
-    trainer, views = Trainer(recipe, grown, task), [grown.blank_view()] * 2
+def trainer_of(vit, method, settings):
+    """For a second task or, where only the first trains prompts, for that."""
+    recipe, encoder = encoder_of(method, vit, settings)
+    first = "prompts" in settings
+    task = task_of(1) if first else task_of(2, [2, 3], known=2)
+    grown = (encoder if first else encoder.grown(task_of(1))).grown(task)
+    if isinstance(grown.network.head, FixedHead):
+        features = Features.usual(vit.shape.depth)
+        count = feature_count(recipe.head, features, vit.shape.width)
+        head = StatisticsHead.empty(recipe.head, features, count).grown(4)
+        grown.network.head.fix_on(head, grown.engine.upload)
+    return Trainer(recipe, grown, task)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [(name, {}) for name in METHODS if name not in ("joint", "ranpac")]
+    + [("ranpac", {"head.width": 8}), ("auto", {"prompts": "shared"})],
+    ids=str,
+)
+def test_no_step_waits_for_the_device(vit, method, settings):
+    trainer = trainer_of(vit, method, settings)
+    encoder, views = trainer.encoder, [trainer.encoder.blank_view()] * 2
     with NoWaiting() as mode:
         for stage in trainer.stages:
             trainer.step(stage, Plan(2), Batch(0, [0, 1]), iter(views))
-        grown.network.features(grown.vit, grown.pixels(views))
+        with torch.no_grad():
+            encoder.tokens(encoder.pixels(views))
     assert mode.operations > 100
 
 
@@ -205,29 +224,44 @@ def test_a_gpu_replays_single_images(backbone, name, caplog):
     assert "CUDA graph" not in caplog.text
 
 
-@pytest.mark.parametrize("lead", [1.0, -1.0])
-def test_what_a_graph_records_never_waits_for_the_device(lead, vit, monkeypatch):
-    _, classifier = classifier_of("auto", vit)
-    classifier = classifier.grown(task_of(1))
-    classifier.network.prompts.lead = torch.tensor(lead)
-    recorded, pixels = classifier._settled_features, classifier.pixels([classifier.blank_view()])
-    expected = classifier.network.answering_features(vit, pixels)
-    with NoWaiting():
+@pytest.fixture
+def graphed(monkeypatch):
+    """Encoders take the path of a GPU, and this lists the functions that they record."""
+    recorded = []
+
+    def record(function, slot):
+        recorded.append(function)
+        return function
+
+    monkeypatch.setattr(graphs, "record", record)
+    monkeypatch.setattr(TorchEncoder, "_settled_tokens", property(lambda self: self._graphed))
+    return recorded
+
+
+@pytest.mark.parametrize("prefixes", [normal(5, 32, 32).numpy(), None], ids=["prompted", "plain"])
+def test_what_a_graph_records_never_waits_for_the_device(prefixes, vit, graphed):
+    encoder = encoder_of("auto", vit, {"prompts": "shared"})[1].with_prefixes(prefixes)
+    *_, expected = encoder.encode(Plan(1), [encoder.blank_view()] * 3)
+    [recorded], pixels = graphed, encoder.pixels([encoder.blank_view()])
+    assert recorded.__func__ is TorchEncoder.tokens
+    with NoWaiting(), torch.no_grad():
         found = recorded(pixels)
-    assert_close(found, expected)
+    assert_close(found.numpy(), expected)
 
 
-def test_a_profile_counts_passes_that_a_graph_would_replay(vit, monkeypatch):
-    def replayed(classifier):
-        pixels = classifier.pixels([classifier.blank_view()])
-        features = classifier.network.answering_features(classifier.vit, pixels)
-        return lambda given: features.expand(len(given), -1)
+def test_a_profile_counts_passes_that_a_graph_would_replay(backbone, monkeypatch):
+    def replayed(encoder):
+        tokens = encoder.tokens(encoder.pixels([encoder.blank_view()])).detach()
+        return lambda given: tokens.expand(len(given), -1, -1)
 
     def count():
-        return profile(recipe_of("ncm"), copy.deepcopy(vit), Engine("cpu"), 1).dense_multiply_adds
+        settings = {"training.batch": 2}
+        loaded = LoadedModel.new(
+            Runtime(), backbone=str(backbone), method="coda", settings=settings
+        )
+        return profile(loaded, 1).dense_multiply_adds
 
-    plain = count()
-    graphed = cached_property(replayed)
-    graphed.__set_name__(Classifier, "_settled_features")
-    monkeypatch.setattr(Classifier, "_settled_features", graphed)
+    plain, settled = count(), cached_property(replayed)
+    settled.__set_name__(TorchEncoder, "_settled_tokens")
+    monkeypatch.setattr(TorchEncoder, "_settled_tokens", settled)
     assert count() == plain > 0

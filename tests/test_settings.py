@@ -1,9 +1,9 @@
 import pytest
 
 from everlearn import Learner, SettingError
-from everlearn.methods.catalogue import METHODS, recipe_of
-from everlearn.methods.settings import configured, settings_of
-from everlearn.tokens.sampling import TopK
+from everlearn.recipes.catalogue import METHODS, recipe_of
+from everlearn.recipes.parts import TopK
+from everlearn.recipes.settings import configured, settings_of
 
 
 def test_text_becomes_values_and_the_kind_is_chosen_first():
@@ -39,6 +39,13 @@ def test_settings_describe_a_recipe_whole(method):
 def test_a_wrong_setting_is_refused_with_what_would_do(settings, advice):
     with pytest.raises(SettingError, match=advice):
         configured(recipe_of("cps"), settings)
+
+
+def test_a_setting_of_autos_prompts_needs_them_chosen():
+    with pytest.raises(SettingError, match="Set prompts=shared too"):
+        configured(recipe_of("auto"), {"prompts.length": 8})
+    chosen = configured(recipe_of("auto"), {"prompts.length": 8, "prompts": "shared"})
+    assert chosen.prompts.length == 8
 
 
 @pytest.mark.parametrize(

@@ -2,26 +2,27 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, classifier_of, task_of, tinted
+from conftest import QUICK, encoder_of, task_of, tinted
 from torch.testing import assert_close
 
 from everlearn import Learner
-from everlearn.engine import onednn
-from everlearn.engine.lanes import in_lanes
-from everlearn.engine.optimisers import Adam, Optimiser, Sgd
-from everlearn.engine.plans import Plan
 from everlearn.images import reader
 from everlearn.images.decode import decode
 from everlearn.keyed import Key
-from everlearn.methods.batches import Batch, batches_of
-from everlearn.methods.catalogue import METHODS, recipe_of
-from everlearn.methods.recipe import Training
-from everlearn.methods.training import Trainer
+from everlearn.nn.lanes import in_lanes
+from everlearn.nn.linear import on_onednn, onednn_is_faster
+from everlearn.recipes.catalogue import METHODS, recipe_of
+from everlearn.recipes.parts import Adam, Sgd
+from everlearn.recipes.recipe import Training
+from everlearn.runtime.runtime import Plan
+from everlearn.train.loop import Batch, Trainer, batches_of
+from everlearn.train.optimisers import Optimiser
 
 VIEWS = np.random.default_rng(0).integers(256, size=(7, 32, 32, 3), dtype=np.uint8)
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -33,9 +34,9 @@ TRAINED = [(name, {}) for name in METHODS if name not in ("auto", "ncm", "slda",
 
 
 def second_task(vit, method, settings=None, device="cpu"):
-    recipe, classifier = classifier_of(method, vit, settings, device)
+    recipe, encoder = encoder_of(method, vit, settings, device)
     task = task_of(1 if method == "ranpac" else 2, [2, 3, 2, 3, 2, 3, 3], known=2)
-    return Trainer(recipe, classifier.grown(task_of(1)).grown(task), task)
+    return Trainer(recipe, encoder.grown(task_of(1)).grown(task), task)
 
 
 def gradients(trainer, stage, plan):
@@ -89,17 +90,17 @@ def test_each_stage_trains_only_its_own_weights(vit):
     assert not first["head.weight"][:2].any()
 
 
-@pytest.mark.skipif(not onednn.usable(), reason="the fused blocks need AVX-512")
+@pytest.mark.skipif(not onednn_is_faster(), reason="the fused blocks need AVX-512")
 def test_fused_blocks_match_the_plain_ones(vit, known):
     tokens, prefix = vit.embed(known["images"]), known["coda.prompts"][0, :4]
-    ours, plain = (each(tokens, lambda *_: prefix) for each in (onednn.fused(vit), vit))
+    ours, plain = (each(tokens, lambda *_: prefix) for each in (on_onednn(deepcopy(vit)), vit))
     assert_close(ours.class_token, plain.class_token)
     assert_close(ours.patch_scores, plain.patch_scores)
 
 
 def test_a_torch_without_the_private_operator_gets_the_plain_blocks(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert not onednn.usable.__wrapped__()
+    assert not onednn_is_faster.__wrapped__()
 
 
 def test_lanes_keep_order_and_leave_torchs_thread_count_alone():
