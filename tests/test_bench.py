@@ -13,8 +13,10 @@ import pytest
 
 from everlearn import EverlearnError, Learner
 from everlearn.bench import launching, probes, scores
+from everlearn.bench import run as one_run
 from everlearn.bench.report import page
-from everlearn.learner import model_of
+from everlearn.loaded import LoadedModel
+from everlearn.store.model_file import ModelFiles
 
 MATRIX = [[0.6], [0.9, 0.8], [0.5, 0.7, 0.9]]
 # Starts each job of an array at once, as Slurm would on other machines.
@@ -84,7 +86,7 @@ def test_a_run_is_what_a_user_of_learner_gets(bench, backbone, data_set, tmp_pat
     both = [first["acc"], second["acc"]]
     assert results["summary"][0]["acc"] == {"mean": fmean(both), "deviation": stdev(both)}
     assert f"{100 * fmean(both):.2f} ± {100 * stdev(both):.2f}" in said
-    assert first["environment"]["backbone_sha256"] == model_of(learner).card.backbone.sha256
+    assert first["environment"]["backbone_sha256"] == learner._loaded.card.backbone.sha256
     assert first["settings"]["training.epochs"] == 3
     html = (tmp_path / "out" / "report.html").read_text()
     links = re.findall(r'(?:src|href)="([^;,]*)', html)
@@ -113,29 +115,31 @@ def test_killing_a_sweep_stops_its_run(bench, runs_do, tmp_path):
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
-@pytest.mark.parametrize("stopped_in", ["learn", "save"])
+@pytest.mark.parametrize("stopped_in", ["learn_task", "write"])
 def test_a_stopped_sweep_repeats_nothing_and_ends_the_same(
     bench, quick, tmp_path, monkeypatch, stopped_in
 ):
-    words, calls = ("--method", "slda,cps", "--epochs", 3), {"learn": 0, "save": 0}
+    words, calls = ("--method", "slda,cps", "--epochs", 3), {"learn_task": 0, "write": 0}
     _, unbroken, _ = bench(*words, out=tmp_path / "unbroken")
 
-    def count(name, method):
+    def count(owner, name):
+        method = getattr(owner, name)
+
         def counted(*given, **options):
             calls[name] += 1
             if (name, calls[name]) == (stopped_in, 4):
                 raise KeyboardInterrupt
             return method(*given, **options)
 
-        monkeypatch.setattr(Learner, name, counted)
+        monkeypatch.setattr(owner, name, counted)
 
-    count("learn", Learner.learn)
-    count("save", Learner.save)
+    count(one_run, "learn_task")
+    count(ModelFiles, "write")
     status, results, _ = bench(*words)
     assert (status, [run["status"] for run in results["runs"]]) == (130, ["finished", "waiting"])
     for _ in range(2):
         status, results, _ = bench(*words)
-        assert (status, calls["learn"]) == (0, 5)
+        assert (status, calls["learn_task"]) == (0, 5)
     for ours, theirs in zip(results["runs"], unbroken["runs"], strict=True):
         assert ours["matrix"] == theirs["matrix"]
         assert [task["flops"] for task in ours["tasks"]] == [t["flops"] for t in theirs["tasks"]]
@@ -226,11 +230,11 @@ def test_a_passing_fault_on_resuming_costs_no_task(bench, quick, monkeypatch):
     def fail(*_, **__):
         raise EverlearnError("Out of memory.")
 
-    for owner, name in ((probes, "inference"), (Learner, "load")):
+    for owner, name in ((probes, "inference"), (LoadedModel, "of")):
         with monkeypatch.context() as faulty:
             faulty.setattr(owner, name, fail)
             assert bench("--method", "ncm")[0] == 1
-    monkeypatch.setattr(Learner, "learn", fail)
+    monkeypatch.setattr(one_run, "learn_task", fail)
     assert bench("--method", "ncm", "--strict")[0] == 0
 
 

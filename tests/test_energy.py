@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from everlearn.meters import energy
+from everlearn.nn.gpu import Gpu
+from everlearn.runtime import energy
+from everlearn.runtime.device import CPU
 
-CPU = torch.device("cpu")
 PMIC = """ VDD_CORE_A current(7)=10.00000000A
  3V3_SYS_A current(1)=0.50000000A
  VDD_CORE_V volt(15)=0.90000000V
@@ -85,8 +86,9 @@ def test_nvml_is_asked_for_the_gpu_that_torch_uses(monkeypatch):
     nvml = SimpleNamespace(nvmlInit=int, nvmlShutdown=int, nvmlDeviceGetHandleByUUID=counts.get)
     nvml.nvmlDeviceGetTotalEnergyConsumption = next
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="abc"))
-    with energy.measuring(torch.device("cuda:1")) as found:
+    gpus = {torch.device("cuda:1"): SimpleNamespace(name="", uuid="abc", is_integrated=False)}
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.get)
+    with energy.measuring(Gpu(1)) as found:
         pass
     assert (found.joules, found.meter) == (2.5, "NVML")
 
