@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import pickle
+import re
 import tarfile
 import threading
 import zipfile
@@ -13,12 +14,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import pooch
 import pytest
 from conftest import tinted
 from PIL import Image
 
 from everlearn import EverlearnError, SettingError
-from everlearn.bench.data.downloads import unpack_safely
 from everlearn.bench.data.named import DOMAINS, NAMED
 from everlearn.bench.data.remotes import REMOTES
 from everlearn.bench.data.tasks import cut, read_data
@@ -153,7 +154,7 @@ def test_cifar_is_read_from_any_copy_pixel_for_pixel(host, layout, form, tmp_pat
     (copy := tmp_path / "copy").mkdir()
     archive = (host / f"cifar-100-{layout}.tar.gz").rename(copy / f"cifar-100-{layout}.tar.gz")
     if form in ("unpacked", "renamed"):
-        unpack_safely(archive, copy)
+        pooch.Untar(extract_dir=str(copy))(str(archive), "download", None)
         archive.unlink()
     if form == "renamed":
         copy = (copy / f"cifar-100-{layout}").rename(tmp_path / "mine")
@@ -192,22 +193,21 @@ def test_a_wrong_or_missing_download_leaves_nothing_and_can_be_tried_again(host,
     assert len(read("cub200").train) == 2
 
 
-@pytest.mark.parametrize("kind", ["a.zip", "a.tar"])
-@pytest.mark.parametrize("name", ["../out", "in/../../out", "..\\out", "{}/out"])
-def test_nothing_is_unpacked_outside_its_folder(kind, name, tmp_path):
-    (tmp_path / kind).write_bytes(packed(kind, {name.format(tmp_path): b"."}))
-    with pytest.raises(EverlearnError, match="outside"):
-        unpack_safely(tmp_path / kind, tmp_path / "folder")
-    assert not (tmp_path / "out").exists()
+@pytest.mark.parametrize("given", ["copy", "download"])
+@pytest.mark.parametrize(
+    ("name", "file"), [("cub200", "CUB_200_2011.tgz"), ("domainnet", "clipart.zip")]
+)
+def test_only_the_published_archive_is_unpacked(host, name, file, given, tmp_path):
+    """The checksum is all that keeps an archive's members inside their folder."""
+    (host / file).write_bytes(packed(file, {"../out": b".", str(tmp_path / "out"): b"."}))
+    with pytest.raises(EverlearnError, match="published checksum" if given == "copy" else "hash"):
+        read(name, copy=str(host) if given == "copy" else None)
+    assert not list(tmp_path.rglob("out"))
 
 
-def test_links_are_not_unpacked(tmp_path):
-    with tarfile.open(tmp_path / "a.tar", "w") as archive:
-        (link := tarfile.TarInfo("up")).type, link.linkname = tarfile.SYMTYPE, ".."
-        archive.addfile(link)
-        archive.addfile(tarfile.TarInfo("up/out"), io.BytesIO())
-    unpack_safely(tmp_path / "a.tar", tmp_path / "folder")
-    assert list(tmp_path.rglob("out")) == [tmp_path / "folder" / "up" / "out"]
+def test_every_download_has_a_checksum():
+    for remote in REMOTES.values():
+        assert re.fullmatch(r"md5:[0-9a-f]{32}|sha256:[0-9a-f]{64}", remote.checksum)
 
 
 def test_domainnet_goes_by_class_or_by_domain(host):
