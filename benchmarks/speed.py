@@ -19,9 +19,11 @@ from safetensors.torch import save_file
 
 from everlearn import Learner, Predictor
 from everlearn.export import writing
-from everlearn.learner import model_of
-from everlearn.meters.speed import matmul_gflops
-from everlearn.results import no_progress
+from everlearn.loaded import LoadedModel
+from everlearn.methods.backbone import choose_device
+from everlearn.runtime.machine import matmul_gflops
+from everlearn.runtime.runtime import Runtime
+from everlearn.store.model_file import ModelFiles
 
 SHAPES = {"vit-tiny": (192, 16), "dinov2-small": (384, 14)}
 CLASSES = 4
@@ -61,7 +63,7 @@ def floor_seconds(args):
         + prompting * (blocks(kept) + blocks(kept, attention_products=4))
         + (args.epochs - prompting) * whole
     )
-    return 2 * args.images * an_image / matmul_gflops(torch.device(args.device)) / 1e9
+    return 2 * args.images * an_image / matmul_gflops(choose_device(args.device)) / 1e9
 
 
 def contenders(args, folder):
@@ -83,12 +85,10 @@ def contenders(args, folder):
 
         tasks[precision], images[precision] = first_task, partial(auto.predict, files[0])
         if precision in writing.PRECISIONS and args.device == "cpu":
-            auto.save(folder / "auto")
-            model, file = (
-                model_of(Learner.load(folder / "auto", device="cpu")),
-                folder / "auto.onnx",
-            )
-            writing.export(model, file, 17, precision, [], no_progress)
+            saved, file = folder / f"{precision}.safetensors", folder / f"{precision}.onnx"
+            auto.save(saved)
+            loaded = LoadedModel.of(ModelFiles().read(saved), Runtime(), path=saved)
+            writing.export(loaded, file, opset=17, precision=precision)
             images[f"{precision} export"] = partial(Predictor(file).predict, files[0])
     return tasks, images
 

@@ -7,10 +7,11 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import torch
-from conftest import classifier_of, task_of, write_backbone
+from conftest import encoder_of, task_of, write_backbone
 from torch.testing import assert_close
 
-from everlearn.backbone.load import load_backbone
+from everlearn.encoders.weights import load_weights
+from everlearn.nn.vit import ViT
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 
@@ -20,10 +21,10 @@ def test_the_baseline_computes_what_everlearn_does(tmp_path):
     spec.loader.exec_module(textbook := module_from_spec(spec))
     torch.manual_seed(0)
     theirs, images = textbook.CpsPrompt(textbook.ViT(128, 56), 2), torch.randn(2, 3, 224, 224)
-    vit = load_backbone(str(write_backbone(tmp_path, theirs.vit.state_dict()))).vit
-    ours = classifier_of("cps", vit)[1].grown(task_of(1))
+    vit = ViT.of(load_weights(str(write_backbone(tmp_path, theirs.vit.state_dict()))))
+    ours = encoder_of("cps", vit)[1].grown(task_of(1))
     ours.network.prompts.current.load_state_dict(dict(theirs.named_parameters(recurse=False)))
-    features = ours.network.features(ours.vit, images)
+    features = ours.tokens(images)[:, 0]
     assert_close(features, theirs.features(images), atol=1e-4, rtol=0)
     assert_close(vit(vit.embed(images)).patch_scores, theirs.vit(images)[1], atol=1e-4, rtol=0)
 
