@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from safetensors.torch import load_file
 from everlearn import EverlearnError, Learner, SettingError
 from everlearn.bench.report import page
 from everlearn.extend import CrossEntropy, add_method
-from everlearn.methods.catalogue import METHODS
+from everlearn.recipes.catalogue import METHODS
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs/extending.md").read_text("utf-8")
@@ -59,7 +60,7 @@ def test_the_method_added_from_outside_works_in_the_command(backbone, photos, tm
             ["--set", f"loss.weight={weight}", "--epochs", "3"],
         )
         words = ["learn", model, photos / "first", "--method", "anchored", "--backbone", backbone]
-        everlearn(*words, *settings, PYTHONPATH=str(tmp_path))
+        everlearn(*words, *settings, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
         return load_file(model)["prompts.current.prompts"]
 
     plain = Learner(backbone, method="cps")
