@@ -158,12 +158,8 @@ class PromptTraining:
         features: int,
     ) -> None:
         """The encoder has been grown for the task. The head reads so many leading `features`."""
-        self.encoder, self._head, self._features, task = (
-            encoder,
-            fitting.head,
-            features,
-            fitting.task,
-        )
+        self.encoder, self._head, self._features = encoder, fitting.head, features
+        task = fitting.task
         self._seen = [image for image, fold in enumerate(fitting.folds) if fold != UNSEEN]
         self._fix_head_on(fitting.head.moments.grown(task.new_classes))  # to plan by
         seen = replace(task, labels=[task.labels[image] for image in self._seen])

@@ -257,7 +257,7 @@ class Reservoir:
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """One added from outside has `build(classifier, task)`, which returns its `Objective`."""
+    """One added from outside has `build(encoder, task)`, which returns its `Objective`."""
 
     name: ClassVar[str] = "cross-entropy"
     prompted_passes: ClassVar[int] = 1

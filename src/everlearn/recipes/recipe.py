@@ -120,9 +120,8 @@ class Recipe:
             if stage.name == "prompts" and settled and not isinstance(self.head, Linear):
                 continue
             # A backward pass costs as much as the forward one, or twice that through weights.
-            prompted = (1 - stage.tokens.drop) * {"head": 1, "prompts": 2, "backbone": 3}[
-                stage.name
-            ]
+            passes = {"head": 1, "prompts": 2, "backbone": 3}[stage.name]
+            prompted = (1 - stage.tokens.drop) * passes
             query = self.query not in (None, OWN) or stage.tokens.needs_query
             each = query + self.loss.guiding_passes + self.loss.prompted_passes * prompted
             total += (stage.reused_views or len(stage.epochs)) * images * each

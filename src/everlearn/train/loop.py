@@ -183,11 +183,8 @@ class Trainer:
     def _loss(
         self, vit: ViT, stage: Stage, batch: Batch, images: Sequence[int], views: Sequence[Pixels]
     ) -> Tensor:
-        pixels, labels, whole = (
-            self.encoder.pixels(views),
-            self._labels_of(images),
-            len(batch.images),
-        )
+        pixels, labels = self.encoder.pixels(views), self._labels_of(images)
+        whole = len(batch.images)
         examples = Examples(pixels, labels, whole, stage.tokens, self.key, batch.epoch, images)
         return self.objective(vit, examples)
 
