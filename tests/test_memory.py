@@ -2,25 +2,28 @@
 
 import pytest
 import torch
+from conftest import tinted
 
-from everlearn import EverlearnError, SettingError
-from everlearn.backbone.load import random_vit
+from everlearn import EverlearnError, Learner, SettingError
 from everlearn.bench.profile import profile
-from everlearn.engine import engine as engine_module
-from everlearn.engine.engine import Engine, computing
-from everlearn.engine.plans import Processor, Workload
-from everlearn.meters import limits
-from everlearn.meters.limits import container_room
-from everlearn.meters.tensors import live_peak_bytes, saved_bytes
-from everlearn.meters.units import MIB, parse_bytes
-from everlearn.methods.catalogue import recipe_of
+from everlearn.encoders.weights import random_weights
+from everlearn.loaded import LoadedModel
+from everlearn.nn.engine import Engine
+from everlearn.nn.plans import Processor, Workload
+from everlearn.nn.tensors import live_peak_bytes, saved_bytes
+from everlearn.nn.vit import ViT
+from everlearn.runtime import limits
+from everlearn.runtime.device import Device
+from everlearn.runtime.limits import container_room
+from everlearn.runtime.runtime import Runtime, computing
+from everlearn.runtime.units import MIB, parse_bytes
 
 USED = 400 * MIB
 
 
 @pytest.fixture(scope="module")
 def tiny():
-    return random_vit("vit-tiny")
+    return ViT.of(random_weights("vit-tiny"))
 
 
 @pytest.fixture
@@ -28,18 +31,18 @@ def two_cores(monkeypatch):
     """An engine in a process of known size, with a given amount free."""
 
     def engine(cap=None, free="64GB"):
-        monkeypatch.setattr(engine_module, "used_bytes", lambda device: USED)
-        monkeypatch.setattr(engine_module, "free_bytes", lambda device: parse_bytes(free))
-        monkeypatch.setattr(engine_module, "peak_bytes", lambda device: USED)
+        monkeypatch.setattr(Device, "used_bytes", lambda device: USED)
+        monkeypatch.setattr(Device, "free_bytes", lambda device: parse_bytes(free))
+        monkeypatch.setattr(Device, "peak_bytes", lambda device: USED)
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_num_threads", lambda: 2)
-            return Engine("cpu", cap)
+            return Engine(Runtime(memory=cap))
 
     return engine
 
 
 def plan_of(engine, vit, **reserved):
-    return engine.plan(vit, [Workload(16, 10 * MIB)], rehearse=lambda vit: None, **reserved)[0]
+    return engine.plan(vit, [Workload(16, 10 * MIB)], warm_up=lambda vit: None, **reserved)[0]
 
 
 def suggested_cap(work):
@@ -77,14 +80,34 @@ def test_a_cap_that_was_met_is_not_refused_once_the_libraries_are_warm(
 ):
     engine = two_cores(suggested_cap(lambda: plan_of(two_cores("1MB"), tiny)))
     first = plan_of(engine, tiny)
-    monkeypatch.setattr(engine_module, "used_bytes", lambda device: USED + 15 * MIB)
+    monkeypatch.setattr(Device, "used_bytes", lambda device: USED + 15 * MIB)
     assert plan_of(engine, tiny) == first
+
+
+def test_a_cap_that_was_met_is_not_refused_after_a_change_to_the_model(
+    two_cores, backbone, monkeypatch
+):
+    def taught(cap):
+        learner = Learner(backbone, method="coda", memory=cap)
+        # The process grows as it works, by less than the spare that the cap allowed for.
+        with monkeypatch.context() as patch:
+
+            def grow(*_):
+                for figure in ("used_bytes", "peak_bytes"):
+                    patch.setattr(Device, figure, lambda device: USED + 15 * MIB)
+
+            learner.learn(tinted([0, 1], 2), epochs=1, progress=grow)
+            learner.learn(tinted([2, 3], 2), epochs=1)
+        return learner
+
+    two_cores()
+    assert len(taught(suggested_cap(lambda: taught("1MB"))).classes) == 4
 
 
 def test_the_peak_of_loading_counts_against_the_cap(two_cores, tiny, monkeypatch):
     engine = two_cores("800MiB")
-    monkeypatch.setattr(engine_module, "peak_bytes", lambda device: 900 * MIB)
-    engine.loaded()
+    monkeypatch.setattr(Device, "peak_bytes", lambda device: 900 * MIB)
+    engine.runtime.loaded()
     assert 900 * MIB < parse_bytes(suggested_cap(lambda: plan_of(engine, tiny))) < 910 * MIB
 
 
@@ -101,14 +124,16 @@ def test_decoding_counts_against_the_cap(two_cores, tiny):
     assert decoding - alone == 100 * MIB
 
 
-def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, tiny, monkeypatch):
+def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, monkeypatch):
     # Timing the steps would be most of this test, and only their memory is in question.
     monkeypatch.setattr("everlearn.bench.profile.median_seconds", lambda *_: 0.0)
 
     def working_memory(cap):
-        return (
-            profile(recipe_of("cps"), tiny, two_cores(cap), repeats=1).steps[0].working_memory_bytes
-        )
+        runtime = two_cores(cap).runtime
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda: 2)
+            loaded = LoadedModel.new(runtime, backbone="vit-tiny", method="cps", random=True)
+        return profile(loaded, repeats=1).steps[0].working_memory_bytes
 
     assert 30 * MIB < working_memory(None) <= 50 * MIB
     assert working_memory(suggested_cap(lambda: working_memory("1MB"))) <= 16 * MIB
@@ -117,7 +142,7 @@ def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, tiny, monke
 def test_tensor_meters_on_a_known_computation():
     weight, rows = torch.ones(256, 256), torch.ones(1024, 256, requires_grad=True)
     assert saved_bytes(lambda: (rows @ weight).exp().sin().sum(), [weight]) == MIB
-    assert live_peak_bytes(lambda: rows.detach().exp().sin().cos(), torch.device("cpu")) == 2 * MIB
+    assert live_peak_bytes(lambda: rows.detach().exp().sin().cos(), "cpu") == 2 * MIB
 
 
 def write_files(root, files):
