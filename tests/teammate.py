@@ -9,9 +9,8 @@ from conftest import tinted
 
 from everlearn import EverlearnError, Learner
 from everlearn.cli import app
-from everlearn.engine.optimisers import Optimiser
-from everlearn.learner import model_of
-from everlearn.ranks import rank
+from everlearn.runtime.processes import rank
+from everlearn.train.optimisers import Optimiser
 
 # 17 images in batches of 8 leave one process with no share of the last batch.
 SMALL = {"training.epochs": 3, "training.batch": 8}
@@ -23,7 +22,7 @@ CASES = {
     "slda": {},
     "ranpac": {"head.width": 16},
     "coda": {"training.prompt_share": 0.4, "training.reused_views": 1},
-    "auto": {},
+    "auto": {"prompts": "shared"},
 }
 
 
@@ -44,7 +43,8 @@ def learn_all(backbone):
             for first in (0, 2):
                 images, labels = tinted([first, first + 1], count, spread=45)
                 learner.learn(images[1:], labels[1:])
-            found[method] = gradients, model_of(learner).classifier.network.state_dict()
+            arrays = learner._loaded.model.arrays
+            found[method] = gradients, {name: torch.tensor(arrays[name]) for name in arrays}
     finally:
         Optimiser.step = step
     return found

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 
 @pytest.fixture(scope="module")
 def out(backbone, data_set, tmp_path_factory):
-    out = tmp_path_factory.mktemp("team")
+    out = tmp_path_factory.mktemp("torchrun")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         place = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
