@@ -13,9 +13,10 @@ from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
-from everlearn.backbone.config import IMAGENET
-from everlearn.backbone.load import load_backbone
-from everlearn.backbone.locate import PAPER_BACKBONES
+from everlearn.encoders.config import IMAGENET
+from everlearn.encoders.locate import PAPER_BACKBONES
+from everlearn.encoders.weights import load_weights
+from everlearn.nn.vit import ViT
 
 SMALL = {
     "hidden_size": 32,
@@ -41,7 +42,7 @@ def images(size):
 
 
 def encode(backbone, size):
-    vit = load_backbone(str(backbone), size).vit
+    vit = ViT.of(load_weights(str(backbone), size))
     return vit(vit.embed(images(size)))
 
 
@@ -80,7 +81,7 @@ def test_features_match_transformers(kind, size, tmp_path):
 def test_a_backbone_that_trains_takes_the_gradients_of_its_own_library(tmp_path, caplog):
     model = shaken(transformers.Dinov2Model(transformers.Dinov2Config(**SMALL)))
     model.save_pretrained(tmp_path / "vit")
-    vit = load_backbone(str(tmp_path / "vit"), trains=True).vit.requires_grad_()
+    vit = ViT.of(load_weights(str(tmp_path / "vit"), trains=True)).requires_grad_()
     vit(vit.embed(images(48))).class_token[:, 0].sum().backward()
     model.requires_grad_()(images(48)).last_hidden_state[:, 0, 0].sum().backward()
     theirs = dict(model.named_parameters())
@@ -101,7 +102,7 @@ def test_a_backbone_that_trains_takes_the_gradients_of_its_own_library(tmp_path,
 @pytest.mark.parametrize("size", [224, 112])
 def test_real_dinov2_matches_transformers(size):
     name = "facebook/dinov2-small"
-    assert load_backbone(name).normalisation == IMAGENET
+    assert load_weights(name).normalisation == IMAGENET
     assert_matches_transformers(name, transformers.AutoModel.from_pretrained(name), size)
 
 
@@ -123,13 +124,11 @@ def test_features_match_timm(name, size, tmp_path):
     save_for_hf(model, tmp_path, model_args=SMALL_TIMM, safe_serialization=True)
     theirs = model.forward_features(images(size))[:, 0]
     assert_close(encode(tmp_path, size).class_token, theirs, atol=1e-4, rtol=0)
-    assert load_backbone(str(tmp_path)).normalisation.mean == model.pretrained_cfg["mean"]
+    assert load_weights(str(tmp_path)).normalisation.mean == model.pretrained_cfg["mean"]
 
 
 @pytest.mark.parametrize("file", ["weights.safetensors", "weights.pth"])
 def test_a_bare_file_of_a_standard_size_loads_with_a_warning(file, tmp_path, caplog):
-    if file.endswith(".pth") and torch.__version__ < "2.6":
-        pytest.skip("this torch cannot read pickles safely")
     model = timm.create_model("vit_tiny_patch16_224", img_size=32).eval().requires_grad_(False)
     (torch.save if file.endswith(".pth") else save_file)(model.state_dict(), tmp_path / file)
     theirs = model.forward_features(images(32))[:, 0]
@@ -154,9 +153,9 @@ def test_a_prefix_joins_keys_and_values_alike_in_the_last_block(vit):
 def test_the_hash_follows_the_weights_and_not_the_file(weights, backbone, tmp_path):
     with_head = write_backbone(tmp_path / "a", weights | {"head.bias": torch.ones(3)})
     changed = write_backbone(tmp_path / "b", weights | {"norm.bias": weights["norm.bias"] + 1e-3})
-    original = load_backbone(str(backbone)).sha256
-    assert load_backbone(str(with_head), 16).sha256 == original
-    assert load_backbone(str(changed)).sha256 != original
+    original = load_weights(str(backbone)).record.sha256
+    assert load_weights(str(with_head), 16).record.sha256 == original
+    assert load_weights(str(changed)).record.sha256 != original
 
 
 @pytest.mark.parametrize(
@@ -182,7 +181,7 @@ def test_an_unsupported_checkpoint_is_refused_by_name(weights, tensors, config, 
     tensors = {name: value for name, value in (weights | tensors).items() if value is not None}
     write_backbone(tmp_path, tensors, **config)
     with pytest.raises(EverlearnError, match=f"{re.escape(str(tmp_path))}.*{cause}"):
-        load_backbone(str(tmp_path))
+        load_weights(str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -197,20 +196,20 @@ def test_an_unsupported_checkpoint_is_refused_by_name(weights, tensors, config, 
 def test_an_unsupported_transformers_model_is_refused(weights, config, cause, tmp_path):
     (write_backbone(tmp_path, weights) / "config.json").write_text(json.dumps(config))
     with pytest.raises(EverlearnError, match=cause):
-        load_backbone(str(tmp_path))
+        load_weights(str(tmp_path))
 
 
 def test_a_cut_file_and_an_odd_bare_file_are_refused(weights, tmp_path):
     file = write_backbone(tmp_path, weights) / "model.safetensors"
     (tmp_path / "config.json").unlink()
     with pytest.raises(EverlearnError, match=r"needs its config\.json"):
-        load_backbone(str(file))
+        load_weights(str(file))
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(EverlearnError, match="not a whole weights file"):
-        load_backbone(str(file))
+        load_weights(str(file))
 
 
 @pytest.mark.parametrize(("size", "advice"), [(30, "Use 24 or 32"), (4, "Use 8"), (0, "from 1")])
 def test_a_size_that_the_patch_does_not_divide_is_refused(backbone, size, advice):
     with pytest.raises(SettingError, match=advice):
-        load_backbone(str(backbone), size)
+        load_weights(str(backbone), size)

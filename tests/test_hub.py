@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import save
 
 from everlearn import EverlearnError, Learner
-from everlearn.backbone.load import load_backbone
+from everlearn.encoders.weights import load_weights
 
 FIRST, SECOND = "a" * 40, "b" * 40
 CONFIG = {"model_type": "vit", "num_attention_heads": 2, "num_hidden_layers": 12}
@@ -73,15 +73,15 @@ def hub(weights, tmp_path, monkeypatch):
 @pytest.mark.parametrize("lacking", [None, "preprocessor_config.json"])
 def test_the_hub_is_asked_only_until_all_is_on_disk(lacking, hub):
     hub.files.pop(lacking, None)
-    first = load_backbone("someone/vit")
+    first = load_weights("someone/vit").record
     hub.requests.clear()
-    assert (load_backbone("someone/vit").sha256, hub.requests) == (first.sha256, [])
+    assert (load_weights("someone/vit").record, hub.requests) == (first, [])
 
 
 def test_a_cache_that_another_program_filled_gets_its_normalisation(hub):
     for file in ("config.json", "model.safetensors"):  # as transformers' AutoModel leaves it
         hf_hub_download("someone/vit", file)
-    assert load_backbone("someone/vit").normalisation.mean == (0.1, 0.2, 0.3)
+    assert load_weights("someone/vit").normalisation.mean == (0.1, 0.2, 0.3)
 
 
 def test_a_model_gets_its_own_weights_after_the_repository_has_changed(hub, weights, tmp_path):
@@ -109,7 +109,7 @@ def test_the_same_weights_serve_under_another_commit(hub, tmp_path):
 )
 def test_a_refusal_of_the_hub_is_explained(name, cause, hub):
     with pytest.raises(EverlearnError, match=cause):
-        load_backbone(name)
+        load_weights(name)
 
 
 def test_sharded_weights_are_named(hub, weights, tmp_path):
@@ -118,16 +118,16 @@ def test_sharded_weights_are_named(hub, weights, tmp_path):
     (folder / "model.safetensors").rename(folder / "model.safetensors.index.json")
     for name in ("someone/vit", str(folder)):
         with pytest.raises(EverlearnError, match="sharded"):
-            load_backbone(name)
+            load_weights(name)
 
 
 def test_an_unreachable_hub_says_how_to_bring_the_weights(hub):
     hub.stop()
     with pytest.raises(EverlearnError, match=r"could not be downloaded.*into a folder"):
-        load_backbone("someone/vit")
+        load_weights("someone/vit")
 
 
 def test_a_missing_local_path_is_not_looked_up_on_the_hub(hub, tmp_path):
     with pytest.raises(EverlearnError, match="no backbone at"):
-        load_backbone(str(tmp_path / "gone"))
+        load_weights(str(tmp_path / "gone"))
     assert hub.requests == []

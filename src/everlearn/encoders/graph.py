@@ -67,7 +67,7 @@ class ViTGraph:
         return self._mlp(name, tokens, int8=self.int8)
 
     def _last_block(self, name: str, tokens: Value, prefix: Value | None) -> tuple[Value, Value]:
-        """The class token's row alone [B, 1, D], as nothing reads the rest, and the patch scores."""
+        """The class token's row [B, 1, D], as nothing reads the rest, and the patch scores."""
         normed, patches = self._norm(f"{name}.attention_norm", tokens), -self.shape.patches
         query = self._linear(normed[:, :1], f"{name}.query")
         keys, values = (self._linear(normed, f"{name}.{layer}") for layer in ("key", "value"))
