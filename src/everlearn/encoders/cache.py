@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -19,13 +20,18 @@ from everlearn.runtime.runtime import ran_out_of_memory
 CACHE_VARIABLE = "EVERLEARN_CACHE"
 CHECKSUM = "checksum"
 DRAFT = "draft-"
+# Nothing else is removed, as the user may have named a folder that holds files of their own.
+OURS = re.compile(rf"[0-9a-f]{{32}}|{DRAFT}[0-9a-f]{{16}}")
 MOST_GRAPHS, MOST_NOTES, LONGEST_BUILD_SECONDS = 8, 64, 3600
 
 Opened = TypeVar("Opened")
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("everlearn")).expanduser()
+    try:
+        return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("everlearn")).expanduser()
+    except RuntimeError as error:  # a service's user may have no home
+        raise OSError(cause_of(error)) from error
 
 
 def key_of(*facts: object) -> str:
@@ -51,12 +57,11 @@ def cached(key: str, *, build: Callable[[Path], None], load: Callable[[Path], Op
 
     No lock is taken. A folder appears only when whole, and two processes may each build it.
     """
-    folder = cache_folder() / "graphs" / key
     try:
-        if not _is_whole(folder):
+        if not _is_whole(folder := cache_folder() / "graphs" / key):
             _publish(folder, build)
         with suppress(OSError):
-            folder.touch()  # so that it counts as recently used
+            os.utime(folder)  # so that it counts as recently used
         return load(folder)
     except Exception as error:  # whatever is wrong with the cache, the next try does without it
         if ran_out_of_memory(error):
@@ -67,7 +72,7 @@ def cached(key: str, *, build: Callable[[Path], None], load: Callable[[Path], Op
             return load(Path(spare))
     except OSError as error:
         raise EverlearnError(
-            f"Cannot write the backbone's graph to {folder.parent} or to a temporary folder: "
+            f"Cannot write the backbone's graph to the cache or to a temporary folder: "
             f"{cause_of(error)}. Set {CACHE_VARIABLE} to a writable place with free space."
         ) from error
 
@@ -83,6 +88,7 @@ def _publish(folder: Path, build: Callable[[Path], None]) -> None:
         (draft / CHECKSUM).write_text(_checksum(draft))
         if not _is_whole(folder):  # as it is if another process was quicker
             shutil.rmtree(folder, ignore_errors=True)
+            folder.unlink(missing_ok=True)  # if it was a file
             draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -98,7 +104,8 @@ def _remove_old(graphs: Path) -> None:
 
 
 def _by_age(folder: Path) -> list[Path]:
-    return sorted(folder.iterdir(), key=lambda each: each.stat().st_mtime)
+    ours = (each for each in folder.iterdir() if OURS.fullmatch(each.name))
+    return sorted(ours, key=lambda each: each.stat().st_mtime)
 
 
 def _is_whole(folder: Path) -> bool:

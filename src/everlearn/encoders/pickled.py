@@ -1,10 +1,10 @@
 """Reading the files of `torch.save` without torch, and without running any code of theirs."""
 
+import math
 import pickle
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -26,16 +26,20 @@ class _Storage(NamedTuple):
     dtype: np.dtype[Any]
 
 
-@dataclass(frozen=True)
-class _Tensor:
+class _Tensor(NamedTuple):
     storage: _Storage
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
     def read(self, content: Callable[[str], bytes]) -> NDArray[Any]:
-        """NumPy checks that it lies within its storage."""
         dtype, data = self.storage.dtype, content(self.storage.key)
+        # NumPy's own check passes an empty storage, and a few numbers repeated without end.
+        steps = zip(self.shape, self.strides, strict=True)
+        last = self.offset + sum((size - 1) * step for size, step in steps)
+        needed = max(last + 1, math.prod(self.shape)) * dtype.itemsize
+        if min([self.offset, *self.shape, *self.strides]) < 0 or needed > len(data):
+            raise ValueError("a tensor lies outside its storage")
         strides = [step * dtype.itemsize for step in self.strides]
         return np.ndarray(self.shape, dtype, data, self.offset * dtype.itemsize, strides)
 
@@ -61,12 +65,19 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, identity: Any) -> _Storage:
         _, dtype, key, *_ = identity
+        if dtype not in STORAGE_TYPES.values():  # NumPy would take "object", and read pointers
+            raise pickle.UnpicklingError(f"it holds a storage of {dtype}")
         return self.storages.setdefault(key, _Storage(key, np.dtype(dtype)))
 
 
 def pickled_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], Callable[[], NDArray[Any]]]]:
     """Each tensor's shape, and what reads it."""
     tensors, content = _zipped(path) if zipfile.is_zipfile(path) else _before_torch_1_6(path)
+    if not isinstance(tensors, dict) or not all(
+        isinstance(each, _Tensor) and isinstance(each.storage, _Storage)
+        for each in tensors.values()
+    ):
+        raise ValueError("it is not a plain dictionary of tensors")
     return {name: (tuple(at.shape), partial(at.read, content)) for name, at in tensors.items()}
 
 

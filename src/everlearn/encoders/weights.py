@@ -198,7 +198,7 @@ def refusing(backbone: str) -> Iterator[None]:
 
 def _found_again(name: str, was: BackboneRecord) -> tuple[Located, Checkpoint]:
     """A file that had the hash before, and has not changed since, is not hashed again."""
-    with suppress(OSError, msgspec.DecodeError):
+    with suppress(OSError, ValueError, msgspec.DecodeError):
         note = read_note(key_of(name, was.sha256))
         file, revision, stamp = msgspec.json.decode(note, type=tuple[str, str | None, str])
         if stamp == key_of(revision, stamp_of(Path(file))):
