@@ -16,7 +16,7 @@ from everlearn.bench.estimate import passes
 from everlearn.bench.expanding import experiment_of
 from everlearn.bench.layers import listed
 from everlearn.bench.report import page
-from everlearn.methods.catalogue import recipe_of
+from everlearn.recipes.catalogue import recipe_of
 
 # Those with a kind of figure of their own. Drawing is slow, so the others go without.
 DRAWN = {"os-figure-6": "sweep-lines", "os-figure-2": "drift", "os-figure-4": "batch_latency"}
