@@ -9,7 +9,9 @@ from conftest import QUICK, same, tinted, write_backbone
 from safetensors.torch import load_file
 
 from everlearn import EverlearnError, Learner
-from everlearn.methods.catalogue import METHODS
+from everlearn.methods.backbone import Backbone
+from everlearn.recipes.catalogue import METHODS
+from everlearn.recipes.parts import Shared
 
 # The miniature backbone's features are shorter than a real one's, and the tasks are tiny.
 FITTING = {name: {"training.rate": 0.002} for name in ("ft", "er", "lwf", "joint")} | {
@@ -21,7 +23,8 @@ MIXES = {
     "os-prompt with a projection": ("os-prompt", {"head": "projection", "head.width": 200}),
     "l2p on critical patches": ("l2p", {"tokens": "critical", "training.prompt_share": 0.4}),
     "c-prompt with statistics": ("c-prompt", {"head": "statistics", "loss": "cross-entropy"}),
-    "shared prompts with the linear head": ("auto", {"head": "masked-linear"}),
+    "shared prompts with the linear head": ("auto", {"prompts": "shared", "head": "masked-linear"}),
+    "prompts on trial": ("auto", {"prompts": "shared"}),
 }
 RECIPES = {method: (method, {}) for method in METHODS} | MIXES
 FIRST, SECOND, TESTS = tinted([0, 1], 8), tinted([2, 4], 8), tinted([0, 1, 2, 4], 4, seed=1)
@@ -30,6 +33,20 @@ SEQUENTIAL = [name for name in RECIPES if name != "joint"]
 
 def stored(path):
     return {name: each for name, each in load_file(path).items() if not name.startswith("undo.")}
+
+
+@pytest.fixture(autouse=True)
+def one_runtime(monkeypatch):
+    """A trial begins on torch and reopens on ONNX Runtime, which rounds differently.
+
+    It stays on torch here, to be compared to the last bit. `test_auto.py` compares the two.
+    """
+    usual = Backbone.frozen_encoder
+
+    def encoder(backbone, recipe, *, may_train=False):
+        return usual(backbone, recipe, may_train=may_train or isinstance(recipe.prompts, Shared))
+
+    monkeypatch.setattr(Backbone, "frozen_encoder", encoder)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +89,9 @@ def test_a_separable_task_is_learned(life, name):
         assert learner.evaluate(TESTS).accuracy >= 7 / 8
 
 
-@pytest.mark.parametrize("name", ["auto", "er", "ncm", "slda", "ranpac", "cps with statistics"])
+@pytest.mark.parametrize(
+    "name", ["auto", "prompts on trial", "er", "ncm", "slda", "ranpac", "cps with statistics"]
+)
 def test_old_classes_are_kept_where_a_method_sees_to_that(life, name):
     assert Learner.load(life(name).files[1]).evaluate(TESTS).accuracy > 0.9
 
@@ -173,7 +192,7 @@ def test_forgetting_and_renaming_touch_only_their_class(life, name, tmp_path):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_task_of_one_class_is_learned_or_refused_with_advice(life, name):
     learner, task = life(name).new(), tinted([1], 2)
-    if name in ("auto", "ncm", "slda", "ranpac"):
+    if name in ("auto", "prompts on trial", "ncm", "slda", "ranpac"):
         assert learner.learn(task).new_classes == ["1"]
     else:
         with pytest.raises(EverlearnError, match="another class"):
