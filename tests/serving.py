@@ -11,7 +11,8 @@ import uvicorn
 from conftest import tinted
 from PIL import Image
 
-from everlearn import Learner
+from everlearn.loaded import LoadedModel
+from everlearn.runtime.runtime import Runtime
 from everlearn.serve.routes import service
 from everlearn.serve.served import Served
 
@@ -64,8 +65,9 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def serving(path, backbone, token=None, **options):
-    app = service(Served(path, Learner(backbone, **options), None), token)
+def serving(path, backbone, token=None, method="auto", settings=None):
+    new = LoadedModel.new(Runtime(), backbone=str(backbone), method=method, settings=settings)
+    app = service(Served(path, new, None), token)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"

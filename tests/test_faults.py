@@ -17,7 +17,7 @@ from conftest import COMMAND, QUICK, everlearn, same, tinted, write_backbone
 from safetensors.torch import load
 
 from everlearn import EverlearnError, Learner
-from everlearn.heads.linear import LinearHead
+from everlearn.nn.heads import LinearHead
 from everlearn.store.atomic import locked
 from everlearn.store.model_file import ModelFiles
 
@@ -32,13 +32,23 @@ def visible(folder):
 
 
 @posix
-def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(model, photos, request):
+@pytest.mark.parametrize("method", ["auto", "cps"])
+def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
+    method, taught_once, photos, tmp_path, request
+):
     """`--faults 200 -s` is the long run."""
     import victim
 
+    model = tmp_path / "model.safetensors"
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(
-        ["everlearn.learner", "everlearn.cli.app", "filelock", "pytest"]
+        [
+            "everlearn.learner",
+            "everlearn.methods.gradient",
+            "everlearn.cli.app",
+            "filelock",
+            "pytest",
+        ]
     )
 
     def learn(*fault):
@@ -48,7 +58,7 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(model, phot
         process.join()
         return process.exitcode
 
-    before = model.read_bytes()
+    before = taught_once(method)
     for _ in range(2):  # the first also starts the server
         model.write_bytes(before)
         start = time.perf_counter()
@@ -103,7 +113,7 @@ def interrupt(learner, task, path, epoch, **options):
 @pytest.mark.parametrize(
     ("method", "settings"),
     [
-        ("auto", {}),
+        ("auto", {"prompts": "shared"}),
         ("cps", {}),
         ("cps", {"training.reused_views": 1}),
         ("c-prompt", {"prompts.length": 2}),
@@ -133,20 +143,20 @@ def test_a_task_resumes_with_the_result_of_an_unbroken_run(
 
 
 @pytest.mark.parametrize("change", ["seed", "epochs", "pixels", "labels", "damage"])
-def test_only_the_very_same_task_resumes(model, change, tensors_of):
-    interrupt(Learner.load(model), TASK, model, 2, epochs=3)
+def test_only_the_very_same_task_resumes(cps_model, change, tensors_of):
+    interrupt(Learner.load(cps_model), TASK, cps_model, 2, epochs=3)
     images, labels = TASK
     task = (
         [255 - images[0], *images[1:]] if change == "pixels" else images,
         labels[::-1] if change == "labels" else labels,
     )
     options = {"seed": int(change == "seed"), "epochs": 3 + (change == "epochs")}
-    [epoch] = model.parent.glob(".*.epoch")
+    [epoch] = cps_model.parent.glob(".*.epoch")
     if change == "damage":
         epoch.write_bytes(epoch.read_bytes()[:-4] + b"junk")
-    fresh, learner = Learner.load(model), Learner.load(model)
+    fresh, learner = Learner.load(cps_model), Learner.load(cps_model)
     fresh.learn(task, **options)
-    learner.learn(task, save_to=model, **options)
+    learner.learn(task, save_to=cps_model, **options)
     assert same(tensors_of(learner), tensors_of(fresh))
 
 
@@ -160,12 +170,14 @@ def started(*words, until):
 
 
 @posix
-def test_ctrl_c_exits_cleanly(model, photos):
-    before = model.read_bytes()
-    with started("learn", model, photos / "second", "--epochs", 1000, until="epoch 2/") as process:
+def test_ctrl_c_exits_cleanly(cps_model, photos):
+    before = cps_model.read_bytes()
+    with started(
+        "learn", cps_model, photos / "second", "--epochs", 1000, until="epoch 2/"
+    ) as process:
         process.send_signal(signal.SIGINT)
         said = process.stderr.read()
-    assert (process.returncode, model.read_bytes()) == (130, before)
+    assert (process.returncode, cps_model.read_bytes()) == (130, before)
     assert ("Interrupted" in said, "Traceback" in said) == (True, False)
 
 
@@ -193,12 +205,12 @@ def test_a_learner_is_told_rather_than_write_over_anothers_work(model, tmp_path)
     assert Learner.load(model).classes == ["green", "rouge"]
 
 
-def test_a_loss_that_is_not_finite_stops_the_task_whatever_its_gradient(model, monkeypatch):
-    loss, before = LinearHead.loss, model.read_bytes()
+def test_a_loss_that_is_not_finite_stops_the_task_whatever_its_gradient(cps_model, monkeypatch):
+    loss, before = LinearHead.loss, cps_model.read_bytes()
     monkeypatch.setattr(LinearHead, "loss", lambda *given: loss(*given) + torch.inf)
     with pytest.raises(EverlearnError, match="not finite"):
-        Learner.load(model).learn(TASK, save_to=model)
-    assert (model.read_bytes(), visible(model.parent)) == (before, [model.name])
+        Learner.load(cps_model).learn(TASK, save_to=cps_model)
+    assert (cps_model.read_bytes(), visible(cps_model.parent)) == (before, [cps_model.name])
 
 
 def test_statistics_that_overflow_are_never_adopted(weights, tmp_path):
@@ -224,13 +236,18 @@ def test_with_no_network_the_message_says_how_to_bring_the_weights(photos, tmp_p
 def test_any_sequence_of_changes_keeps_names_and_undo_exact(
     backbone, method, seed, tensors_of, tmp_path
 ):
+    def answered(learner):
+        """With classes by their place, which renaming leaves alone."""
+        found = learner.predict(TASK[0][::8]) if learner.classes else []
+        return [(learner.classes.index(each.label), each.score, each.unknown) for each in found]
+
     rng, path, learner = random.Random(seed), tmp_path / "model", Learner(backbone, method=method)
     classes, previous = [], None
     for step in range(16):
         change = rng.choice(
             ["learn", "forget", "rename", "undo", "purge"] if classes else ["learn"]
         )
-        now = classes, tensors_of(learner)
+        now = classes, tensors_of(learner), answered(learner)
         if change == "learn":
             images, labels = tinted(rng.sample(range(6), 2), rng.randint(1, 3), step)
             learner.learn(images, labels, epochs=1)
@@ -242,6 +259,7 @@ def test_any_sequence_of_changes_keeps_names_and_undo_exact(
             learner.rename(old := rng.choice(classes), f"n{step}")
             classes, previous = [f"n{step}" if name == old else name for name in classes], now
             assert same(tensors_of(learner), now[1])
+            assert answered(learner) == now[2]
         elif change == "purge":
             learner.forget(purge=True)
             previous = None
@@ -251,9 +269,11 @@ def test_any_sequence_of_changes_keeps_names_and_undo_exact(
         else:
             learner.undo()
             assert same(tensors_of(learner), previous[1])
+            assert answered(learner) == previous[2]
             classes, previous = previous[0], None
+        answers = answered(learner)
         learner.save(path)
         if rng.random() < 0.5:
             learner = Learner.load(path)
         assert learner.classes == classes
-        assert not classes or learner.predict(TASK[0][0])[0].label in classes
+        assert answered(learner) == answers

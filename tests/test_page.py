@@ -9,7 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 from serving import pictures, serving
 
 from everlearn import Learner
-from everlearn.heads.calibration import Calibration
+from everlearn.serve import jobs
+from everlearn.stats.calibration import Calibration
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
@@ -113,7 +114,7 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
 
 
 def test_the_camera_a_cancelled_task_and_a_token(page, backbone, tmp_path, monkeypatch):
-    gate, learn, token = threading.Event(), Learner.learn, "0123456789abcdef"
+    gate, learn, token = threading.Event(), jobs.learn_task, "0123456789abcdef"
 
     def held(*given, progress, **options):
         def step(activity, done, total):
@@ -122,7 +123,7 @@ def test_the_camera_a_cancelled_task_and_a_token(page, backbone, tmp_path, monke
 
         return learn(*given, progress=step, **options)
 
-    monkeypatch.setattr(Learner, "learn", held)
+    monkeypatch.setattr(jobs, "learn_task", held)
     with serving(tmp_path / "model", backbone, token) as client:
         page.goto(str(client.base_url))
         reply(page, token, "Unlock")
