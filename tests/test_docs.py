@@ -11,8 +11,8 @@ from conftest import write_colours
 
 from everlearn import Learner
 from everlearn.cli import app, bench
-from everlearn.methods.catalogue import METHODS
-from everlearn.methods.settings import settings_of
+from everlearn.recipes.catalogue import METHODS
+from everlearn.recipes.settings import settings_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]

@@ -9,14 +9,15 @@ import pytest
 from conftest import COMMAND, everlearn
 from PIL import Image
 
-from everlearn.bench.digits import write_digits
-from everlearn.meters.units import MIB, parse_bytes
+from everlearn.cli.demo import _write_digits
+from everlearn.runtime.units import MIB, parse_bytes
 
 WATCH_PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+on_glibc = pytest.mark.skipif(sys.platform != "linux", reason="the heap is measured for glibc")
 
 
 def imports_of(*words):
@@ -25,7 +26,7 @@ def imports_of(*words):
 
 
 def test_two_tasks_of_real_images_from_folders_to_predictions(tmp_path):
-    first, second, *_ = write_digits(tmp_path)
+    first, second, *_ = _write_digits(tmp_path)
     model, test = tmp_path / "digits.safetensors", tmp_path / "test"
     everlearn("learn", model, first, "--method", "cps", "--size", 56, "--epochs", 5)
     assert json.loads(everlearn("eval", model, test, "--json").stdout)["accuracy"] > 0.9
@@ -36,8 +37,23 @@ def test_two_tasks_of_real_images_from_folders_to_predictions(tmp_path):
     assert np.mean(right) > 0.5  # chance is a quarter
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the heap's growth is measured for glibc")
-def test_the_smallest_cap_is_named_and_then_met(tmp_path):
+def assert_the_named_cap_is_met(model, *words, slack):
+    learn = ["learn", model, *words, "--device", "cpu", "--json", "--memory"]
+    refusal = everlearn(*learn, "100MB", check=False)
+    assert refusal.returncode == 1
+    assert not model.exists()
+    cap = refusal.stderr.split()[-1].rstrip(".")
+    # Watched from outside to its very end, by a parent too small to pass its own peak on.
+    watcher = [sys.executable, "-c", WATCH_PEAK, COMMAND, *map(str, learn), cap]
+    report, kilobytes = subprocess.check_output(watcher, text=True).splitlines()
+    peak = int(kilobytes) * 1024
+    assert parse_bytes(cap) - slack * MIB < peak <= parse_bytes(cap)
+    assert json.loads(report)["peak_memory_bytes"] == pytest.approx(peak, abs=8 * MIB)
+
+
+@on_glibc
+@pytest.mark.parametrize("method", ["auto", "cps"])
+def test_the_smallest_cap_is_named_and_then_met(method, tmp_path):
     rng = np.random.default_rng(0)
     for number in range(4):
         (tmp_path / "data" / f"{number % 2}").mkdir(parents=True, exist_ok=True)
@@ -45,19 +61,17 @@ def test_the_smallest_cap_is_named_and_then_met(tmp_path):
         noise.resize((8000, 6000) if number else (2000, 1500)).save(
             tmp_path / "data" / f"{number % 2}" / f"{number}.jpg"
         )
-    learn = ["learn", tmp_path / "model", tmp_path / "data", "--method", "cps", "--epochs", 3]
-    learn += ["--device", "cpu", "--json", "--memory"]
+    words = (tmp_path / "data", "--method", method, "--epochs", 3)
+    assert_the_named_cap_is_met(tmp_path / "model", *words, slack=80)
 
-    refusal = everlearn(*learn, "100MB", check=False)
-    assert refusal.returncode == 1
-    assert not (tmp_path / "model").exists()
-    cap = refusal.stderr.split()[-1].rstrip(".")
-    # Watched from outside to its very end, by a parent too small to pass its own peak on.
-    watcher = [sys.executable, "-c", WATCH_PEAK, COMMAND, *map(str, learn), cap]
-    report, kilobytes = subprocess.check_output(watcher, text=True).splitlines()
-    peak = int(kilobytes) * 1024
-    assert parse_bytes(cap) - 80 * MIB < peak <= parse_bytes(cap)
-    assert json.loads(report)["peak_memory_bytes"] == pytest.approx(peak, abs=8 * MIB)
+
+@on_glibc
+def test_the_cap_holds_for_thousands_of_classes_of_one_image(tmp_path):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(3000, 4, 4, 3))):
+        (tmp_path / "data" / f"{number}").mkdir(parents=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / "data" / f"{number}" / "0.png")
+    words = (tmp_path / "data", "--size", 14, "--set", "head.views=1")
+    assert_the_named_cap_is_met(tmp_path / "model", *words, slack=150)
 
 
 def test_help_and_info_do_without_torch(model):
@@ -65,7 +79,11 @@ def test_help_and_info_do_without_torch(model):
     assert {"torch", "safetensors"} & imports_of("info", model) == {"safetensors"}
 
 
-def test_learning_imports_nothing_heavy(model, photos):
-    imports = imports_of("learn", model, photos / "second", "--memory", "8GB")
+def test_the_default_leaves_an_installed_torch_alone(model, photos):
+    assert "torch" not in imports_of("learn", model, photos / "second", "--device", "cpu")
+
+
+def test_training_imports_nothing_heavy(cps_model, photos):
+    imports = imports_of("learn", cps_model, photos / "second", "--memory", "8GB")
     assert "torch" in imports
     assert not {"torch._dynamo", "sympy", "torchvision", "timm", "transformers"} & imports

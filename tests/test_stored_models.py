@@ -14,6 +14,10 @@ LIVES = json.loads((FORMAT_1 / "lives.json").read_text())
 MODELS = [name for name in LIVES if not name.endswith(".onnx")]
 
 
+def weights_of(name, backbone):
+    return FORMAT_1.parent / "dinov2" if LIVES[name]["backbone"] == "dinov2" else backbone
+
+
 def assert_answers(model, expected):
     if expected is None:
         assert model.classes == []
@@ -27,7 +31,7 @@ def assert_answers(model, expected):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_answers_undoes_and_learns_on_as_it_did(name, backbone, tmp_path):
     life, path = LIVES[name], tmp_path / "model"
-    weights = FORMAT_1.parent / "dinov2" if life["backbone"] == "dinov2" else backbone
+    weights = weights_of(name, backbone)
     learner = Learner.load(FORMAT_1 / f"{name}.safetensors", backbone=weights, device="cpu")
     assert_answers(learner, life["opened"])
     learner.save(path)
