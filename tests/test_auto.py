@@ -6,13 +6,24 @@ from conftest import same, tinted
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner
-from everlearn.bench.digits import write_digits
-from everlearn.heads.calibration import Calibration
-from everlearn.images.find import find_labelled
+from everlearn.bench.digits import digit_images
+from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.images.reader import Reader
+from everlearn.methods.backbone import Backbone
+from everlearn.stats.calibration import Calibration
 
 HARD = 45
 """A spread at which plain features make mistakes."""
+TRIAL = {"prompts": "shared"}
+
+
+@pytest.fixture
+def on_torch(monkeypatch):
+    """For comparing to the last bit with a model that trains prompts, and so runs on torch."""
+    encoder = Backbone.frozen_encoder
+    monkeypatch.setattr(
+        Backbone, "frozen_encoder", lambda self, recipe, **_: encoder(self, recipe, may_train=True)
+    )
 
 
 @pytest.fixture
@@ -36,26 +47,30 @@ def judge(monkeypatch):
     ],
 )
 def test_no_prompts_are_trained_unless_they_can_be_seen_to_help(
-    backbone, task, verdict, tensors_of
+    backbone, task, verdict, tensors_of, on_torch
 ):
-    learner, plain = (
-        Learner(backbone),
-        Learner(backbone, settings={"prompts": "none", "tokens": "all"}),
-    )
+    learner, plain = Learner(backbone, settings=TRIAL), Learner(backbone)
     assert (learner.learn(task).prompts, plain.learn(task).prompts) == (verdict, None)
     assert learner.learn(tinted([3, 4], 30, spread=HARD)).prompts is None
     plain.learn(tinted([3, 4], 30, spread=HARD))
-    ours = tensors_of(learner)
-    assert ours.pop("prompts.prefixes").numel() == ours.pop("prompts.lead") == 0
-    assert same(ours, tensors_of(plain))
+    assert same(tensors_of(learner), tensors_of(plain))
+
+
+def test_by_default_no_prompts_are_tried_even_where_they_could_help(backbone, tensors_of):
+    learner = Learner(backbone)
+    report = learner.learn(tinted([1, 2], 24, spread=HARD + 30))
+    assert (report.prompts, report.held_out_images) == (None, 48)
+    assert report.held_out_accuracy < 1
+    assert all(name.startswith("head.") for name in tensors_of(learner))
+    assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)
 
 
 def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
-    backbone, judge, tensors_of, tmp_path
+    backbone, judge, tensors_of, tmp_path, on_torch
 ):
     settings, path = {"head.views": 1}, tmp_path / "model"
-    Learner(backbone, settings=settings).save(path)
-    plain = Learner(backbone, settings=settings | {"prompts": "none", "tokens": "all"})
+    Learner(backbone, settings=settings | TRIAL).save(path)
+    plain = Learner(backbone, settings=settings)
     tests, verdicts, prefixes = tinted(range(8), 2, seed=9)[0], [], []
     judge(3, -2, -2)
     for first in range(0, 8, 2):
@@ -63,22 +78,40 @@ def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
         verdicts.append(learner.learn(task, epochs=1).prompts)
         learner.save(path)
         plain.learn(task)
-        prefixes.append(tensors_of(learner)["prompts.prefixes"])
+        prefixes.append(tensors_of(learner).get("trial.prefixes", ()))
         assert (learner.predict(tests) == plain.predict(tests)) == (first >= 4)
         if verdicts[-1] == "dropped":
             learner.undo()
-            assert torch.equal(tensors_of(learner)["prompts.prefixes"], prefixes[0])
+            assert torch.equal(tensors_of(learner)["trial.prefixes"], prefixes[0])
     assert verdicts == ["kept", "kept", "dropped", None]
     assert [len(each) for each in prefixes] == [5, 5, 0, 0]
     assert torch.equal(prefixes[0], prefixes[1])
+    assert same(tensors_of(learner), tensors_of(plain))
+
+
+def test_stored_prompts_answer_and_learn_on_as_they_do_on_torch(
+    backbone, judge, tensors_of, tmp_path
+):
+    unbroken, tests = Learner(backbone, settings=TRIAL), tinted(range(4), 4, seed=9)[0]
+    judge(1, 1, 1)
+    unbroken.learn(tinted([0, 1], 24, spread=HARD + 30), epochs=2)
+    unbroken.save(tmp_path / "model")
+    resumed = Learner.load(tmp_path / "model")
+    assert isinstance(resumed._loaded.method.classifier.encoder, OnnxEncoder)
+    for learner in (unbroken, resumed):
+        assert learner.learn(tinted([2, 3], 24, spread=HARD + 30)).prompts == "kept"
+    for name in ("head.means", "head.scatter", "trial.head.means", "trial.head.scatter"):
+        assert_close(tensors_of(resumed)[name], tensors_of(unbroken)[name], atol=1e-5, rtol=1e-4)
+    for ours, theirs in zip(resumed.predict(tests), unbroken.predict(tests), strict=True):
+        assert (ours.label, ours.score) == (theirs.label, pytest.approx(theirs.score, abs=1e-4))
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(3, "kept"), (1, "dropped")])
 def test_prompts_that_lose_the_first_task_answer_nothing_until_they_win_the_second(
-    backbone, judge, gain, verdict, tmp_path
+    backbone, judge, gain, verdict, tmp_path, on_torch
 ):
-    learner, tests = Learner(backbone), tinted(range(4), 10, seed=9)
-    plain = Learner(backbone, settings={"prompts": "none", "tokens": "all"})
+    learner, tests = Learner(backbone, settings=TRIAL), tinted(range(4), 10, seed=9)
+    plain = Learner(backbone)
     first, second = (tinted([at, at + 1], 24, at, HARD + 30) for at in (0, 2))
     judge(-2, gain)
     report = learner.learn(first, epochs=1)
@@ -95,29 +128,32 @@ def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_o
     def prefixes(replaced):
         images, labels = tinted([1, 2], 24, spread=HARD + 30)
         images[replaced] = 255 - images[replaced]
-        learner = Learner(backbone)
+        learner = Learner(backbone, settings=TRIAL)
         judge(1)
         assert learner.learn(images, labels, epochs=1).held_out_images == 12
-        return tensors_of(learner)["prompts.prefixes"]
+        return tensors_of(learner)["trial.prefixes"]
 
     assert torch.equal(prefixes(18), prefixes(47))
     assert not torch.equal(prefixes(18), prefixes(17))
 
 
-def test_real_prompts_win_where_images_are_strange_to_the_backbone(tmp_path):
-    tasks = [find_labelled(task) for task in write_digits(tmp_path)]
-    pairs = [pair for task in tasks for pair in zip(task.images, task.labels, strict=True)]
+def test_real_prompts_win_where_images_are_strange_to_the_backbone():
+    # The verdict is close, and the order decides which images each epoch draws.
+    named = list(digit_images().items())
+    digits = [each for at in range(0, 10, 2) for each in sorted(named[at : at + 2])]
+    pairs = [(image, name) for name, images in digits for image in images[:48]]
+    tests = [(image, name) for name, images in digits for image in images[-20:]]
     accuracy = {}
-    for method in ("auto", "slda"):
-        settings = {"tokens": "all", "head.features": "class"}
+    for method, prompts in (("auto", "shared"), ("slda", "none")):
+        settings = {"prompts": prompts, "tokens": "all", "head.features": "class"}
         learner = Learner(method=method, size=28, settings=settings)
         report = learner.learn(pairs, epochs=6)
-        accuracy[report.prompts] = learner.evaluate(tmp_path / "test").accuracy
+        accuracy[report.prompts] = learner.evaluate(tests).accuracy
     assert accuracy["kept"] > accuracy[None]
 
 
 def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
-    settings = {"prompts": "none", "tokens": "all", "head.views": 1}
+    settings = {"head.views": 1}
     stepwise, at_once = (Learner(backbone, settings=settings) for _ in range(2))
     images, labels = tinted(range(12), 5)
     at_once.learn(images, labels)
@@ -174,18 +210,15 @@ def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
         learner.calibrate(tinted([0, 50], 19))
 
 
-def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of):
-    learner, plain = (
-        Learner(backbone),
-        Learner(backbone, settings={"prompts": "none", "tokens": "all"}),
-    )
+def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torch):
+    learner, plain = Learner(backbone, settings=TRIAL), Learner(backbone)
     judge(1)
     for each in (learner, plain):
         each.learn(tinted([1, 2], 24, spread=HARD + 30), epochs=1)
         each.calibrate(tinted([1, 2], 10, seed=1), rate=0.1)
     for name in ("similarities", "losses", "unknown_rate"):
         kept, expected = (
-            tensors_of(learner)[f"fallback.calibration.{name}"],
+            tensors_of(learner)[f"head.calibration.{name}"],
             tensors_of(plain)[f"head.calibration.{name}"],
         )
         assert torch.equal(kept, expected)
@@ -212,12 +245,12 @@ def test_eval_names_the_commonest_mistakes_first(backbone):
 
 
 def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tensors_of):
-    learner, states = Learner(backbone, settings={"prompts.later_share": 0.5}), []
+    learner, states = Learner(backbone, settings=TRIAL | {"prompts.later_share": 0.5}), []
     judge(1, 1, 1)
     for classes, count in (([1, 2], 24), ([3, 4], 24), ([5], 8)):
         learner.learn(tinted(classes, count, spread=HARD + 30), epochs=2)
         states.append(tensors_of(learner))
-    for name in ("prompts.prefixes", "head.means"):
+    for name in ("trial.prefixes", "trial.head.means"):
         first, second, third = (each[name][:2] for each in states)
         assert not torch.equal(first, second)
         assert torch.equal(second, third)
