@@ -9,11 +9,17 @@ from conftest import same, tinted, write_colours
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
-from everlearn.methods.catalogue import METHODS
+from everlearn.recipes.catalogue import METHODS
 
 
-def test_a_score_does_not_depend_on_the_images_form(model, photos):
-    learner = Learner.load(model)
+@pytest.fixture(params=["model", "cps_model"])
+def any_model(request):
+    """One on ONNX Runtime, and one on torch."""
+    return request.getfixturevalue(request.param)
+
+
+def test_a_score_does_not_depend_on_the_images_form(any_model, photos):
+    learner = Learner.load(any_model)
     together = learner.predict(photos / "test")
     for expected in together[::5]:
         with Image.open(expected.path) as image:
@@ -63,8 +69,8 @@ def test_numpys_whole_numbers_serve_and_booleans_do_not(backbone, photos, tmp_pa
     assert Learner.load(tmp_path / "model").classes == ["green", "red"]
 
 
-def test_a_class_may_come_again(model, tmp_path, tensors_of):
-    learner = Learner.load(model)
+def test_a_class_may_come_again(cps_model, tmp_path, tensors_of):
+    learner = Learner.load(cps_model)
     before = tensors_of(learner)["head.weight"]
     assert learner.learn(write_colours(tmp_path / "again", ["red", "blue"])).new_classes == ["blue"]
     after = tensors_of(learner)["head.weight"]
@@ -73,13 +79,13 @@ def test_a_class_may_come_again(model, tmp_path, tensors_of):
     assert not torch.equal(after[1], before[1])
 
 
-def test_unreadable_files_are_skipped_as_if_absent(model, tmp_path, tensors_of):
+def test_unreadable_files_are_skipped_as_if_absent(any_model, tmp_path, tensors_of):
     data = write_colours(tmp_path / "data", ["blue", "yellow"])
-    clean = Learner.load(model)
+    clean = Learner.load(any_model)
     clean.learn(data)
     (data / "blue" / "0.cut.png").write_bytes((data / "blue" / "0.png").read_bytes()[:999])
 
-    learner = Learner.load(model)
+    learner = Learner.load(any_model)
     report = learner.learn(data)
     assert (report.images, report.new_classes) == (16, ["blue", "yellow"])
     assert [each.path for each in report.skipped] == [str(data / "blue" / "0.cut.png")]
@@ -89,12 +95,12 @@ def test_unreadable_files_are_skipped_as_if_absent(model, tmp_path, tensors_of):
     assert learner.evaluate(data).images == 16
 
 
-def test_an_interrupted_task_changes_nothing(model, photos, tensors_of):
+def test_an_interrupted_task_changes_nothing(any_model, photos, tensors_of):
     def interrupt(activity, done, total):
-        if activity.startswith("epoch 2"):
+        if activity.startswith(("epoch 2", "features")):
             raise KeyboardInterrupt
 
-    learner = Learner.load(model)
+    learner = Learner.load(any_model)
     before = tensors_of(learner)
     with pytest.raises(KeyboardInterrupt):
         learner.learn(photos / "second", progress=interrupt)
@@ -102,8 +108,8 @@ def test_an_interrupted_task_changes_nothing(model, photos, tensors_of):
     assert same(tensors_of(learner), before)
 
 
-def test_too_few_epochs_for_the_prompts_get_a_warning(model, photos, caplog):
-    Learner.load(model).learn(photos / "second", epochs=2)
+def test_too_few_epochs_for_the_prompts_get_a_warning(cps_model, photos, caplog):
+    Learner.load(cps_model).learn(photos / "second", epochs=2)
     assert "none is left to train the prompts" in caplog.text
 
 

@@ -1,13 +1,14 @@
 """One learner, shared by threads."""
 
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from conftest import tinted
 
-from everlearn import Learner, SettingError
+from everlearn import EverlearnError, Learner, SettingError
 
 
 @pytest.fixture
@@ -77,6 +78,22 @@ def test_predictions_go_on_from_the_last_whole_model(learner):
 def test_a_change_from_inside_another_is_refused_and_not_lost(learner):
     with pytest.raises(SettingError, match="progress"):
         learner.learn(tinted([3], 1), progress=lambda *_: learner.forget("0"))
-    other = copy.deepcopy(learner)
-    other.forget("0")
-    assert (learner.classes, other.classes) == (["0", "1", "2"], ["1", "2"])
+    assert learner.classes == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("method", ["auto", "cps", "ft"])
+@pytest.mark.parametrize(
+    "copied",
+    [copy.copy, copy.deepcopy, lambda learner: pickle.loads(pickle.dumps(learner))],
+    ids=["copy", "deepcopy", "pickle"],
+)
+def test_a_copy_answers_alike_and_its_changes_are_its_own(copied, method, backbone, tmp_path):
+    learner, path = Learner(backbone, method=method, memory="60GB"), tmp_path / "model"
+    learner.learn(task := tinted(range(3), 2), epochs=2, save_to=path)
+    before, other = learner.predict(task[0]), copied(learner)
+    assert other.predict(task[0]) == before
+    assert other.undo() == "learning task 1"
+    other.learn(tinted([3, 4], 2), epochs=2, save_to=path)
+    assert (other.classes, learner.predict(task[0])) == (["3", "4"], before)
+    with pytest.raises(EverlearnError, match="Another writer"):
+        learner.save(path)

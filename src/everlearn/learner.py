@@ -1,10 +1,12 @@
 """The public object that learns."""
 
+import copy
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import require
@@ -38,9 +40,6 @@ class _Turns:
                 yield
             finally:
                 self._taken = False
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Turns, ()  # a copy of a learner takes its own turns
 
 
 class Learner(Predicting):
@@ -180,3 +179,22 @@ class Learner(Predicting):
         if is_main():
             with locked(Path(path)):
                 self._files.write(Path(path), self._loaded.model, overwrite=overwrite)
+
+    def __copy__(self) -> "Learner":
+        """It shares the loaded model, which never changes, and its changes are its own."""
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self), _files=copy.deepcopy(self._files), _turns=_Turns())
+        return other
+
+    def __deepcopy__(self, memo: object) -> "Learner":
+        return copy.copy(self)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A session cannot be pickled. Like a model file, a pickle only names a frozen backbone."""
+        model, runtime = self._loaded.model, self._loaded.runtime
+        return model, self._files, runtime.device.name, runtime.cap, runtime.precision
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        model, self._files, device, memory, precision = state
+        runtime, self._turns = Runtime(choose_device(device), memory, precision), _Turns()
+        self._loaded = LoadedModel.of(model, runtime, path=Path("<pickle>"))
