@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from PIL import Image
 from serving import Client, form, pictures, serving, until
 
 from everlearn import EverlearnError, Learner
+from everlearn.loaded import LoadedModel
 from everlearn.serve import guard, jobs, served
 from everlearn.store.atomic import locked
 
@@ -42,12 +44,12 @@ def client(path, backbone, monkeypatch):
 @pytest.fixture
 def gate(client, monkeypatch):
     """Holds each task at its first step until it is set."""
-    gate, learn = threading.Event(), Learner.learn
+    gate, learn = threading.Event(), jobs.learn_task
 
     def held(*given, progress, **options):
         return learn(*given, progress=lambda *step: (progress(*step), gate.wait()), **options)
 
-    monkeypatch.setattr(Learner, "learn", held)
+    monkeypatch.setattr(jobs, "learn_task", held)
     yield gate
     gate.set()
 
@@ -106,7 +108,7 @@ def test_jobs_are_bounded_and_can_be_cancelled(client, gate, path, monkeypatch):
     assert (len(client.get("/jobs").json()), uploads(path)) == (3, [])
 
 
-def test_the_command_lines_changes_are_picked_up_and_built_on(client, run, path, model):
+def test_the_command_lines_changes_are_picked_up_and_built_on(client, run, path, cps_model):
     with locked(path):
         started = client.start(THREE, "three")
         assert run("rename", path, "one", "uno")[0] == 0
@@ -117,8 +119,35 @@ def test_the_command_lines_changes_are_picked_up_and_built_on(client, run, path,
     assert "damaged" in client.get("/health").json()["problem"]
     assert (client.labels(ONE[:1]), client.post("/undo").status_code) == (["uno"], 409)
     assert path.read_bytes() == damaged
-    model.replace(path)  # of another method
+    cps_model.replace(path)  # of another method
     assert (client.classes(), client.get("/health").json()["problem"]) == (["green", "red"], None)
+
+
+def test_a_job_does_not_write_over_a_model_that_was_copied_in_meanwhile(client, gate, path, model):
+    started = client.start(THREE, "three")
+    until(lambda: client.get("/jobs").json()[-1]["activity"] == "checking images")
+    model.replace(path)  # with no lock, as `mv` does
+    assert client.classes() == ["green", "red"]  # so another thread has read the new file
+    gate.set()
+    assert "Another writer" in str(client.ended(started)["error"])
+    assert client.classes() == Learner.load(path).classes == ["green", "red"]
+
+
+def test_changes_from_several_threads_are_all_kept_while_others_read(model, monkeypatch):
+    monkeypatch.setattr(served, "PATIENCE", 60)
+    shared = served.Served(model, Learner.load(model)._loaded, None)
+
+    def lengthen(loaded):
+        return loaded.changed_to(loaded.model.renamed(name := loaded.classes[0], f"{name}+"))
+
+    with ThreadPoolExecutor(4) as pool:
+        changes = [pool.submit(shared.change, lengthen) for _ in range(20)]
+        lengths = []
+        while not all(each.done() for each in changes):
+            lengths.append(len(shared.current().classes[0]))
+    assert [each.exception() for each in changes] == [None] * 20
+    assert lengths == sorted(lengths)
+    assert shared.current().classes == Learner.load(model).classes == ["green" + "+" * 20, "red"]
 
 
 def test_a_second_server_predicts_and_leaves_the_firsts_uploads(client, gate, path, backbone):
@@ -132,7 +161,9 @@ def test_merged_patches_have_no_attention_to_show(path, backbone):
     with serving(path, backbone, method="coda-tome", settings={"training.epochs": 1}) as client:
         client.teach(ONE + TWO, list("aaabbb"))
         [found] = client.predict(ONE[:1], attention=True).json()["predictions"]
-    assert (found["label"] in "ab", found["attention"]) == (True, None)
+    [expected] = Learner.load(path).predict(ONE[:1])
+    assert (found["label"], found["attention"]) == (expected.label, None)
+    assert found["score"] == pytest.approx(expected.score, abs=1e-4)
 
 
 def test_other_sites_cannot_drive_it(client):
@@ -246,11 +277,11 @@ def test_sixteen_clients_get_their_own_answers_throughout_a_job(backbone, tmp_pa
 
 
 def test_a_reload_that_failed_is_tried_again(client, path, run, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise EverlearnError("Out of memory.")
 
     with monkeypatch.context() as faulty:
-        faulty.setattr("everlearn.serve.served.reopened", fail)
+        faulty.setattr(LoadedModel, "reread", fail)
         run("forget", path, "one")
         assert client.classes() == ["one", "two"]
     monkeypatch.setattr(served, "RETRY_SECONDS", 0)

@@ -26,7 +26,7 @@ class Served:
         """`loaded` has the settings for a file that does not exist yet."""
         self.path, self._loaded, self._backbone = path, loaded, backbone
         self._files = ModelFiles()
-        self._lock, self._seen = threading.Lock(), tuple[int, ...]()
+        self._lock, self._seen = threading.RLock(), tuple[int, ...]()
         self._tried = 0.0
         self.problem: str | None = None
         """Why the file as it is now is not the one served."""
@@ -44,17 +44,19 @@ class Served:
     def change(self, change: Callable[[LoadedModel], LoadedModel]) -> None:
         """Save what that makes of the model. Raises `Busy` if another writer has it."""
         with locked(self.path, PATIENCE):
-            loaded = self.current(retry=True)
-            if self.problem and self.path.exists():
-                raise EverlearnError(self.problem)
-            self._files.write(self.path, change(loaded).model)
+            with self._lock:
+                loaded, files = self.current(retry=True), self._files
+                if self.problem and self.path.exists():
+                    raise EverlearnError(self.problem)
+            files.write(self.path, change(loaded).model)
         self.current()
 
     def _reopen(self) -> None:
         try:
-            model = self._files.read(self.path)
+            # Afresh, or a change that began from the old file could write over this one.
+            model = (files := ModelFiles()).read(self.path)
             self._loaded = self._loaded.reread(model, path=self.path, backbone=self._backbone)
-            self.problem = None
+            self._files, self.problem = files, None
         except EverlearnError as error:
             if self.problem != str(error):
                 log.warning("Serving the model as it was. %s", error)
