@@ -3,35 +3,36 @@ import json
 import os
 import random
 import shutil
+import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from conftest import tinted, write_backbone
 from safetensors import safe_open
 
 from everlearn import EverlearnError, Learner
-from everlearn.learner import model_of
-from everlearn.meters.tensors import live_peak_bytes
-from everlearn.meters.units import MIB
+from everlearn.methods import frozen
+from everlearn.nn.tensors import live_peak_bytes
+from everlearn.runtime.units import MIB
+from everlearn.store.checksum import read_checked, write_checked
 from everlearn.store.model_file import ModelFiles
-from everlearn.store.sealed import read_sealed, write_sealed
 
 
 def rewrite(path, card=None, tensors=None, version="2"):
     """With a checksum to match, as a careful forger would."""
-    metadata, arrays = read_sealed(path)
+    metadata, arrays = read_checked(path)
     old = json.loads(metadata["everlearn.card"])
     new = {
         name: old[name] | value if isinstance(value, dict) else value
         for name, value in (card or {}).items()
     }
     metadata |= {"everlearn.format": version, "everlearn.card": json.dumps(old | new)}
-    write_sealed(path, metadata, arrays | (tensors or {}))
+    write_checked(path, metadata, arrays | (tensors or {}))
 
 
-def test_the_file_holds_a_card_and_the_learned_tensors_alone(model, backbone):
-    with safe_open(model, "np") as file:
+def test_the_file_holds_a_card_and_the_learned_tensors_alone(cps_model, backbone):
+    with safe_open(cps_model, "np") as file:
         metadata, names = file.metadata(), file.keys()
     card = json.loads(metadata["everlearn.card"])
     assert metadata["everlearn.format"] == "2"
@@ -94,7 +95,23 @@ def test_other_weights_under_the_same_name_are_an_error(weights, tmp_path):
         ({"tensors": {"prompts.current.prompts": np.zeros((5, 9, 256), np.float32)}}, "prompts"),
     ],
 )
-def test_a_damaged_or_newer_file_is_refused(model, damage, cause):
+def test_a_damaged_or_newer_file_is_refused(cps_model, damage, cause):
+    rewrite(cps_model, **damage)
+    with pytest.raises(EverlearnError, match=cause):
+        Learner.load(cps_model)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"card": {"classes": ["only"]}}, "damaged"),
+        ({"card": {"features": {"pooled_after": [4, 99]}}}, "blocks"),
+        ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
+        ({"tensors": {"head.counts": np.full(2, np.nan, np.float32)}}, "head.counts"),
+        ({"tensors": {"head.means": np.zeros((), np.float32)}}, "head.means"),
+    ],
+)
+def test_so_is_a_damaged_file_of_the_default_method(model, damage, cause):
     rewrite(model, **damage)
     with pytest.raises(EverlearnError, match=cause):
         Learner.load(model)
@@ -145,12 +162,15 @@ def test_a_file_that_became_something_else_is_kept_and_an_empty_one_is_not(model
     assert Learner.load(model).classes == ["green", "red"]
 
 
-def test_a_state_that_would_not_open_is_never_saved(model):
+def test_a_state_that_would_not_open_is_never_saved(model, monkeypatch):
+    def with_no_row_for_new_classes(*given, usual=frozen.result_of):
+        return replace(usual(*given), arrays=ModelFiles().read(model).arrays)
+
     learner, before = Learner.load(model), model.read_bytes()
-    model_of(learner).card.classes.append("with no row in the head")
+    monkeypatch.setattr(frozen, "result_of", with_no_row_for_new_classes)
     with pytest.raises(EverlearnError, match="would not open"):
-        learner.save(model)
-    assert model.read_bytes() == before
+        learner.learn(tinted([0], 2), save_to=model)
+    assert (model.read_bytes(), learner.classes) == (before, ["green", "red"])
 
 
 def test_the_history_keeps_what_a_task_taught_until_it_is_purged(backbone, tmp_path, run):
@@ -165,7 +185,7 @@ def test_the_history_keeps_what_a_task_taught_until_it_is_purged(backbone, tmp_p
     learner.forget("a")
     learner.learn(tinted([0], 1)[0], "a")
     assert history() == [({"a": 3, "b": 2}, ["a"]), ({"a": 1}, [])]
-    assert model_of(learner).card.images == {"a": 1, "b": 2}
+    assert ModelFiles().read(path).card.images == {"a": 1, "b": 2}
     learner.forget("a")
     learner.rename("b", "a")
     assert history() == [({"a (forgotten)": 3, "a": 2}, ["a (forgotten)"]), ({"a": 1}, ["a"])]
@@ -188,12 +208,25 @@ def test_a_scatter_that_no_features_have_is_refused(backbone, tmp_path):
         Learner.load(tmp_path / "model")
 
 
-def test_a_damaged_undo_copy_spoils_only_undo(model):
-    rewrite(model, tensors={"undo.head.bias": np.zeros(7, np.float32)})
-    learner = Learner.load(model)
+def test_a_damaged_undo_copy_spoils_only_undo(cps_model):
+    rewrite(cps_model, tensors={"undo.head.bias": np.zeros(7, np.float32)})
+    learner = Learner.load(cps_model)
     with pytest.raises(EverlearnError, match="undo copy is damaged"):
         learner.undo()
     assert learner.classes == ["green", "red"]
+
+
+@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("rest", [np.zeros(7, np.float32), np.full(2, np.nan, np.float32)])
+def test_the_command_does_not_save_what_a_damaged_undo_copy_gives(
+    method, rest, taught_once, run, tmp_path
+):
+    (path := tmp_path / "model").write_bytes(taught_once(method))
+    run("forget", path, "green")
+    rewrite(path, tensors={"undo.head.counts" if method == "auto" else "undo.head.bias": rest})
+    before = path.read_bytes()
+    status, _, noted = run("undo", path)
+    assert (status, "undo copy is damaged" in noted, path.read_bytes()) == (1, True, before)
 
 
 def test_any_flipped_bit_cut_or_addition_is_refused(model):
@@ -205,6 +238,8 @@ def test_any_flipped_bit_cut_or_addition_is_refused(model):
             data[place] ^= 1 << rng.randrange(8)
         else:
             data[place:] = rng.choice([b"", bytes(len(whole) - place), whole[place:] + b"\0"])
+        if data == whole:  # zeros written over zeros
+            continue
         model.write_bytes(data)
         with pytest.raises(EverlearnError, match="damaged"):
             ModelFiles().read(model)
@@ -226,7 +261,13 @@ def test_a_card_cannot_ask_for_more_memory_than_its_tensors_take(method, card, b
 
     Learner(backbone, method=method).save(tmp_path / "model")
     rewrite(tmp_path / "model", card)
-    assert live_peak_bytes(refused, torch.device("cpu")) < 2 * MIB
+    assert live_peak_bytes(refused, "cpu") < 2 * MIB
+    tracemalloc.start()  # which sees NumPy's arrays
+    try:
+        refused()
+        assert tracemalloc.get_traced_memory()[1] < 2 * MIB
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_loaded_model_no_longer_depends_on_its_file(model, photos):

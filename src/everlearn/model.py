@@ -18,6 +18,8 @@ from everlearn.names import class_name, known_name, require_no_twins
 
 Arrays = Mapping[str, NDArray[Any]]
 
+ONE_A_CLASS = ("head.counts", "head.bias")
+
 
 def is_finite(array: NDArray[Any]) -> bool:
     """By its extremes, since `isfinite` makes a copy as large as the array."""
@@ -114,9 +116,15 @@ class Model:
             raise EverlearnError("There is nothing to undo: only the last change is kept, once.")
         card = replace(self.undo.record.card, backbone=self.card.backbone)  # which may have moved
         try:
-            return Model(card, self.undo.arrays(self.arrays))
+            arrays = self.undo.arrays(self.arrays)
+            # As far as can be told with no backbone, since the command saves this unopened.
+            for name, array in arrays.items():
+                wrong_rows = name.endswith(ONE_A_CLASS) and array.shape != (len(card.classes),)
+                if wrong_rows or not is_finite(array):
+                    raise ValueError(f"tensor {name} does not fit")
         except ValueError as error:
             raise damaged_undo(error) from error
+        return Model(card, arrays)
 
 
 def damaged_undo(error: Exception) -> EverlearnError:
