@@ -5,6 +5,7 @@ import sys
 import pytest
 from conftest import write_colours
 
+from everlearn import Learner
 from everlearn.cli import demo, terminal
 
 
@@ -29,7 +30,7 @@ def test_the_contract_as_json(run, backbone, photos, tmp_path, monkeypatch):
 
     lines = map(json.loads, run("predict", model, photos / "test", "--json")[1].splitlines())
     lines = list(lines)
-    assert all(line["unknown"] is False and 0.25 <= line["score"] <= 1 for line in lines)
+    assert lines == [vars(each) for each in Learner.load(model).predict(photos / "test")]
     right = sum(f"/{line['label']}/" in line["path"] for line in lines)
     result = json.loads(run("eval", model, photos / "test", "--json")[1])
     assert (result["accuracy"], result["images"]) == (right / 16, len(lines))
@@ -57,7 +58,7 @@ def test_output_for_people(run, model, photos, tmp_path):
 def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     model, field = tmp_path / "model", write_colours(tmp_path / "field", ["red", "blue"], 20, 5)
     out = run("learn", model, photos / "first", "--backbone", backbone)[1]
-    assert "Plain features are in use" in out
+    assert "prompts" not in out.lower()
     assert "Held-out accuracy 100.0% on 16 images." in out
 
     _, out, _ = run("calibrate", model, field, "--rate", 0.1)
@@ -78,6 +79,11 @@ def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     info = json.loads(run("info", model, "--json")[1])
     assert (info["method"], info["classes"], info["undo"]) == ("auto", ["r"], None)
     assert run("undo", model)[0] == 1
+
+
+def test_prompts_that_were_asked_for_get_a_verdict(run, backbone, photos, tmp_path):
+    flags = ["--backbone", backbone, "--set", "prompts=shared"]
+    assert "Plain features are in use" in run("learn", tmp_path / "m", photos / "first", *flags)[1]
 
 
 def test_a_flat_folder_takes_a_label_and_a_twin_is_refused(run, backbone, photos, tmp_path):
@@ -133,15 +139,16 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatc
         ("learn MODEL MODEL", 1, "a model file"),
         ("learn MODEL junk/list --encoding klingon", 2, "no encoding"),
         ("learn MODEL junk", 1, "no images"),
-        ("learn MODEL DATA --method coda", 2, "--method cps"),
+        ("learn MODEL DATA --method coda", 2, "--method auto"),
         ("learn MODEL DATA --size 16", 2, "--size 32"),
-        ("learn MODEL DATA --set tokens.drop=0.5", 2, "tokens.drop 0.4"),
-        ("learn MODEL DATA --set tokens=uniform", 2, "tokens critical"),
+        ("learn CPS DATA --set tokens.drop=0.5", 2, "tokens.drop 0.4"),
+        ("learn CPS DATA --set tokens=uniform", 2, "tokens critical"),
         ("learn MODEL DATA --set tokens", 2, "NAME=VALUE"),
         ("learn MODEL DATA --epochs 0", 2, "epochs"),
         ("learn MODEL DATA --seed -1", 2, "seed"),
         ("learn MODEL DATA --memory 900", 2, "900MB"),
         ("learn MODEL DATA --memory 1MB --device cpu", 1, "smallest that would do"),
+        ("learn CPS DATA --memory 1MB --device cpu", 1, "smallest that would do"),
         ("learn MODEL DATA --device tpu", 2, "cuda"),
         ("learn MODEL DATA --device cuda:99", 1, "no GPU"),
         ("learn MODEL DATA --precision int3", 2, "float32"),
@@ -159,11 +166,12 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatc
         ("eval MODEL DATA", 1, "none of these classes"),
         ("forget MODEL gren", 1, "Did you mean 'green'"),
         ("forget MODEL red blue", 1, "no class 'blue'"),
+        ("forget CPS gren", 1, "Did you mean 'green'"),
         ("forget MODEL", 2, "at least one"),
         ("rename MODEL red green", 1, "already"),
         ("rename MODEL blue azure", 1, "no class"),
         ("undo new", 1, "no model file"),
-        ("calibrate MODEL DATA", 1, "head=statistics"),
+        ("calibrate CPS DATA", 1, "head=statistics"),
         ("calibrate MODEL DATA --rate 5", 2, "such as 0.05"),
         ("calibrate MODEL DATA --rate nan", 2, "such as 0.05"),
         ("info junk/a/1.jpg", 1, "not a model file"),
@@ -172,21 +180,22 @@ def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatc
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(
-    run, words, status, cause, model, backbone, photos, tmp_path, monkeypatch
+    run, words, status, cause, model, cps_model, backbone, photos, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
-    (tmp_path / "junk" / "list").write_text("1.jpg,cat")
     (tmp_path / "loop").symlink_to("loop")
     for name in "ab":
         (tmp_path / "junk" / name).mkdir(parents=True)
         (tmp_path / "junk" / name / "1.jpg").write_text("hello")
+    (tmp_path / "junk" / "list").write_text("1.jpg,cat")
 
     def files():
         paths = (path for path in tmp_path.rglob("*") if path.suffix != ".lock")
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
-    before, places = files(), {"MODEL": model, "DATA": photos / "second", "VIT": backbone}
+    before = files()
+    places = {"MODEL": model, "CPS": cps_model, "DATA": photos / "second", "VIT": backbone}
     code, out, err = run(*(places.get(word, word) for word in words.split()))
     [line] = err.splitlines()
     assert (code, out, line.startswith("Error: ")) == (status, "", True)
@@ -200,7 +209,10 @@ def test_profile(run, backbone):
     assert steps == [("train prompts", 16), ("train head", 16), ("predict", 16), ("predict", 1)]
     prompts, head = result["steps"][:2]
     assert prompts["working_memory_bytes"] > head["working_memory_bytes"] > 0
-    out = run("profile", "--random-weights", "--size", 14, "--repeats", 1)[1]
+    words = ["profile", "--random-weights", "--size", 14, "--repeats", 1]
+    out = run(*words)[1]
+    assert ("train" in out, "predict" in out, "GFLOP/s" in out) == (False, True, True)
+    out = run(*words, "--set", "prompts=shared")[1]
     assert ("train prompts" in out, "train head" in out, "GFLOP/s" in out) == (True, False, True)
 
 

@@ -12,21 +12,22 @@ from conftest import picture, tinted, write_backbone
 from PIL import Image
 
 from everlearn import EverlearnError, Learner, Predictor
-from everlearn.export import int8, writing
-from everlearn.export.session import Session
-from everlearn.heads.calibration import Calibration
-from everlearn.heads.linear import LinearHead
-from everlearn.learner import model_of
-from everlearn.methods.catalogue import METHODS
+from everlearn.encoders import graph as vit_graph
+from everlearn.export import tracing, writing
+from everlearn.nn.heads import LinearHead
+from everlearn.predictor import Export
+from everlearn.recipes.catalogue import METHODS
+from everlearn.stats.calibration import Calibration
+from everlearn.store.checksum import read_checked, write_checked
 
 SETTINGS = {
     "ranpac": {"head.width": 50},
     "c-prompt": {"prompts.length": 2, "prompts.second_block": 2},
 }
 TESTS = tinted(range(6), 2, seed=5, spread=30)[0]
-WITHOUT_THE_CORE = """
+WITHOUT_TORCH = """
 import sys
-for name in ("torch", "onnx", "safetensors", "huggingface_hub", "filelock", "psutil"):
+for name in ("torch", "onnx", "huggingface_hub", "filelock"):
     sys.modules[name] = None
 from everlearn.cli.app import main
 main()
@@ -60,7 +61,7 @@ def exported(teach, tmp_path_factory):
     learner.calibrate(tinted(range(4), 3), rate=0.3)
     learner.rename("0", 'é "<0>"')
     learner.save(root / "model")
-    writing.export(model_of(learner), root / "out.onnx", 17, "float32", [], lambda *_: None)
+    writing.export(learner._loaded, root / "out.onnx", opset=17, precision="float32")
     return learner, root / "model", root / "out.onnx"
 
 
@@ -87,9 +88,10 @@ def test_prompts_on_trial_are_exported_only_if_they_answer(
 ):
     losses = iter([1, 0] * 2)
     monkeypatch.setattr(Calibration, "loss_of", lambda *_: next(losses))
-    learner = teach(tmp_path / "model", count=24)
-    model_of(learner).classifier.network.prompts.lead = torch.tensor(float(lead))
-    learner.save(tmp_path / "model")
+    teach(tmp_path / "model", count=24, prompts="shared")
+    metadata, arrays = read_checked(tmp_path / "model")
+    assert "trial.prefixes" in arrays
+    write_checked(tmp_path / "model", metadata, arrays | {"trial.lead": np.array(lead, np.float32)})
     assert run("export", tmp_path / "model", tmp_path / "out.onnx", "--opset", opset)[0] == 0
     assert onnx.load(tmp_path / "out.onnx").opset_import[0].version == opset
     expected = Learner.load(tmp_path / "model").predict(TESTS)
@@ -108,13 +110,13 @@ def test_the_metadata_is_enough_for_another_runtime(exported):
         "similarity",
         "unknown",
     ]
-    *_, similarity, unknown = Session(file).outputs(TESTS + tinted(range(4), 3)[0])
+    *_, similarity, unknown = Export(file).run(TESTS + tinted(range(4), 3)[0])
     assert np.array_equal(unknown, similarity < metadata["everlearn.threshold"])
     assert set(unknown) == {True, False}
 
 
-def test_files_are_decoded_alike_with_none_of_the_core_installed(exported, tmp_path):
-    learner, model, file = exported
+def test_files_are_decoded_alike_with_no_torch_installed(exported, cps_model, tmp_path):
+    learner, _, file = exported
     turned = Image.Exif()
     turned[0x0112] = 6
     picture(900, 300).save(tmp_path / "a.jpg", exif=turned)
@@ -122,14 +124,14 @@ def test_files_are_decoded_alike_with_none_of_the_core_installed(exported, tmp_p
     (tmp_path / "c.jpg").write_text("broken")
 
     def command(*words):
-        given = [sys.executable, "-c", WITHOUT_THE_CORE, *words]
+        given = [sys.executable, "-c", WITHOUT_TORCH, *words]
         return subprocess.run(given, capture_output=True, text=True)
 
     lines = command("predict", file, tmp_path, "--json").stdout.splitlines()
     expected = learner.predict(tmp_path)
     assert_alike([type(expected[0])(**json.loads(line)) for line in lines], expected)
-    refusal = command("predict", model, tmp_path)
-    assert (refusal.returncode, "This needs torch" in refusal.stderr) == (1, True)
+    refusal = command("predict", cps_model, tmp_path)
+    assert (refusal.returncode, "[train]" in refusal.stderr) == (1, True)
 
 
 def test_int8_reports_its_agreement_and_keeps_images_apart(exported, run, data_set, tmp_path):
@@ -141,14 +143,12 @@ def test_int8_reports_its_agreement_and_keeps_images_apart(exported, run, data_s
     assert report["agreement"] == np.mean([ours.label == its.label for ours, its in pairs]) > 0.8
     assert (report["images"], report["made_up"]) == (25, False)
     assert "MatMulInteger" in {node.op_type for node in onnx.load(out).graph.node}
-    assert Session(out).outputs(TESTS)[1][:1] == pytest.approx(
-        Session(out).outputs(TESTS[:1])[1], abs=1e-4
-    )
+    assert Export(out).run(TESTS)[1][:1] == pytest.approx(Export(out).run(TESTS[:1])[1], abs=1e-4)
 
 
 @pytest.mark.parametrize("fault", ["differs", "inexpressible"])
 def test_a_failed_export_names_the_method_and_keeps_the_old_file(
-    fault, model, exported, run, tmp_path, monkeypatch
+    fault, cps_model, exported, run, tmp_path, monkeypatch
 ):
     def forward(head, features, usual=LinearHead.forward):
         logits = usual(head, features)
@@ -158,23 +158,28 @@ def test_a_failed_export_names_the_method_and_keeps_the_old_file(
 
     monkeypatch.setattr(LinearHead, "forward", forward)
     (out := tmp_path / "out.onnx").write_bytes(old := exported[2].read_bytes())
-    status, _, noted = run("export", model, out)
+    status, _, noted = run("export", cps_model, out)
     assert (status, "cps model" in noted, out.read_bytes()) == (1, True, old)
 
 
-@pytest.mark.parametrize("own_images", [False, True])
+@pytest.mark.parametrize(
+    ("method", "writer", "own_images"),
+    [("auto", vit_graph, False), ("auto", vit_graph, True), ("ranpac", tracing, True)],
+)
 def test_an_int8_export_that_disagrees_keeps_the_old_file(
-    own_images, exported, run, data_set, tmp_path, monkeypatch
+    method, writer, own_images, exported, teach, run, data_set, tmp_path, monkeypatch
 ):
-    def coarse(weight, usual=int8.weight_levels):
+    def coarse(weight, usual=writer.weight_levels):
         levels, scales = usual(weight)
-        return levels.flip(0), scales
+        return levels[::-1].copy(), scales
 
     (_, model, _), out = exported, tmp_path / "out.onnx"
+    if method != "auto":
+        teach(model := tmp_path / "model", method)
     words = ["export", model, out, "--precision", "int8", *["--check", data_set] * own_images]
     assert run(*words)[0] == 0
     old = out.read_bytes()
-    monkeypatch.setattr(int8, "weight_levels", coarse)
+    monkeypatch.setattr(writer, "weight_levels", coarse)
     status, _, noted = run(*words)
     assert (status, "nothing was written" in noted, out.read_bytes()) == (1, True, old)
 

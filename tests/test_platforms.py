@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import onnxruntime
 import psutil
 import pytest
@@ -14,13 +15,13 @@ import torch
 from conftest import tinted
 
 from everlearn import EverlearnError, Learner, Predictor
-from everlearn.backbone import checkpoint
-from everlearn.engine import devices, team
-from everlearn.engine.engine import Engine
-from everlearn.meters import limits
-from everlearn.meters.energy import tegrastats_watts
-from everlearn.meters.memory import free_bytes
-from everlearn.network.network import Network
+from everlearn.encoders import checkpoint
+from everlearn.methods.backbone import choose_device
+from everlearn.nn import gpu as gpus
+from everlearn.nn.encoder import TorchEncoder
+from everlearn.runtime import limits, processes
+from everlearn.runtime.device import CPU
+from everlearn.runtime.energy import tegrastats_watts
 from everlearn.store import atomic
 
 
@@ -34,7 +35,7 @@ def failing(error):
 @pytest.fixture
 def gpu(monkeypatch):
     """One GPU, as the torch of JetPack 6 shows it. Its tensors are really on the CPU."""
-    properties, eye = SimpleNamespace(is_integrated=False), torch.eye
+    properties, eye = SimpleNamespace(is_integrated=False, name="Orin", uuid="0"), torch.eye
 
     def mem_get_info(device):
         if device.index is None:
@@ -47,20 +48,20 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch.cuda, "mem_get_info", mem_get_info)
     monkeypatch.setattr(torch, "eye", lambda side, **_: eye(side))
-    devices._failure.cache_clear()
+    gpus._failure.cache_clear()
     yield properties
-    devices._failure.cache_clear()
+    gpus._failure.cache_clear()
 
 
 @pytest.mark.parametrize("name", ["auto", "cuda"])
 def test_a_gpu_is_asked_what_is_free_by_its_index(name, gpu):
-    assert free_bytes(Engine(name).device) == 1020
+    assert choose_device(name).free_bytes() == 1020
 
 
 def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(gpu, monkeypatch):
     gpu.is_integrated = True
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
-    assert free_bytes(torch.device("cuda:0")) == 5020
+    assert choose_device("cuda:0").free_bytes() == 5020
 
 
 @pytest.mark.parametrize(
@@ -72,28 +73,32 @@ def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(gpu, monkeypat
 )
 def test_a_gpu_that_this_torch_cannot_use_is_passed_over_or_named(cause, gpu, monkeypatch):
     monkeypatch.setattr(torch.linalg, "cholesky", failing(RuntimeError(cause)))
-    assert Engine("auto").device.type == "cpu"
+    assert choose_device("auto") is CPU
     with pytest.raises(EverlearnError, match=f"{cause}.*--device cpu"):
-        Engine("cuda")
+        choose_device("cuda")
 
 
 def test_a_solver_that_fails_does_not_make_a_sound_model_damaged(backbone, tmp_path, monkeypatch):
     Learner(backbone, method="slda", device="cpu").save(tmp_path / "model")
-    monkeypatch.setattr(torch.linalg, "cholesky", failing(RuntimeError("Error in dlopen")))
+    monkeypatch.setattr(np.linalg, "cholesky", failing(RuntimeError("Error in dlopen")))
     with pytest.raises(RuntimeError, match="dlopen"):
         Learner.load(tmp_path / "model", device="cpu")
 
 
-def test_every_allocators_failure_gets_the_usual_message(model, backbone, monkeypatch):
+def test_every_allocators_failure_gets_the_usual_message(model, cps_model, backbone, monkeypatch):
     def too_much(*given, **named):
         torch.empty(2**55)
 
     tegras = RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"')
-    for allocate in (too_much, failing(tegras)):
+    onnx_runtimes = Exception("Failed to allocate memory for requested buffer of size 4096")
+    numpys = failing(MemoryError("Unable to allocate 32.0 PiB for an array"))
+    for allocate in (too_much, failing(tegras), failing(onnx_runtimes), numpys):
         with monkeypatch.context() as patch:
-            patch.setattr(Network, "input", allocate)
-            with pytest.raises(EverlearnError, match="ran out of memory"):
-                Learner.load(model).predict(tinted([0], 1)[0])
+            patch.setattr(TorchEncoder, "pixels", allocate)
+            patch.setattr(onnxruntime.InferenceSession, "run", allocate)
+            for path in (model, cps_model):
+                with pytest.raises(EverlearnError, match="ran out of memory"):
+                    Learner.load(path, device="cpu").predict(tinted([0], 1)[0])
             patch.setattr(checkpoint, "safe_open", allocate)
             with pytest.raises(EverlearnError, match="ran out of memory"):
                 Learner(backbone)
@@ -120,7 +125,7 @@ def test_a_containers_cached_files_count_as_free_unless_mapped(container):
     files = {"max": "1000", "current": "950", "stat": stat}
     container({f"sys/fs/cgroup/memory.{name}": text for name, text in files.items()})
     container({"proc/self/cgroup": "0::/\n"})
-    assert free_bytes(torch.device("cpu")) == 50 + 50 + 500
+    assert CPU.free_bytes() == 50 + 50 + 500
 
 
 @pytest.mark.parametrize(
@@ -137,6 +142,7 @@ def test_an_export_runs_on_the_cores_that_it_may_use(group, files, threads, cont
     container({"proc/self/cgroup": group})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     def session(path, options, providers):
         raise ValueError(f"{options.intra_op_num_threads} threads")
@@ -152,7 +158,7 @@ import contextlib, onnxruntime, huggingface_hub.utils
 silenced = []
 onnxruntime.disable_telemetry_events = lambda: silenced.append(True)
 from everlearn import EverlearnError, Predictor
-from everlearn.backbone.locate import locate
+from everlearn.encoders.locate import locate
 for use in (lambda: Predictor(onnxruntime.__file__), lambda: locate("someone/vit")):
     with contextlib.suppress(EverlearnError):
         use()
@@ -226,9 +232,10 @@ def test_a_lock_that_another_user_left_is_named_with_its_owner(tmp_path, monkeyp
 @pytest.mark.parametrize("joined", [False, True])
 def test_a_process_group_that_times_out_says_what_happened(joined, monkeypatch):
     late = failing(RuntimeError("Timed out waiting 1800000ms for recv operation to complete"))
-    monkeypatch.setattr(team, "world_size", lambda: 2)
-    monkeypatch.setattr(team.dist, "is_initialized", lambda: joined)
+    monkeypatch.setattr(processes, "world_size", lambda: 2)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: joined)
     for call in ("init_process_group", "all_gather_object"):
-        monkeypatch.setattr(team.dist, call, late)
+        monkeypatch.setattr(torch.distributed, call, late)
     with pytest.raises(EverlearnError, match=r"Timed out.*another writer"):
-        team.Team(torch.device("cpu")).gathered(0)
+        processes.ProcessGroup("cpu").all_gather(0)
