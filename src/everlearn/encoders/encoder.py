@@ -70,10 +70,6 @@ class OnnxEncoder:
         no_prefixes = np.zeros((prompted_blocks, 0, weights.shape.width), np.float32)
         return cls(session, weights.shape, runtime, no_prefixes)
 
-    def __deepcopy__(self, memo: object) -> "OnnxEncoder":
-        """It never changes, and a session cannot be copied."""
-        return self
-
     def with_prefixes(self, prefixes: Floats | None) -> "OnnxEncoder":
         return replace(self, prefixes=self.prefixes[:, :0] if prefixes is None else prefixes)
 

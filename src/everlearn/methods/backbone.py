@@ -52,6 +52,7 @@ class Backbone:
         self.weights, self.shape, self.runtime = weights, weights.shape, runtime
         self._onnx: dict[int, OnnxEncoder] = {}
         self._vit: ViT | None = None
+        self._torch_loaded = False
         self.other: OtherNetwork | None = None
         """The network that gives the prompts their query, if another does."""
 
@@ -92,7 +93,9 @@ class Backbone:
         encoder = TorchEncoder.build(
             recipe, vit, normalisation=normalisation, engine=engine, other=self.other, stored=stored
         )
-        self.runtime.loaded()
+        if not self._torch_loaded:
+            self.runtime.loaded()
+            self._torch_loaded = True
         return encoder
 
 

@@ -126,7 +126,8 @@ def ran_out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False
     by_text = not isinstance(error, EverlearnError) and NO_MEMORY.search(str(error))
-    return bool(isinstance(error, MemoryError) or by_text or ran_out_of_memory(error.__cause__))
+    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return bool(by_type or by_text or ran_out_of_memory(error.__cause__))
 
 
 def _require_free(needed: float, free: int) -> None:
