@@ -12,7 +12,7 @@ from conftest import write_colours
 from everlearn import Learner
 from everlearn.cli import app, bench
 from everlearn.recipes.catalogue import METHODS
-from everlearn.recipes.settings import settings_of
+from everlearn.recipes.settings import configured, settings_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
@@ -91,7 +91,9 @@ def test_every_link_leads_somewhere(page):
 
 def test_every_setting_is_documented():
     table = re.findall(r"^\| `(.+?)` \|", text_of("docs/settings.md"), re.M)
-    assert set(table) == {name for each in METHODS.values() for name in settings_of(each.recipe)}
+    recipes = [each.recipe for each in METHODS.values()]
+    recipes.append(configured(METHODS["auto"].recipe, {"prompts": "shared"}))
+    assert set(table) == {name for recipe in recipes for name in settings_of(recipe)}
 
 
 def test_every_method_is_documented():

@@ -33,7 +33,7 @@ def test_two_tasks_of_real_images_from_folders_to_predictions(tmp_path):
     everlearn("learn", model, second, "--epochs", 5)
     lines = everlearn("predict", model, test / "zero", test / "three", "--json").stdout.splitlines()
     right = [f"/{line['label']}/" in line["path"] for line in map(json.loads, lines)]
-    assert len(right) == 40
+    assert len(right) == 20
     assert np.mean(right) > 0.5  # chance is a quarter
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from everlearn.errors import needing, require
-from everlearn.recipes.catalogue import METHODS, Method, recipe_of
+from everlearn.recipes.catalogue import METHODS, Entry, recipe_of
 from everlearn.recipes.parts import CrossEntropy, PoolKind, PromptKind, SomePatches
 from everlearn.recipes.settings import Value, configured, kinds_of, settings_of
 
@@ -49,4 +49,4 @@ def add_method(
             isinstance(value, Value),
             f"A model file cannot hold {setting}={value!r}. Make it a number, a bool or text.",
         )
-    METHODS[name] = Method(summary, recipe)
+    METHODS[name] = Entry(summary, recipe)

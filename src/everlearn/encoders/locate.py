@@ -163,6 +163,7 @@ def _download(repository: str, revision: str | None, vet: Vet) -> Path:
     get_session().head(url, timeout=HUB_SECONDS)
     get_hf_file_metadata(url)  # and this, in its words, what it lacks
     config = Path(hf_hub_download(repository, CONFIG, revision=revision))
+    # File by file, so that weights are fetched only for a usable model, and in one format alone.
     vet(config.parent)
     if not _is_timms(config):  # whose layout has no such file
         fetch_if_present(PREPROCESSOR)

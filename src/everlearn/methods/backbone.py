@@ -12,7 +12,7 @@ from everlearn.encoders.encoder import Encoder, OnnxEncoder
 from everlearn.encoders.weights import Weights
 from everlearn.errors import SettingError, needing
 from everlearn.model import Arrays
-from everlearn.recipes.parts import BACKBONE, OWN, Merged, Shared
+from everlearn.recipes.parts import BACKBONE, OWN, Merged, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
 from everlearn.runtime.device import CPU, Device
 from everlearn.runtime.runtime import Runtime
@@ -100,6 +100,8 @@ class Backbone:
 
 
 def _what_needs_torch(recipe: Recipe, runtime: Runtime) -> str:
+    if not isinstance(recipe.head, Statistics):
+        return f"A model with head={recipe.head.name}"
     if not recipe.is_frozen or isinstance(recipe.tokens, Merged):
-        return "This method"
+        return f"A model with prompts={recipe.prompts.name} and tokens={recipe.tokens.name}"
     return "The precision bfloat16" if runtime.precision == "bfloat16" else "Training prompts"

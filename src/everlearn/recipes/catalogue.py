@@ -31,7 +31,7 @@ from everlearn.recipes.recipe import Recipe, Training
 log = logging.getLogger(__name__)
 
 
-class Method(NamedTuple):
+class Entry(NamedTuple):
     summary: str
     recipe: Recipe
 
@@ -42,7 +42,7 @@ _FINE_TUNING = Recipe(head=Linear(), training=Training(rate=5e-5, backbone=True)
 
 DEFAULT_METHOD = "auto"
 METHODS = {
-    "auto": Method(
+    "auto": Entry(
         "Class statistics of frozen features. With prompts=shared, it also tries prompts.",
         Recipe(
             head=Statistics(),
@@ -52,26 +52,26 @@ METHODS = {
             images=Views(least_area=0.5),
         ),
     ),
-    "cps": Method(
+    "cps": Entry(
         "CPS-Prompt: CODA-Prompt trained on the critical patches, then its head alone.",
         Recipe(Coda(), Critical(), training=Training(prompt_share=0.4)),
     ),
-    "coda": Method("CODA-Prompt: a growing pool, mixed by a query pass.", Recipe(Coda())),
-    "coda-tome": Method("CODA-Prompt with token merging.", Recipe(Coda(), Merged())),
-    "coda-patchdrop": Method("CODA-Prompt trained on random patches.", Recipe(Coda(), Uniform())),
-    "os-prompt": Method(
+    "coda": Entry("CODA-Prompt: a growing pool, mixed by a query pass.", Recipe(Coda())),
+    "coda-tome": Entry("CODA-Prompt with token merging.", Recipe(Coda(), Merged())),
+    "coda-patchdrop": Entry("CODA-Prompt trained on random patches.", Recipe(Coda(), Uniform())),
+    "os-prompt": Entry(
         "OS-Prompt: one pass, in which each block's class token is its query.", Recipe(_ONE_STAGE)
     ),
-    "os-prompt++": Method(
+    "os-prompt++": Entry(
         "OS-Prompt, its queries guided in training by a reference network.",
         Recipe(_ONE_STAGE, loss=QueryPool()),
     ),
-    "os-l2p": Method("Deep L2P's pools in one pass.", Recipe(L2P(query=OWN, blocks=5))),
-    "os-dual": Method("DualPrompt's pools in one pass.", Recipe(Dual(query=OWN))),
-    "l2p": Method("L2P: the best five prompts of a fixed pool, in one block.", Recipe(L2P())),
-    "deep-l2p": Method("L2P in five blocks.", Recipe(L2P(blocks=5))),
-    "dual-prompt": Method("DualPrompt: a shared prompt, and one for each task.", Recipe(Dual())),
-    "c-prompt": Method(
+    "os-l2p": Entry("Deep L2P's pools in one pass.", Recipe(L2P(query=OWN, blocks=5))),
+    "os-dual": Entry("DualPrompt's pools in one pass.", Recipe(Dual(query=OWN))),
+    "l2p": Entry("L2P: the best five prompts of a fixed pool, in one block.", Recipe(L2P())),
+    "deep-l2p": Entry("L2P in five blocks.", Recipe(L2P(blocks=5))),
+    "dual-prompt": Entry("DualPrompt: a shared prompt, and one for each task.", Recipe(Dual())),
+    "c-prompt": Entry(
         "C-Prompt: tokens for each task, trained to agree with the other tasks'.",
         Recipe(
             Consistent(),
@@ -80,34 +80,34 @@ METHODS = {
             training=Training(rate=0.01, schedule="half-cosine", clip=0),
         ),
     ),
-    "ft": Method("Fine-tuning of every weight, which forgets. Stores the backbone.", _FINE_TUNING),
-    "er": Method(
+    "ft": Entry("Fine-tuning of every weight, which forgets. Stores the backbone.", _FINE_TUNING),
+    "er": Entry(
         "Fine-tuning with replay. Keeps thousands of your images in the model file.",
         replace(_FINE_TUNING, replay=Reservoir()),
     ),
-    "lwf": Method(
+    "lwf": Entry(
         "Fine-tuning that distils the previous model.", replace(_FINE_TUNING, loss=Distillation())
     ),
-    "joint": Method(
+    "joint": Entry(
         "The upper bound: fine-tuning on all classes as one task.",
         replace(_FINE_TUNING, training=replace(_FINE_TUNING.training, single_task=True)),
     ),
-    "ncm": Method(
+    "ncm": Entry(
         "The nearest class mean of frozen features, by cosine.",
         Recipe(head=Statistics(features="class", score="plain-cosine", views=1)),
     ),
-    "slda": Method(
+    "slda": Entry(
         "Streaming linear discriminant analysis of frozen features.",
         Recipe(head=Statistics(features="class", score="linear", views=1)),
     ),
-    "ranpac": Method(
+    "ranpac": Entry(
         "RanPAC: ridge regression on a wide random projection of frozen features.",
         Recipe(head=Projection()),
     ),
 }
 
 
-def all_methods() -> dict[str, Method]:
+def all_methods() -> dict[str, Entry]:
     """With those that installed packages add."""
     _import_extensions()
     return METHODS

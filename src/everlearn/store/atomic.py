@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import shutil
 import sys
 import time
@@ -38,9 +37,12 @@ def check_writable(path: Path) -> None:
             raise EverlearnError(f"{path} is a folder. Name the model file first, then the data.")
         nearest = next(folder for folder in target.parents if folder.exists())
         # Not `tempfile`, which on Windows tries for hours in a folder that it may not write.
-        probe = nearest / f".everlearn-{secrets.token_hex(8)}"
-        os.close(os.open(probe, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
-        probe.unlink()
+        # Always one name, so that the next call removes what a kill has left.
+        probe = nearest / ".everlearn-probe"
+        with suppress(FileExistsError):
+            os.close(os.open(probe, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+        with suppress(OSError):
+            probe.unlink()
 
 
 def holds_nothing(path: Path) -> bool:
