@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from everlearn.errors import EverlearnError, SettingError
-from everlearn.results import CalibrationReport, Evaluation, Prediction, TaskReport
+from everlearn.results import CalibrationReport, Candidate, Evaluation, Prediction, TaskReport
 
 if TYPE_CHECKING:
     from everlearn.learner import Learner
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CalibrationReport",
+    "Candidate",
     "Evaluation",
     "EverlearnError",
     "Learner",

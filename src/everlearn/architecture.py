@@ -5,10 +5,37 @@ Shapes, here and throughout the package:
     D width      H heads     L prefix length (L/2 keys, then L/2 values)
     C classes    M components of a prompt pool             K patches kept
     F features that a head reads                           V views of an image
-    P pooled tokens: the class token, then the mean patch after each of some blocks
+    P pooled tokens: the class token, then one for each `Pool` of the patches
 """
 
 from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A summary of the patches, which a statistics head joins to the class token."""
+
+    after: int
+    """How many blocks they have passed."""
+    statistic: Literal["mean", "deviation"]
+    length: float
+    """That it is scaled to, where the class token has length 1."""
+    sigma: float | None = None
+    """Of a Gaussian that weights patches towards the centre, as a share of the side."""
+    attended: bool = False
+    """Whether they are also weighted by the class token's attention in the last block."""
+
+
+def usual_pools(depth: int) -> tuple[Pool, ...]:
+    # Colour and texture show in earlier blocks. Attention finds the object wherever it is, and of
+    # several things the one in the middle is usually meant. These vary less between images than
+    # class tokens do, so at length 1 shrinkage would drown them.
+    return (
+        Pool(depth // 3, "mean", length=2, sigma=0.3, attended=True),
+        Pool(3 * depth // 4, "mean", length=2, sigma=0.3, attended=True),
+        Pool(depth - 1, "deviation", length=4, sigma=0.2),
+    )
 
 
 @dataclass(frozen=True)
@@ -23,8 +50,7 @@ class Architecture:
     eps: float = 1e-6
     layer_scale: bool = False
     """Whether it is kept apart. It is folded into the layer before it, unless the ViT trains."""
-    pooled_after: tuple[int, ...] = ()
-    """After how many blocks each mean patch is taken."""
+    pools: tuple[Pool, ...] = ()
 
     @property
     def patches(self) -> int:

@@ -7,6 +7,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from everlearn.architecture import Pool
+
 Positive = Annotated[float, Meta(gt=0)]
 
 
@@ -34,22 +36,6 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if self.range and not 0 <= self.range[0] < self.range[1] < 2**16:
             raise ValueError("its range is not one of 16-bit values")
-
-
-@dataclass(frozen=True)
-class Features:
-    """What a statistics head joins to the class token. Its statistics depend on this."""
-
-    pooled_after: tuple[int, ...]
-    """After how many blocks each mean patch is taken."""
-    patch_length: Positive
-    """Of each mean patch, where the class token has length 1."""
-
-    @classmethod
-    def usual(cls, depth: int) -> "Features":
-        # Colour and texture still show after one and two thirds of the blocks. Mean patches vary
-        # less between images than class tokens do, so at length 1 shrinkage would drown them.
-        return cls(pooled_after=(depth // 3, 2 * depth // 3), patch_length=2)
 
 
 @dataclass(frozen=True)
@@ -89,7 +75,8 @@ class Card:
     """All of them, so that a later change of defaults leaves this model alone."""
     backbone: BackboneRecord
     preprocessing: Preprocessing
-    features: Features
+    pools: tuple[Pool, ...]
+    """What its head reads beside the class token. Its statistics depend on this."""
     classes: list[str]
     history: list[TaskRecord]
     query_sha256: str | None = None
@@ -98,8 +85,10 @@ class Card:
     def __post_init__(self) -> None:
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("two classes have one name")
-        if not all(0 <= blocks < self.backbone.depth for blocks in self.features.pooled_after):
+        if not all(0 <= pool.after < self.backbone.depth for pool in self.pools):
             raise ValueError("its features come from blocks that its backbone lacks")
+        if not all(pool.length > 0 and (pool.sigma or 1) >= 0.1 for pool in self.pools):
+            raise ValueError("its features have an impossible length or sigma")
 
     @property
     def images(self) -> Counter[str]:

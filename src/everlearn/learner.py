@@ -8,10 +8,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from everlearn.calibrating import calibrate
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import require
 from everlearn.images.find import Data, Labels, find_labelled
-from everlearn.learning import calibrate, learn_task
+from everlearn.learning import learn_task
 from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
 from everlearn.predicting import Predicting
@@ -20,7 +21,7 @@ from everlearn.recipes.settings import Value
 from everlearn.results import CalibrationReport, OnProgress, TaskReport, no_progress
 from everlearn.runtime.processes import is_main
 from everlearn.runtime.runtime import Runtime
-from everlearn.stats.calibration import UNKNOWN_RATE
+from everlearn.stats.unknown import UNKNOWN_RATE
 from everlearn.store.atomic import locked
 from everlearn.store.model_file import ModelFiles
 

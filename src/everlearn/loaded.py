@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from everlearn.card import Card, Features, Preprocessing
+from everlearn.card import Card, Preprocessing
+from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.config import NONE
 from everlearn.encoders.weights import load_weights, random_weights, reload_weights, stored_weights
 from everlearn.errors import EverlearnError
@@ -15,6 +16,7 @@ from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
 from everlearn.model import Model, damaged_undo
 from everlearn.recipes.catalogue import recipe_of
+from everlearn.recipes.parts import Statistics
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
 from everlearn.results import Answers, Skipped
@@ -51,6 +53,8 @@ class LoadedModel:
         )
         if recipe.images.normalisation == "none":
             weights = replace(weights, normalisation=NONE)
+        if not (isinstance(recipe.head, Statistics) and recipe.head.features == "joined"):
+            weights = replace(weights, shape=replace(weights.shape, pools=()))
         scaling = weights.normalisation
         card = Card(
             method=method,
@@ -62,7 +66,7 @@ class LoadedModel:
                 std=scaling.std,
                 range=recipe.images.given_range,
             ),
-            features=Features.usual(weights.shape.depth),
+            pools=weights.shape.pools,
             classes=[],
             history=[],
         )
@@ -111,9 +115,15 @@ class LoadedModel:
         return Reader(self.recipe.images, images.size, self.runtime.decoding_threads, images.range)
 
     def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
+        return map(self.method.classifier.head.answer, self._tokens(images, skipped))
+
+    def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
+        return map(self.method.classifier.head.read, self._tokens(images, skipped))
+
+    def _tokens(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
         classifier, reader = self.method.classifier, self.reader
         plan = classifier.plan(len(images), reader.memory(images, training=False))
-        return classifier.answers(plan, reader.test_views(images, skipped))
+        return classifier.encoder.encode(plan, reader.test_views(images, skipped))
 
     @computing()
     def changed_to(self, model: Model) -> "LoadedModel":

@@ -3,20 +3,22 @@
 It needs neither torch nor a backbone, so any model can be renamed or undone anywhere.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.card import Card
 from everlearn.errors import NOT_FINITE, EverlearnError, require
-from everlearn.names import class_name, known_name, require_no_twins
+from everlearn.names import class_name, known_name, known_names, require_no_twins
 
 Arrays = Mapping[str, NDArray[Any]]
+
+HASHES = "taught.hashes"
+"""[images, 3]: the class and the two hashes of each image that class statistics have counted."""
 
 ONE_A_CLASS = ("head.counts", "head.bias")
 
@@ -77,6 +79,10 @@ class Model:
     arrays: Arrays
     undo: Undo | None = None
 
+    @property
+    def hashes(self) -> NDArray[np.int64]:
+        return self.arrays.get(HASHES, np.zeros((0, 3), np.int64))
+
     def changed(self, change: str, card: Card, arrays: Arrays) -> "Model":
         """The model after a change, able to take it back."""
         if not all(map(is_finite, arrays.values())):
@@ -95,13 +101,15 @@ class Model:
         self, classes: object, keep: Callable[[list[int]], Arrays], *, purge: bool
     ) -> "Model":
         """With a class forgotten, or several. `keep` gives the arrays of the classes that stay."""
-        given = [classes] if isinstance(classes, str | Integral) else classes
-        require(isinstance(given, Iterable), f"Give a class's name, or a list, not {classes!r}.")
-        gone = {known_name(name, self.card.classes) for name in cast(Iterable[object], given)}
+        gone = known_names(classes, self.card.classes)
         require(bool(gone) or purge, "Name at least one class to forget.")
         model = self
         if gone:
-            arrays = keep([at for at, name in enumerate(self.card.classes) if name not in gone])
+            kept = [at for at, name in enumerate(self.card.classes) if name not in gone]
+            arrays = dict(keep(kept))
+            if HASHES in self.arrays:
+                arrays[HASHES] = hashes = self.hashes[np.isin(self.hashes[:, 0], kept)]
+                hashes[:, 0] = np.searchsorted(kept, hashes[:, 0])
             change = f"forgetting {', '.join(sorted(gone))}"
             model = self.changed(change, self.card.without(gone), arrays)
         return Model(model.card.purged(), model.arrays) if purge else model

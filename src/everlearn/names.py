@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Integral
+from typing import cast
 
 from everlearn.errors import EverlearnError, require
 
@@ -54,6 +55,14 @@ def known_name(label: object, known: Sequence[str]) -> str:
         advice = f"Did you mean {close[0]!r}?" if close else "`everlearn info` lists them."
         raise EverlearnError(f"The model has no class {name!r}. {advice}")
     return name
+
+
+def known_names(labels: object, known: Sequence[str]) -> set[str]:
+    """Of one label, or several."""
+    given = [labels] if isinstance(labels, str | Integral) else labels
+    require(isinstance(given, Iterable), f"Give a class's name, or a list, not {labels!r}.")
+    names, taught = map(class_name, cast(Iterable[object], given)), set(known)
+    return {name if name in taught else known_name(name, known) for name in names}
 
 
 def require_no_twins(new: Iterable[str], known: Iterable[str]) -> None:

@@ -1,17 +1,30 @@
 """Predicting and evaluating, alike for a learner and for an exported model."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
-from everlearn.errors import EverlearnError
+import numpy as np
+
+from everlearn.encoders.checkpoint import Floats
+from everlearn.errors import EverlearnError, require, whole_number
 from everlearn.images.checking import report_skipped
 from everlearn.images.find import Data, Images, Labels, find_images, find_labelled
 from everlearn.images.sources import Labelled, Source, path_of
-from everlearn.names import require_no_twins
-from everlearn.results import Answers, Evaluation, OnProgress, Prediction, Skipped, no_progress
+from everlearn.names import MOST_CLASSES, known_names, require_no_twins
+from everlearn.results import (
+    Answers,
+    Candidate,
+    Evaluation,
+    OnProgress,
+    Prediction,
+    Skipped,
+    no_progress,
+)
 from everlearn.runtime.runtime import computing
+from everlearn.streams import stacked
 
 
 class Answering(Protocol):
@@ -23,6 +36,9 @@ class Answering(Protocol):
     def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
         """For the images that can be read, in order. The others go in `skipped`, by their place."""
 
+    def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
+        """Likewise, what its head reads [B, F]."""
+
 
 class Predicting:
     _loaded: Answering
@@ -33,34 +49,97 @@ class Predicting:
         """The known classes, in the order that they were first taught."""
         return list(self._loaded.classes)
 
-    def predict(self, images: Images, *, progress: OnProgress = no_progress) -> list[Prediction]:
+    def predict(
+        self,
+        images: Images,
+        *,
+        top: int | None = None,
+        among: Labels | None = None,
+        progress: OnProgress = no_progress,
+    ) -> list[Prediction]:
         """A prediction for each path, bytes, PIL image, array or tensor, and each file in a folder.
 
+        `top` adds that many of the best classes. `among` names the only classes to answer with.
         An image that cannot be read keeps its place, with `error` set and no label.
         """
-        return predict(self._loaded, find_images(images), progress)
+        return predict(self._loaded, find_images(images), top=top, among=among, progress=progress)
+
+    @computing()
+    def scores(self, images: Images) -> Floats:
+        """An array with a row for each image, and a column for each of `classes`."""
+        model, sources, skipped = self._loaded, find_images(images), dict[int, Skipped]()
+        _require_taught(model)
+        return _whole((each.scores for each in model.answers(sources, skipped)), sources, skipped)
+
+    @computing()
+    def embed(self, images: Images) -> Floats:
+        """An array with a row for each image: the features that the model's head reads."""
+        sources, skipped = find_images(images), dict[int, Skipped]()
+        return _whole(self._loaded.features(sources, skipped), sources, skipped)
 
     def evaluate(
         self,
         data: Data,
         labels: Labels | None = None,
         *,
+        top: int | None = None,
         strict: bool = False,
         progress: OnProgress = no_progress,
     ) -> Evaluation:
         """Accuracy on labelled images, given as to `learn`. Classes are matched by name."""
-        return evaluate(self._loaded, find_labelled(data, labels), strict=strict, progress=progress)
+        given = find_labelled(data, labels)
+        return evaluate(self._loaded, given, top=top, strict=strict, progress=progress)
+
+
+class Choice:
+    """Which classes may be the answer, and how many of the best to list."""
+
+    def __init__(self, classes: Sequence[str], *, top: int | None, among: object) -> None:
+        self._top = top if top is None else whole_number("top", top, 1, MOST_CLASSES)
+        self._classes, self._among = classes, None
+        if among is not None:
+            allowed = known_names(among, classes)
+            require(bool(allowed), "`among` names no class. Name at least one, or leave it out.")
+            self._among = np.flatnonzero([name in allowed for name in classes])
+
+    def predictions(self, answers: Answers) -> Iterator[Prediction]:
+        """Without their paths."""
+        for logits, scores, unlike in zip(
+            answers.logits, answers.scores, answers.unlike, strict=True
+        ):
+            places = np.arange(len(logits)) if self._among is None else self._among
+            logits, scores = logits[places], scores[places]
+            if self._among is not None:
+                # All of them round to 0 where the image is plainly of another class.
+                scores = scores if scores.max() > 1e-20 else np.exp(logits - logits.max())
+                scores = scores / scores.sum()
+            order = (
+                np.argsort(-logits, kind="stable")[: self._top] if self._top else [logits.argmax()]
+            )
+            top = [Candidate(self._classes[places[at]], float(scores[at])) for at in order]
+            yield Prediction(
+                path=None,
+                label=top[0].label,
+                score=top[0].score,
+                unknown=bool(unlike[places[order[0]]]),
+                top=top if self._top else None,
+            )
 
 
 @computing()
 def predict(
-    model: Answering, images: Sequence[Source], progress: OnProgress = no_progress
+    model: Answering,
+    images: Sequence[Source],
+    *,
+    top: int | None = None,
+    among: object = None,
+    progress: OnProgress = no_progress,
 ) -> list[Prediction]:
     _require_taught(model)
-    skipped: dict[int, Skipped] = {}
+    choice, skipped = Choice(model.classes, top=top, among=among), dict[int, Skipped]()
     found = deque[Prediction]()
     for answers in model.answers(images, skipped) if images else ():
-        found += predictions_of(answers, model.classes)
+        found += choice.predictions(answers)
         progress("predicting", len(found) + len(skipped), len(images))
 
     def prediction(place: int, path: str | None) -> Prediction:
@@ -71,27 +150,32 @@ def predict(
     return [prediction(place, path_of(image)) for place, image in enumerate(images)]
 
 
-def predictions_of(answers: Answers, classes: Sequence[str]) -> list[Prediction]:
-    """Without their paths."""
-    rows = zip(answers.label, answers.scores, answers.unknown, strict=True)
-    return [
-        Prediction(None, classes[at], float(scores[at]), bool(unknown))
-        for at, scores, unknown in rows
-    ]
-
-
 def evaluate(
-    model: Answering, given: Labelled, *, strict: bool, progress: OnProgress
+    model: Answering, given: Labelled, *, top: int | None = None, strict: bool, progress: OnProgress
 ) -> Evaluation:
     known = class_numbers(model, given.labels)
     taught = [at for at in zip(given.images, given.labels, strict=True) if at[1] in known]
-    predictions = predict(model, [image for image, _ in taught], progress)
+    predictions = predict(model, [image for image, _ in taught], top=top, progress=progress)
     pairs = zip(taught, predictions, strict=True)
-    answers = [(truth, each.label) for (_, truth), each in pairs if each.label is not None]
+    answers = [(truth, each) for (_, truth), each in pairs if each.label is not None]
     skipped = [Skipped(at.path, at.error) for at in predictions if at.error] + given.skipped
     report_skipped(skipped, len(answers) + len(skipped), strict=strict)
-    unknown = sum(each.unknown for each in predictions)
-    return Evaluation.of(answers, unknown, sorted(set(given.labels) - known.keys()), skipped)
+    return Evaluation.of(answers, sorted(set(given.labels) - known.keys()), skipped)
+
+
+def _whole(
+    batches: Iterable[Floats], images: Sequence[Source], skipped: dict[int, Skipped]
+) -> Floats:
+    """An array has no place for an error, so here an image that cannot be read is one."""
+    require(bool(images), "There are no images. Give at least one.")
+    rows = (row for batch in batches for row in batch if not skipped)
+    with suppress(StopIteration):
+        array = stacked(rows, len(images))
+    for place, each in skipped.items():
+        raise EverlearnError(
+            f"{each.path or f'Image {place}'} cannot be read: {each.reason}. Replace or remove it."
+        )
+    return array
 
 
 def class_numbers(model: Answering, labels: Sequence[str]) -> dict[str, int]:

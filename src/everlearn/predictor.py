@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.encoder import finite
 from everlearn.encoders.session import open_session
 from everlearn.errors import EverlearnError, cause_of
@@ -14,7 +15,7 @@ from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import Views
 from everlearn.predicting import Predicting
 from everlearn.results import Answers, Skipped
-from everlearn.store.export_metadata import INPUT, Metadata
+from everlearn.store.export_metadata import FEATURES, INPUT, Metadata
 
 
 class Predictor(Predicting):
@@ -37,10 +38,24 @@ class Export:
             ) from error
         metadata = Metadata.of(self._session.get_modelmeta().custom_metadata_map, path)
         self.classes, images = metadata.classes, metadata.preprocessing
+        self._format, self._rejects = metadata.format, metadata.threshold is not None
         self._reader = Reader(Views(test=images.view), images.size, threads=1, levels=images.range)
 
     def run(self, views: Sequence[Pixels]) -> Answers:
-        return Answers(*self._session.run(list(Answers._fields), {INPUT: np.stack(views)}))
+        given = {INPUT: np.stack(views)}
+        if self._format > 1:
+            return Answers(*self._session.run(list(Answers._fields), given))
+        # Format 1 tells the best class's similarity alone, so it vouches for no other.
+        label, scores, similarity, unknown = self._session.run(list(Answers._fields[:4]), given)
+        best = np.arange(len(self.classes)) == label[:, None]
+        unlike = np.where(best, unknown[:, None], self._rejects)
+        return Answers(label, scores, similarity, unknown, logits=scores + best, unlike=unlike)
+
+    def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
+        if self._format == 1:
+            raise EverlearnError("This export is too old to give features. Export its model again.")
+        for view in self._reader.test_views(images, skipped):
+            yield finite(*self._session.run([FEATURES], {INPUT: view[None]}))
 
     def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
         # One at a time: on a CPU a batch takes more memory, and hardly less time.

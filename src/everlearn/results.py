@@ -52,6 +52,8 @@ class TaskReport:
     task: int
     """Counted from 1."""
     images: int
+    repeats: int
+    """Images that were left out because the model, or this task, already had them."""
     new_classes: list[str]
     skipped: list[Skipped]
     seconds: float
@@ -66,6 +68,8 @@ class TaskReport:
     held_out_images: int
     confusions: list[Confusion]
     """This task's classes that are hard to tell from another."""
+    unfamiliar: list[str]
+    """Known classes whose new images looked unknown, as they do when a camera has moved."""
     prompts: Verdict | None
     """None if this task had nothing to decide."""
     tokens_merged: float | None
@@ -77,6 +81,8 @@ class CalibrationReport:
     rate: float
     images: int
     """Those of known classes, which set the threshold."""
+    taught: int
+    """Images that were left out because the model has learned them, or a copy."""
     unknown_before: float
     unknown_after: float
     """The share of them called unknown."""
@@ -96,6 +102,16 @@ class Answers(NamedTuple):
     """[B], to the best class. A head that cannot tell says 1."""
     unknown: Any
     """[B]"""
+    logits: Any
+    """[B, C]. They rank the classes even where scores round to 0."""
+    unlike: Any
+    """[B, C], whether the image would be unknown if that class were the answer."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    score: float
 
 
 @dataclass(frozen=True)
@@ -108,6 +124,8 @@ class Prediction:
     unknown: bool = False
     """Whether the image looks like nothing that was taught. Only a statistics head can tell."""
     error: str | None = None
+    top: list[Candidate] | None = None
+    """The best few classes, best first, if they were asked for."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +134,8 @@ class Evaluation:
     images: int
     unknown: float
     """The share of them called unknown. Accuracy goes by `label`, whether or not they are."""
+    top_accuracy: float | None
+    """The share whose class is among the best few, if those were asked for."""
     per_class: dict[str, float]
     confusions: list[Confusion]
     """The ten commonest."""
@@ -125,23 +145,20 @@ class Evaluation:
 
     @classmethod
     def of(
-        cls,
-        answers: Sequence[tuple[str, str]],
-        unknown: int,
-        untaught: list[str],
-        skipped: list[Skipped],
+        cls, answers: Sequence[tuple[str, Prediction]], untaught: list[str], skipped: list[Skipped]
     ) -> "Evaluation":
-        """Tally pairs of true and predicted label."""
+        """Tally pairs of a true label and a prediction."""
         images = Counter(truth for truth, _ in answers)
-        right = Counter(truth for truth, predicted in answers if truth == predicted)
-        per_class = {name: right[name] / count for name, count in images.items()}
-        accuracy, confused = right.total() / images.total(), confusions(answers)[:MOST_CONFUSED]
+        right = Counter(truth for truth, each in answers if truth == each.label)
+        listed = sum(truth == at.label for truth, each in answers for at in each.top or ())
+        mistakes = confusions([(truth, str(each.label)) for truth, each in answers])
         return cls(
-            accuracy,
-            images.total(),
-            unknown / images.total(),
-            per_class,
-            confused,
-            untaught,
-            skipped,
+            accuracy=right.total() / len(answers),
+            images=len(answers),
+            unknown=sum(each.unknown for _, each in answers) / len(answers),
+            top_accuracy=listed / len(answers) if answers[0][1].top else None,
+            per_class={name: right[name] / count for name, count in images.items()},
+            confusions=mistakes[:MOST_CONFUSED],
+            untaught=untaught,
+            skipped=skipped,
         )

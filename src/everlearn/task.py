@@ -12,6 +12,9 @@ from everlearn.results import OnProgress
 from everlearn.runtime.processes import ProcessGroup
 from everlearn.streams import Result
 
+TAUGHT = -1
+"""The original of an image that an earlier task had."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -20,6 +23,10 @@ class Task:
     """Of each image, as class numbers."""
     known: int
     """How many classes there were before. New ones are numbered from here."""
+    originals: Sequence[int] = ()
+    """For each image, the first of its near copies in the task, or `TAUGHT`. Empty if unknown."""
+    digests: Sequence[int] = ()
+    """Of each image's pixels, once they have been read."""
 
     @property
     def classes(self) -> list[int]:

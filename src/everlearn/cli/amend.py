@@ -84,7 +84,7 @@ def calibrate(
     json: options.Json = False,
 ) -> None:
     """Reset "unknown" and scores from field images that were not learned."""
-    from everlearn import learning
+    from everlearn import calibrating
     from everlearn.images.find import find_labelled
 
     labelled = find_labelled(data, label, encoding)
@@ -96,7 +96,7 @@ def calibrate(
     def change(old: "Model") -> "Model":
         loaded = running.load(model, old)
         with show_progress() as bar:
-            loaded, report = learning.calibrate(
+            loaded, report = calibrating.calibrate(
                 loaded, labelled, rate=rate, strict=strict, progress=bar
             )
         reports.append(report)
@@ -111,6 +111,8 @@ def calibrate(
         f"Of {report.images} images of known classes, {report.unknown_after:.1%} are now called "
         f"unknown ({report.unknown_before:.1%} before)."
     )
+    if report.taught:
+        say(f"Left out {counted(report.taught, 'image', 'images')} that it had learned.")
     if report.untaught_unknown is not None:
         say(f"Of the other classes' images, {report.untaught_unknown:.1%} are.")
 

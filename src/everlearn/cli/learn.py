@@ -69,12 +69,17 @@ def learn(
     if json:
         say_json(report)
         return
+    if not report.images:
+        say(f"There is nothing new: {model} has already learned each of these images.")
+        return
     skipped = f" ({len(report.skipped)} skipped)" if report.skipped else ""
     say(
         f"Task {report.task}: learned {counted(report.images, 'image', 'images')}{skipped} in "
         f"{report.seconds:.1f} s, peak memory {format_bytes(report.peak_memory_bytes)}, "
         f"energy {format_joules(report.energy_joules)}."
     )
+    if report.repeats:
+        say(f"Left out {counted(report.repeats, 'image', 'images')} that it already had.")
     say(f"New classes: {', '.join(report.new_classes) or 'none'}.")
     if report.tokens_merged is not None:
         say(f"Merging removes {report.tokens_merged:.0%} of the tokens, over all blocks.")
@@ -83,6 +88,9 @@ def learn(
     if report.held_out_accuracy is None:
         say("No held-out estimate: that takes a statistics head, two classes and a few images.")
     else:
-        say(f"Held-out accuracy {report.held_out_accuracy:.1%} on {report.held_out_images} images.")
+        say(
+            f"Held-out accuracy {report.held_out_accuracy:.1%} on {report.held_out_images} of "
+            "these images. Expect less on photos from another day or place, which `eval` measures."
+        )
     new = "is new, and " if report.task == 1 else ""
     say(f"{model} {new}knows {counted(len(loaded.classes), 'class', 'classes')}.")

@@ -20,6 +20,9 @@ Encoding = Annotated[
     str | None,
     Option(help="A list's code page, such as cp1251, if it is not Unicode.", metavar="NAME"),
 ]
+Top = Annotated[
+    int | None, Option(help="Also consider this many of the best classes.", metavar="K", min=1)
+]
 Strict = Annotated[bool, Option("--strict", help="Fail if any image cannot be read.")]
 
 Method = Annotated[

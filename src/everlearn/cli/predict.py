@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from everlearn.cli import options
 from everlearn.cli.opening import Running, opened_to_predict
@@ -15,6 +15,15 @@ from everlearn.results import Prediction
 def predict(
     model: options.Model,
     paths: Annotated[list[Path], Argument(help="Image files or folders.", metavar="PATH...")],
+    top: options.Top = None,
+    among: Annotated[
+        list[str] | None,
+        Option(help="Answer only with this class. May be repeated.", metavar="NAME"),
+    ] = None,
+    among_file: Annotated[
+        Path | None, Option(help="A text file of such classes, one on each line.", metavar="FILE")
+    ] = None,
+    encoding: options.Encoding = None,
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
@@ -25,13 +34,16 @@ def predict(
     """Name the class of each image, or say that it is unknown."""
     from everlearn import predicting
     from everlearn.images.find import existing, find_images
+    from everlearn.images.text import read_names
 
     # Among several, a file that has gone is reported in its place like any that cannot be read.
     images = find_images(paths if len(paths) > 1 else existing(paths[0]))
     running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
     loaded = opened_to_predict(model, running)
+    if among_file is not None:
+        among = [*(among or ()), *read_names(existing(among_file), loaded.classes, encoding)]
     with show_progress() as progress:
-        predictions = predicting.predict(loaded, images, progress)
+        predictions = predicting.predict(loaded, images, top=top, among=among, progress=progress)
     if json:
         for each in predictions:
             say_json(each)
@@ -55,6 +67,7 @@ def evaluate(
     model: options.Model,
     data: options.Data,
     label: options.Label = None,
+    top: options.Top = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
@@ -71,7 +84,7 @@ def evaluate(
     running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
     loaded = opened_to_predict(model, running)
     with show_progress() as progress:
-        result = predicting.evaluate(loaded, labelled, strict=strict, progress=progress)
+        result = predicting.evaluate(loaded, labelled, top=top, strict=strict, progress=progress)
     if result.untaught:
         note(f"Warning: Left out classes that were never taught: {', '.join(result.untaught)}.")
     if json:
@@ -84,6 +97,8 @@ def evaluate(
         say_table([("class", "taken for", "images"), *pairs])
         say()
     say(f"Accuracy {result.accuracy:.1%} on {result.images} images.")
+    if result.top_accuracy is not None:
+        say(f"For {result.top_accuracy:.1%} of them, the right class is among the best {top}.")
     if result.unknown:
         say(f"{result.unknown:.1%} of them are called unknown, which accuracy does not count.")
 
@@ -92,6 +107,7 @@ def _row(prediction: Prediction) -> tuple[str, str, str]:
     path = str(prediction.path)
     if prediction.error:
         return path, "-", f"unreadable: {prediction.error}"
+    others = "".join(f", {each.label} {each.score:.3f}" for each in (prediction.top or [])[1:])
     if prediction.unknown:
-        return path, "unknown", f"(nearest: {prediction.label})"
-    return path, str(prediction.label), f"{prediction.score:.3f}"
+        return path, "unknown", f"(nearest: {prediction.label}{others})"
+    return path, str(prediction.label), f"{prediction.score:.3f}{others}"

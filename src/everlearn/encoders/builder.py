@@ -97,6 +97,9 @@ class Value:
     def __truediv__(self, other: Any) -> "Value":
         return self.op("Div", other)
 
+    def __abs__(self) -> "Value":
+        return self.op("Abs")
+
     def __matmul__(self, other: Any) -> "Value":
         return self.op("MatMul", other)
 

@@ -111,7 +111,7 @@ def _write_graph(weights: Weights, folder: Path, *, prompted_blocks: int, int8: 
         if prompted_blocks:
             prefixes = graph.input("prefixes", np.float32, [prompted_blocks, 2, "L/2", shape.width])
         tokens, scores = ViTGraph(graph, weights, int8=int8)(images, prefixes, prompted_blocks)
-    graph.output("tokens", tokens, np.float32, [1, 1 + len(shape.pooled_after), shape.width])
+    graph.output("tokens", tokens, np.float32, [1, 1 + len(shape.pools), shape.width])
     graph.output("patch_scores", scores, np.float32, [1, shape.patches])
     (folder / GRAPH).write_bytes(graph.model.SerializeToString())
     release_freed_memory()

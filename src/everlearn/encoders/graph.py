@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from everlearn.architecture import Pool
 from everlearn.encoders.builder import Graph, Value
 from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
@@ -29,7 +30,7 @@ class ViTGraph:
 
     def __call__(self, images: Value, prefixes: Value | None, prompted_blocks: int) -> Encoded:
         """Bytes [B, size, size, 3], and the first blocks' keys and values [blocks, 2, L/2, D]."""
-        tokens, means = self._embed(images), dict[int, Value]()
+        tokens, after = self._embed(images), list[Value]()
         *blocks, last = block_names(self.shape)
 
         def prefix(index: int) -> Value | None:
@@ -37,14 +38,26 @@ class ViTGraph:
                 return None
             return prefixes.op("Gather", np.array(index, np.int64), axis=0)
 
-        for index, block in enumerate([*blocks, last]):
-            if index in self.shape.pooled_after:
-                means[index] = tokens[:, self.shape.special :].reduced("Mean", 1)
-            if block != last:
-                tokens = self._block(block, tokens, prefix(index))
-        class_token, patch_scores = self._last_block(last, tokens, prefix(len(blocks)))
-        pooled = [self._norm("norm", class_token), *(means[at] for at in self.shape.pooled_after)]
-        return Encoded(self.graph.op("Concat", *pooled, axis=1), patch_scores)
+        for index, block in enumerate(blocks):
+            after.append(tokens)
+            tokens = self._block(block, tokens, prefix(index))
+        after.append(tokens)
+        token, attention, scores = self._last_block(last, tokens, prefix(len(blocks)))
+        pooled = (self._pool(each, after[each.after], attention) for each in self.shape.pools)
+        return Encoded(self.graph.op("Concat", self._norm("norm", token), *pooled, axis=1), scores)
+
+    def _pool(self, pool: Pool, tokens: Value, attention: Value) -> Value:
+        """[B, T, D] and the attention to each patch [B, 1, N] -> [B, 1, D]"""
+        side = self.shape.size // self.shape.patch
+        squares = ((np.arange(side, dtype=np.float32) + 0.5) / side - 0.5) ** 2
+        radii = (squares[:, None] + squares).reshape(1, 1, -1)
+        weights = self.graph.constant(np.exp(-radii / (2 * (pool.sigma or math.inf) ** 2)))
+        weights = weights * (attention + 1e-12) if pool.attended else weights
+        weights, patches = weights / weights.sum(2, keepdims=True), tokens[:, self.shape.special :]
+        mean = weights @ patches
+        return (
+            mean if pool.statistic == "mean" else (weights @ (patches - mean) ** 2 + 1e-12) ** 0.5
+        )
 
     def _embed(self, images: Value) -> Value:
         shape, side = self.shape, self.shape.size // self.shape.patch
@@ -66,15 +79,19 @@ class ViTGraph:
         tokens = tokens + self._linear(mixed, f"{name}.output", int8=self.int8)
         return self._mlp(name, tokens, int8=self.int8)
 
-    def _last_block(self, name: str, tokens: Value, prefix: Value | None) -> tuple[Value, Value]:
-        """The class token's row [B, 1, D], as nothing reads the rest, and the patch scores."""
+    def _last_block(self, name: str, tokens: Value, prefix: Value | None) -> tuple[Value, ...]:
+        """The class token [B, 1, D], its attention [B, 1, N] and the patch scores [B, N].
+
+        Nothing reads the other rows, so they are not worked out.
+        """
         normed, patches = self._norm(f"{name}.attention_norm", tokens), -self.shape.patches
         query = self._linear(normed[:, :1], f"{name}.query")
         keys, values = (self._linear(normed, f"{name}.{layer}") for layer in ("key", "value"))
         mixed, attention = self._attend(query, keys, values, prefix=prefix)
         token = self._mlp(name, tokens[:, :1] + self._linear(mixed, f"{name}.output"), int8=False)
         lengths = (values * values).sum(2, keepdims=False)[:, patches:] ** 0.5
-        return token, attention.sum(1, keepdims=False).reshape(0, -1)[:, patches:] * lengths
+        attention = attention.sum(1, keepdims=False)[:, :, patches:]
+        return token, attention, attention.reshape(0, -1) * lengths
 
     def _attend(self, *projected: Value, prefix: Value | None) -> tuple[Value, Value]:
         """Queries, keys and values -> the mixed values [B, T, D], and attention [B, H, T, keys]."""

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.architecture import Architecture
-from everlearn.card import BackboneRecord, Card, Features
+from everlearn.architecture import Architecture, usual_pools
+from everlearn.card import BackboneRecord, Card
 from everlearn.encoders.cache import key_of, read_note, write_note
 from everlearn.encoders.checkpoint import Checkpoint, Floats, Shape, stamp_of
 from everlearn.encoders.config import (
@@ -116,7 +116,7 @@ def reload_weights(card: Card, backbone: str | None = None) -> Weights:
         shape = _architecture(checkpoint, config, images.size, trains=False)
     return Weights(
         record=replace(was, name=located.name, revision=located.revision),
-        shape=replace(shape, pooled_after=card.features.pooled_after),
+        shape=replace(shape, pools=card.pools),
         normalisation=Normalisation(images.mean, images.std),
         read=_Assembler(checkpoint, shape, antialias=was.antialias).read,
     )
@@ -142,7 +142,7 @@ def stored_weights(card: Card, arrays: Arrays) -> Weights:
         special=special,
         eps=was.eps,
         layer_scale="last_block.output.scale" in shapes,
-        pooled_after=card.features.pooled_after,
+        pools=card.pools,
     )
     if tensor_shapes(shape) != shapes or width % was.heads:
         raise ValueError("its backbone's tensors do not fit its card")
@@ -160,7 +160,7 @@ def random_weights(backbone: str, size: int | None = None) -> Weights:
         depth=of.depth,
         heads=of.heads,
         hidden=4 * of.width,
-        pooled_after=Features.usual(of.depth).pooled_after,
+        pools=usual_pools(of.depth),
     )
     shapes = tensor_shapes(shape)
 
@@ -250,7 +250,7 @@ def _architecture(
         special=special,
         eps=config.eps,
         layer_scale=checkpoint.layer_scale,
-        pooled_after=Features.usual(config.depth).pooled_after,
+        pools=usual_pools(config.depth),
     )
     expected = {_in_checkpoint(name, shape): of for name, of in tensor_shapes(shape).items()}
     del expected["embed.special"], expected["embed.positions"]

@@ -10,7 +10,7 @@ from everlearn.loaded import LoadedModel
 from everlearn.results import Answers
 from everlearn.stats.calibration import FACTORS
 from everlearn.stats.head import StatisticsHead, read_features
-from everlearn.store.export_metadata import INPUT
+from everlearn.store.export_metadata import FEATURES, INPUT
 
 BATCH = "batch"
 
@@ -29,27 +29,38 @@ def whole_graph(loaded: LoadedModel, opset: int, *, int8: bool) -> onnx.ModelPro
         from everlearn.export.tracing import trace  # which imports torch
 
         outputs = trace(graph, classifier, int8=int8)
+    tokens, *answers = outputs
     if isinstance(head, StatisticsHead):
-        answers = _statistics(head, outputs[0], width=shape.width * (1 + len(shape.pooled_after)))
+        width, count = shape.width * (1 + len(shape.pools)), head.count
+        features = read_features(tokens, head.lengths, width=width, count=count)
+        answers = list(_statistics(head, features))
     else:
-        answers = Answers(*outputs)
-    types = Answers(label=np.int64, scores=np.float32, similarity=np.float32, unknown=np.bool_)
-    for name, value, dtype in zip(Answers._fields, answers, types, strict=True):
-        graph.output(
-            name, value, dtype, [BATCH, len(loaded.classes)] if name == "scores" else [BATCH]
-        )
+        features, count = tokens[:, :1].reshape(0, shape.width), shape.width
+    one, each = [BATCH], [BATCH, len(loaded.classes)]
+    kinds = Answers(
+        label=(np.int64, one),
+        scores=(np.float32, each),
+        similarity=(np.float32, one),
+        unknown=(np.bool_, one),
+        logits=(np.float32, each),
+        unlike=(np.bool_, each),
+    )
+    for name, value, kind in zip(Answers._fields, answers, kinds, strict=True):
+        graph.output(name, value, *kind)
+    graph.output(FEATURES, features, np.float32, [BATCH, count])
     return graph.model
 
 
-def _statistics(head: StatisticsHead, tokens: Value, *, width: int) -> Answers:
-    logits, cosines = head.scorer(
-        read_features(tokens, head.lengths, width=width, count=head.count)
-    )
-    best = logits.op("ArgMax", axis=1, keepdims=1)
-    similarity = cosines.op("GatherElements", best, axis=1).reshape(-1)
+def _statistics(head: StatisticsHead, features: Value) -> Answers:
+    scores = head.scorer(features)
+    logits = scores.logits * FACTORS[head.calibration.best_factor()]
+    best, similarities = logits.op("ArgMax", axis=1, keepdims=1), head.similarities(scores)
+    similarity = similarities.op("GatherElements", best, axis=1).reshape(-1)
     return Answers(
         label=best.reshape(-1),
-        scores=(logits * FACTORS[head.calibration.best_factor()]).op("Softmax", axis=1),
+        scores=logits.op("Softmax", axis=1),
         similarity=similarity,
-        unknown=similarity.op("Less", head.calibration.threshold()),
+        unknown=similarity.op("Less", head.threshold),
+        logits=logits,
+        unlike=similarities.op("Less", head.threshold),
     )

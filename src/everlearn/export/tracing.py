@@ -24,7 +24,7 @@ from everlearn.store.export_metadata import INPUT
 
 @torch.no_grad()
 def trace(graph: Graph, classifier: Classifier[Head], *, int8: bool) -> list[Value]:
-    """Fill an empty graph. Gives the answers or, for a statistics head, the pooled tokens."""
+    """Fill an empty graph. Gives the pooled tokens, and then the answers of a head in torch."""
     encoder, head, file = classifier.encoder, classifier.head, io.BytesIO()
     assert isinstance(encoder, TorchEncoder)
     if int8:
@@ -58,7 +58,7 @@ class _Whole(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         tokens = self.encoder.tokens(self.encoder.normalised(images))
-        return (tokens,) if self.head is None else tuple(self.head.module.answer(tokens[:, 0]))
+        return tokens, *(() if self.head is None else self.head.module.answer(tokens[:, 0]))
 
 
 class _TracedInt8Linear(NarrowLinear):

@@ -154,7 +154,7 @@ def _graph(loaded: LoadedModel, opset: int, precision: str) -> onnx.ModelProto:
             f"{cause_of(error)[:300]}. Try another --opset, or another method."
         ) from error
     head, images = loaded.method.classifier.head, card.preprocessing
-    threshold = head.calibration.threshold() if isinstance(head, StatisticsHead) else -math.inf
+    threshold = head.threshold if isinstance(head, StatisticsHead) else -math.inf
     metadata = Metadata(
         classes=card.classes,
         preprocessing=Preprocessing(view=loaded.recipe.images.test, **vars(images)),

@@ -1,10 +1,15 @@
-"""Finding out which of a task's images can be read. Only decoding shows that a file is whole."""
+"""Finding out which of a task's images can be read, and which are copies."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from everlearn.errors import EverlearnError
+from everlearn.images.copies import Hashes, Sorter
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled
 from everlearn.results import CHECKING, OnProgress, Skipped
@@ -12,15 +17,35 @@ from everlearn.results import CHECKING, OnProgress, Skipped
 log = logging.getLogger(__name__)
 
 
+class Checked(NamedTuple):
+    readable: Labelled
+    """With the others as skipped."""
+    hashes: Hashes
+    originals: list[int]
+    """For each image, the place of the first of its near copies."""
+
+    def only(self, wanted: NDArray[np.bool_]) -> "Checked":
+        kept, firsts = np.flatnonzero(wanted).tolist(), dict[int, int]()
+        images, labels = self.readable.images, self.readable.labels
+        return Checked(
+            replace(
+                self.readable,
+                images=[images[at] for at in kept],
+                labels=[labels[at] for at in kept],
+            ),
+            self.hashes[kept],
+            [firsts.setdefault(self.originals[at], place) for place, at in enumerate(kept)],
+        )
+
+
 def check(
     given: Labelled, reader: Reader, progress: OnProgress, *, strict: bool, every_class: bool
-) -> tuple[Labelled, str]:
-    """The images that can be read, with the others as skipped, and a hash of their test views."""
-    unreadable: dict[int, Skipped] = {}
-    digest = hashlib.sha256()
+) -> Checked:
+    unreadable, sorter = dict[int, Skipped](), Sorter()
     for done, view in enumerate(reader.test_views(given.images, unreadable), 1):
-        digest.update(view.data)
-        progress(CHECKING, done + len(unreadable), len(given.images))
+        place = done + len(unreadable) - 1
+        sorter.add(view, given.labels[place])
+        progress(CHECKING, place + 1, len(given.images))
     kept = [place for place in range(len(given.images)) if place not in unreadable]
     readable = Labelled(
         images=[given.images[at] for at in kept],
@@ -30,7 +55,7 @@ def check(
     if every_class and kept:
         _require_every_class(given, readable, unreadable)
     report_skipped(readable.skipped, len(kept) + len(readable.skipped), strict=strict)
-    return readable, digest.hexdigest()
+    return Checked(readable, np.array(sorter.fingerprints, np.int64), sorter.originals)
 
 
 def _require_every_class(

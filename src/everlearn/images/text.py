@@ -3,9 +3,11 @@
 import json
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, SettingError, cause_of
+from everlearn.names import class_name
 
 MOST_BYTES = 200_000_000
 # What other code pages look like when read as the Western one: runs of accented letters, signs
@@ -47,3 +49,18 @@ def read_text(path: Path, encoding: str | None) -> str:
         "Read %s as Windows-1252, which spells a word %r. If that is wrong: %s", path, word, ADVICE
     )
     return text
+
+
+def read_names(path: Path, known: Sequence[str], encoding: str | None) -> list[str]:
+    """One on each line, as typed or as a spreadsheet saves a column."""
+    exact, names = set(known), []
+    for line in re.split(r"[\r\n]+", read_text(path, encoding)):
+        name = class_name(line) if line.strip() else ""
+        if name not in exact:
+            name = name.replace("\xa0", " ").strip(",; \t")
+            quoted = len(name) > 1 and name[0] == name[-1] == '"'
+            name = name[1:-1].replace('""', '"') if quoted else name
+        names += [name] if name else []
+    if not names:
+        raise EverlearnError(f"{path} names no class. Put one on each line.")
+    return names

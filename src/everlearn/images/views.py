@@ -14,6 +14,7 @@ from everlearn.errors import require
 WIDEST = 4 / 3
 CENTRE_SHARE = 7 / 8
 VARIATION_AREA = 0.5
+SQUARE = 1024
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,12 @@ class Views:
     def for_variation(self, rng: np.random.Generator, width: int, height: int) -> Crop:
         """A mild crop to count beside the test view. Never mirrored: left may differ from right."""
         mild = replace(self, least_area=max(self.least_area, VARIATION_AREA))
-        return Crop(mild.for_training(rng, width, height).box)
+        if self.test == "centre":
+            return Crop(mild.for_training(rng, width, height).box)
+        # Of the frame's own shape, so that it is squeezed as the whole frame is.
+        left, top, right, bottom = mild.for_training(rng, SQUARE, SQUARE).box
+        across, down = width / SQUARE, height / SQUARE
+        return Crop((left * across, top * down, right * across, bottom * down))
 
     def for_testing(self, size: int, width: int, height: int) -> Crop:
         """The whole image, or its centre once the short side is resized to 8/7 of the size."""
@@ -89,4 +95,5 @@ class Views:
         """The shortest side that a crop can have, which bounds how large an image is decoded."""
         centre = min(width, height) * CENTRE_SHARE
         smallest = math.sqrt(width * height * self.least_area / WIDEST)
+        smallest = min(smallest, min(width, height) * math.sqrt(VARIATION_AREA / WIDEST))
         return min(centre, smallest) if training else centre

@@ -16,6 +16,9 @@ from everlearn.task import Task, Work
 
 
 class Head(Protocol):
+    def read(self, tokens: Floats) -> Floats:
+        """The features [B, F] that it takes from the pooled tokens [B, P, D]."""
+
     def answer(self, tokens: Floats) -> Answers:
         """From the pooled tokens [B, P, D]."""
 
@@ -55,7 +58,9 @@ class FitResult:
     held_out: Sequence[tuple[int, int]] = ()
     """The true and the best class of each image that was held out."""
     lookalikes: Sequence[tuple[int, int]] = ()
-    """Each class of one image, which cannot be held out, that passes for another; and that one."""
+    """Each of the task's classes that lies very near another; and that one."""
+    strangers: Sequence[int] = ()
+    """Known classes whose new images looked unknown."""
     prompts: Verdict | None = None
 
 

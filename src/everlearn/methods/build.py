@@ -5,11 +5,11 @@ from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Classifier, Method
 from everlearn.methods.frozen import Frozen
 from everlearn.methods.trial import PREFIXES, OnTrial, Trial
-from everlearn.model import Arrays
+from everlearn.model import HASHES, Arrays
 from everlearn.recipes.combinations import check_combination
 from everlearn.recipes.parts import Projection, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
-from everlearn.stats.head import StatisticsHead, feature_count
+from everlearn.stats.head import StatisticsHead
 
 
 def build_method(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone) -> Method:
@@ -19,7 +19,7 @@ def build_method(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Ba
         method = _frozen(card, recipe, arrays, backbone)
     else:
         method = _on_torch(card, recipe, arrays, backbone)
-    if arrays is not None and (odd := arrays.keys() - method.arrays().keys()):
+    if arrays is not None and (odd := arrays.keys() - method.arrays().keys() - {HASHES}):
         raise ValueError(f"tensor {min(odd)} is unexpected")
     return method
 
@@ -55,6 +55,5 @@ def _statistics(
     card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone
 ) -> StatisticsHead:
     assert isinstance(recipe.head, Statistics)
-    count = feature_count(recipe.head, card.features, backbone.shape.width)
-    head = StatisticsHead.empty(recipe.head, card.features, count)
+    head = StatisticsHead.empty(recipe.head, card.pools, backbone.shape.width)
     return head if arrays is None else head.restored(arrays, len(card.classes))

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from everlearn.encoders.encoder import Encoder
 from everlearn.methods.base import Classifier, Fit, FitResult
@@ -13,7 +12,7 @@ from everlearn.model import Arrays
 from everlearn.recipes.recipe import Recipe
 from everlearn.runtime.runtime import Plan
 from everlearn.stats.calibration import HeldOutScores
-from everlearn.stats.cross_validation import CrossValidation, fitting_bytes, folds_of
+from everlearn.stats.cross_validation import CrossValidation, fitting_bytes, split_of
 from everlearn.stats.head import StatisticsHead, keep_classes
 from everlearn.streams import chunks
 from everlearn.task import Task, Work
@@ -40,7 +39,7 @@ class Frozen:
         def fit(work: Work) -> FitResult:
             features = fitting.read(work, encoder, plan)
             head = features.fitted(scores := features.scores())
-            return result_of(head, scores)
+            return result_of(head, scores, features)
 
         return fit
 
@@ -50,8 +49,8 @@ class HeadFitting:
 
     def __init__(self, head: StatisticsHead, task: Task) -> None:
         self.head, self.task, images = head, task, len(task.labels)
-        self.folds = folds_of(task.labels, task.key.rng("sample"))
-        self.views = head.views_for(images)
+        self.split = split_of(task.labels, task.originals, task.known, task.key.rng("sample"))
+        self.views = head.views_for(images, len(task.classes))
         self.passes = self.views * images
         self.bytes = fitting_bytes(
             classes=task.known + task.new_classes,
@@ -70,24 +69,30 @@ class HeadFitting:
         activity: str = "features",
     ) -> CrossValidation:
         """One pass over the task. Under torchrun, each process encodes its share."""
-        views, count, key = views or self.views, len(work.sources), self.task.key
+        views, count = views or self.views, len(work.sources)
         head, own = self.head.grown(self.task.new_classes), work.group.share(range(count))
-        draws = ((work.sources[image], key.rng("views", image=image)) for image in own)
+        draws = ((work.sources[image], self._rng(image)) for image in own)
         with closing(work.reader.varied_views(draws, views)) as pixels:
             rows = (row for tokens in encoder.encode(plan, pixels) for row in head.read(tokens))
             by_image = work.group.joined(map(np.stack, chunks(rows, views)), count)
             features = work.counted(activity, by_image)
-            return CrossValidation(head, features, labels=self.task.labels, folds=self.folds)
+            return CrossValidation(head, features, labels=self.task.labels, split=self.split)
+
+    def _rng(self, image: int) -> np.random.Generator:
+        if self.head.settings.views:
+            return self.task.key.rng("views", image=image)
+        # By its pixels, so that an image adds the same in any task, on any device.
+        return replace(self.task.key, task=0).rng("views", image=self.task.digests[image] % 2**32)
 
 
-def result_of(head: StatisticsHead, scores: HeldOutScores) -> FitResult:
-    def pairs(chosen: NDArray[np.bool_]) -> list[tuple[int, int]]:
-        return list(
-            zip(scores.labels[chosen].tolist(), scores.answers[chosen].tolist(), strict=True)
-        )
-
-    if len(head.moments.counts) < 2 or not head.calibration.similarities.any():
-        return FitResult(head.arrays())
-    # As close to another class as half of known images are to their own.
-    lookalike = ~scores.known & (scores.similarities >= head.calibration.quantile(0.5))
-    return FitResult(head.arrays(), held_out=pairs(scores.known), lookalikes=pairs(lookalike))
+def result_of(head: StatisticsHead, scores: HeldOutScores, task: CrossValidation) -> FitResult:
+    result = FitResult(head.arrays(), strangers=task.strangers())
+    if len(head.moments.counts) < 2:
+        return result
+    held_out = zip(
+        scores.labels[scores.known].tolist(), scores.answers[scores.known].tolist(), strict=True
+    )
+    # On a copy, which is dropped with its fitted arrays.
+    return replace(
+        result, held_out=list(held_out), lookalikes=replace(head).lookalikes(task.classes)
+    )

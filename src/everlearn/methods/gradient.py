@@ -37,6 +37,9 @@ class NetworkHead:
         assert isinstance(self.encoder.network.head, LinearHead | ProjectionHead)
         return self.encoder.network.head
 
+    def read(self, tokens: Floats) -> Floats:
+        return tokens[:, 0]
+
     @torch.no_grad()
     def answer(self, tokens: Floats) -> Answers:
         answers = self.module.answer(self.encoder.engine.upload(tokens)[:, 0])
@@ -138,7 +141,7 @@ class PromptedStatistics:
             else:
                 features, epochs = fitting.read(work, encoder, plan), 0
             scores = features.scores([UNSEEN] if trains else FOLDS)
-            result = result_of(features.fitted(scores), scores)
+            result = result_of(features.fitted(scores), scores, features)
             return replace(
                 result, arrays={**encoder.network.arrays(), **result.arrays}, epochs=epochs
             )
@@ -160,7 +163,7 @@ class PromptTraining:
         """The encoder has been grown for the task. The head reads so many leading `features`."""
         self.encoder, self._head, self._features = encoder, fitting.head, features
         task = fitting.task
-        self._seen = [image for image, fold in enumerate(fitting.folds) if fold != UNSEEN]
+        self._seen = [image for image, fold in enumerate(fitting.split.folds) if fold != UNSEEN]
         self._fix_head_on(fitting.head.moments.grown(task.new_classes))  # to plan by
         seen = replace(task, labels=[task.labels[image] for image in self._seen])
         self.trainer = Trainer(recipe, encoder, seen)

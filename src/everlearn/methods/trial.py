@@ -35,9 +35,10 @@ PROMPTED_SHRINKAGE, IMAGES_A_FEATURE = 0.5, 3
 
 class PromptedHead(StatisticsHead):
     @classmethod
-    def beside(cls, plain: StatisticsHead, width: int) -> "PromptedHead":
-        """An empty one. Prompts leave the later mean patch nothing to add."""
-        return cls.empty(plain.settings, plain.features, min(plain.count, 2 * width))
+    def beside(cls, plain: StatisticsHead) -> "PromptedHead":
+        """An empty one. Prompts leave the later pools nothing to add."""
+        empty = cls.empty(plain.settings, plain.pools, plain.width)
+        return replace(empty, moments=empty.moments.leading(2 * plain.width))
 
     @property
     def shrinkage(self) -> float:
@@ -60,7 +61,7 @@ class Trial(NamedTuple):
         prefixes, lead = arrays[PREFIXES], arrays[LEAD]
         if prefixes.shape != shape or prefixes.dtype != np.float32 or lead.ndim:
             raise ValueError(f"tensor {PREFIXES} is not float32 of shape {shape}")
-        empty = PromptedHead.beside(plain.head, width=shape[2])
+        empty = PromptedHead.beside(plain.head)
         head = empty.restored(arrays, len(plain.head.moments.counts), HEAD)
         return cls(Classifier(plain.encoder.with_prefixes(prefixes), head), prefixes, float(lead))
 
@@ -94,7 +95,7 @@ class OnTrial:
         assert isinstance(recipe.prompts, Shared)
         fitting = HeadFitting(self.plain.head, task)
         host_bytes = reading_bytes + 2 * fitting.bytes
-        enough = fitting.folds.count(UNSEEN) >= FEWEST_TO_JUDGE
+        enough = (fitting.split.folds[fitting.split.scored] == UNSEEN).sum() >= FEWEST_TO_JUDGE
         if not (enough and (recipe.prompts.later_share if self.trial else len(task.classes) > 1)):
             plan = self.plain.encoder.plan(fitting.passes, host_bytes)
             return lambda work: self._fit(work, fitting, plan, training=None)
@@ -117,7 +118,7 @@ class OnTrial:
         plain_head = plain.fitted(plain_scores := plain.scores())
 
         def plain_result(verdict: Verdict) -> FitResult:
-            return replace(result_of(plain_head, plain_scores), prompts=verdict)
+            return replace(result_of(plain_head, plain_scores, plain), prompts=verdict)
 
         if trial is not None:
             prompted = HeadFitting(trial.classifier.head, task)
@@ -128,7 +129,7 @@ class OnTrial:
         elif (plain_scores.answers == plain_scores.labels)[plain_scores.known].all():
             return plain_result("not needed")
         else:
-            empty = PromptedHead.beside(self.plain.head, self.backbone.shape.width)
+            empty = PromptedHead.beside(self.plain.head)
             prompted, features, lead = HeadFitting(empty, task), plain, 0
         epochs, folds = 0, [UNSEEN] if training else list(FOLDS)
         if training is not None:
@@ -140,7 +141,7 @@ class OnTrial:
         # The first verdict rests on a quarter of one task, and the next on all of another.
         if lead <= 0 and trial is not None:
             return replace(plain_result("dropped"), epochs=epochs)
-        kept = replace(result_of(head, scores), prompts="kept")
+        kept = replace(result_of(head, scores, features), prompts="kept")
         arrays = plain_head.arrays() | _arrays(head, prefixes, lead)
         return replace(
             kept if lead > 0 else plain_result("set aside"), arrays=arrays, epochs=epochs

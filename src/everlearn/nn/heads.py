@@ -212,4 +212,4 @@ def build_head(kind: Linear | Statistics | Projection, width: int) -> Head:
 
 def _all_known(logits: Tensor, scores: Tensor) -> Answers:
     similarity = torch.ones_like(scores[:, 0])
-    return Answers(logits.argmax(dim=-1), scores, similarity, similarity < 0)
+    return Answers(logits.argmax(dim=-1), scores, similarity, similarity < 0, logits, scores < 0)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.architecture import Architecture
+from everlearn.architecture import Architecture, Pool
 from everlearn.encoders.weights import Weights
 
 Prefixes = Callable[[int, Tensor], Tensor | None]
@@ -200,8 +200,8 @@ class Encoding:
     """[B, D], after the final LayerNorm."""
     unnormed: Tensor
     """[B, D], the class token before it."""
-    mean_patches: Tensor
-    """[B, P - 1, D]"""
+    pools: Sequence[Tensor]
+    """[B, 1, D] each."""
     patches: Tensor
     """[B, N, D], as they enter the last block."""
     attention: Tensor
@@ -211,7 +211,7 @@ class Encoding:
     @property
     def pooled(self) -> Tensor:
         """[B, P, D]"""
-        return torch.cat([self.class_token[:, None], self.mean_patches], dim=1)
+        return torch.cat([self.class_token[:, None], *self.pools], dim=1)
 
     @property
     def patch_scores(self) -> Tensor:
@@ -277,20 +277,36 @@ class ViT(nn.Module):
     ) -> Encoding:
         """`joining` has tokens [B, J, D] that enter behind the class token, by block index."""
         # Merging leaves only the class token in its place.
-        first, means = 1 if merge else self.shape.special, {}
+        first, earlier = 1 if merge else self.shape.special, {}
         for index in range(self.shape.depth):
             if joining and index in joining:
                 tokens = torch.cat([tokens[:, :1], joining[index], tokens[:, 1:]], dim=1)
                 first += joining[index].shape[1]
-            if index in self.shape.pooled_after:
-                means[index] = tokens[:, first:].mean(dim=1)
+            if any(pool.after == index for pool in self.shape.pools):
+                earlier[index] = tokens[:, first:]
             if index < len(self.blocks):
                 tokens = self.blocks[index](tokens, prefixes(index, tokens), merge)
                 merge = merge and merge.following()
         token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens), merge)
         patches, attention = tokens[:, first:], attention[..., first:]
-        mean_patches = torch.stack([means[blocks] for blocks in self.shape.pooled_after], dim=1)
-        return Encoding(self.norm(token), token, mean_patches, patches, attention, self.last_block)
+        pools = [self._pool(pool, earlier[pool.after], attention) for pool in self.shape.pools]
+        return Encoding(self.norm(token), token, pools, patches, attention, self.last_block)
+
+    def _pool(self, pool: Pool, patches: Tensor, attention: Tensor) -> Tensor:
+        """[B, N, D] -> [B, 1, D]. Patches that were dropped or merged have lost their places."""
+        weights = torch.ones_like(patches[:, None, :, 0])
+        if pool.sigma and patches.shape[1] == self.shape.patches:
+            side = self.shape.size // self.shape.patch
+            squares = ((torch.arange(side, device=patches.device) + 0.5) / side - 0.5) ** 2
+            radii = (squares[:, None] + squares).flatten().to(patches.dtype)
+            weights = weights * (-radii / (2 * pool.sigma**2)).exp()
+        if pool.attended and patches.shape[1] == attention.shape[2]:
+            weights = weights * (attention.sum(dim=1, keepdim=True) + 1e-12)
+        weights = weights / weights.sum(dim=2, keepdim=True)
+        mean = weights @ patches
+        return (
+            mean if pool.statistic == "mean" else (weights @ (patches - mean) ** 2 + 1e-12) ** 0.5
+        )
 
     def class_token_after(self, blocks: int, tokens: Tensor) -> Tensor:
         """[B, D] from a plain pass cut short. Only the last block's goes through the final norm."""

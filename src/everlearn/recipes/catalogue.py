@@ -49,7 +49,7 @@ METHODS = {
             # These two are for its prompts, if it is given any.
             tokens=TRIAL_TOKENS,
             training=Training(epochs=16, epoch_images=256, rate=0.03),
-            images=Views(least_area=0.5),
+            images=Views(least_area=0.5, test="whole"),
         ),
     ),
     "cps": Entry(

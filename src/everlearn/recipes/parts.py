@@ -212,8 +212,6 @@ Sampler = AllPatches | SomePatches | Merged
 class Linear:
     name: ClassVar[str] = "linear"
     masked: ClassVar[bool] = False
-    views: ClassVar[int] = 0
-    """Of each image, that are read once training has ended."""
 
 
 @dataclass(frozen=True)
@@ -228,7 +226,7 @@ class Statistics:
     features: Literal["class", "joined"] = "joined"
     score: Literal["cosine", "linear", "plain-cosine"] = "cosine"
     shrinkage: Annotated[float, Meta(ge=0.01, le=1)] = 0.1
-    views: Annotated[int, Meta(ge=1, le=8)] = 2
+    views: Annotated[int, Meta(ge=0, le=8)] = 0
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,8 @@ class Recipe:
 
     def learning_passes(self, *, task: int, images: float) -> float:
         """What it costs to learn that task, in plain passes of one image."""
-        total, own = images * self.head.views * self.predicting_passes(), self.for_task(task)
+        views = 0 if isinstance(self.head, Linear) else max(self.head.views, 1)
+        total, own = images * views * self.predicting_passes(), self.for_task(task)
         images = min(images, own.training.epoch_images or images)
         images *= 2 if task > 1 and isinstance(self.replay, Reservoir) else 1
         settled = isinstance(self.prompts, Shared) and task > 1 and not self.prompts.later_share

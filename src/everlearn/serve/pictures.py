@@ -8,7 +8,7 @@ from everlearn.images.decode import decoding_bytes
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.views import Crop, Views
 from everlearn.loaded import LoadedModel
-from everlearn.predicting import predict, predictions_of
+from everlearn.predicting import Choice, predict
 from everlearn.results import Prediction
 from everlearn.runtime.runtime import computing
 from everlearn.runtime.units import MIB
@@ -60,7 +60,8 @@ def _attending(loaded: LoadedModel, data: bytes) -> Seen:
         tokens, scores = classifier.encoder.attend(reader.decode(data, view))
     except UnreadableImage as error:
         return Seen(None, None, None, error=error.reason)
-    [prediction] = predictions_of(classifier.head.answer(tokens), loaded.classes)
+    choice = Choice(loaded.classes, top=None, among=None)
+    [prediction] = choice.predictions(classifier.head.answer(tokens))
     if scores is None:  # merged patches have no place
         return Seen(**vars(prediction))
     shares = (scores / max(scores.max(), 1e-30)).reshape(math.isqrt(len(scores)), -1)

@@ -1,6 +1,5 @@
-"""Probabilities and the "unknown" threshold, from how images that were held out scored."""
+"""Probabilities and the limits of "unknown", from how images that were held out scored."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.stats.moments import Floats, Integers
+from everlearn.stats.unknown import BINS, UNKNOWN_RATE, Spreads, histograms
 
-BINS = 2000
 FACTORS = tuple(2 ** (step / 8) for step in range(-40, 41))
-UNKNOWN_RATE = 0.05
+NO_COSINE = -1
+FEWEST_TO_TAKE_OVER = 20
 
 
 class HeldOutScores(NamedTuple):
@@ -21,16 +21,17 @@ class HeldOutScores(NamedTuple):
     """[B], the true classes."""
     answers: Integers
     """[B], the best classes."""
-    similarities: Floats
-    """[B], to the best classes."""
+    to_label: Floats
+    to_answer: Floats
+    """[B], the distances to those."""
     losses: Floats
     """[B, len(FACTORS)], the log-loss with the logits multiplied by each factor."""
     known: NDArray[np.bool_]
-    """[B], whether the head had any image of the true class."""
+    """[B], whether the image counts: the head had others of its class, and not this one."""
 
     @classmethod
     def of(
-        cls, *, logits: Floats, similarities: Floats, labels: Integers, known: NDArray[np.bool_]
+        cls, *, logits: Floats, distances: Floats, labels: Integers, known: NDArray[np.bool_]
     ) -> "HeldOutScores":
         rows, answers = np.arange(len(labels)), logits.argmax(axis=1)
         below_best = (logits - logits[rows, answers, None])[known]
@@ -38,31 +39,70 @@ class HeldOutScores(NamedTuple):
         losses = np.zeros((len(labels), len(FACTORS)), np.float32)
         for place, factor in enumerate(FACTORS):
             losses[known, place] = np.log(np.exp(factor * below_best).sum(axis=1)) - factor * true
-        return cls(labels, answers, similarities[rows, answers], losses, known)
+        return cls(
+            labels=labels,
+            answers=answers,
+            to_label=distances[rows, labels],
+            to_answer=distances[rows, answers],
+            losses=losses,
+            known=known,
+        )
 
     @classmethod
     def joined(cls, parts: Sequence["HeldOutScores"]) -> "HeldOutScores":
         numbers, losses = np.zeros(0, np.int64), np.zeros((0, len(FACTORS)), np.float32)
-        none = cls(numbers, numbers, losses[:, 0], losses, np.zeros(0, bool))
+        none = cls(numbers, numbers, losses[:, 0], losses[:, 0], losses, np.zeros(0, bool))
         return cls(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
 class Calibration(NamedTuple):
     """Running sums, so that tasks too small to calibrate on their own add up."""
 
-    similarities: Floats = np.zeros(BINS, np.float32)
-    """A histogram over 0 to 1."""
+    distances: Floats = np.zeros((0, BINS), np.float32)
+    """[C, BINS], each class's histogram."""
     losses: Floats = np.zeros(len(FACTORS), np.float32)
     unknown_rate: float = UNKNOWN_RATE
     """The share of known classes' images that may be called unknown."""
+    field_limit: float = 0
+    """A usual class's limit as field images have set it, or 0. Tasks change neither it nor, once
+    it is set, the losses."""
+    least_cosine: float = NO_COSINE
+    """A model of format 1 has no histograms. Until it has, less similar images are unknown."""
+
+    def grown(self, new_classes: int) -> "Calibration":
+        return self._replace(distances=np.pad(self.distances, [(0, new_classes), (0, 0)]))
 
     def added(self, scores: HeldOutScores, *, old_weight: float) -> "Calibration":
-        if not scores.known.any():
+        if not (known := scores.known).any():
             return self
-        bins = (scores.similarities[scores.known] * BINS).astype(int).clip(0, BINS - 1)
-        counts = np.bincount(bins, minlength=BINS).astype(np.float32)
-        losses = old_weight * self.losses + scores.losses[scores.known].sum(axis=0)
-        return Calibration(old_weight * self.similarities + counts, losses, self.unknown_rate)
+        more = histograms(scores.to_label[known], scores.labels[known], len(self.distances))
+        distances, losses = self.distances + more, scores.losses[known].sum(axis=0)
+        return self._replace(
+            distances=distances,
+            losses=self.losses if self.field_limit else old_weight * self.losses + losses,
+            least_cosine=self.least_cosine if distances.sum() < FEWEST_TO_TAKE_OVER else NO_COSINE,
+        )
+
+    def to_field(self, scores: HeldOutScores, rate: float) -> "Calibration":
+        """Set from images like those that the model will meet."""
+        known = scores.known
+        offsets = Spreads(self.distances).offsets[scores.answers[known]]
+        # The next image is as likely to take any of n + 1 places among these.
+        limit = np.quantile(scores.to_answer[known] / np.exp(offsets), 1 - rate, method="weibull")
+        return Calibration(
+            distances=self.distances,
+            losses=scores.losses[known].sum(axis=0),
+            unknown_rate=rate,
+            field_limit=float(limit) * (1 + 1e-4),  # so that equal images are not split by rounding
+        )
+
+    def limits(self, taught: Floats) -> Floats | None:
+        """[C], the distances past which an image is unknown. None until some were held out."""
+        spreads = Spreads(self.distances)
+        if self.field_limit:
+            return (self.field_limit * np.exp(spreads.offsets)).astype(np.float32)
+        limits = spreads.limits(self.unknown_rate, taught)
+        return None if limits is None else limits.astype(np.float32)
 
     def best_factor(self) -> int:
         """A place in `FACTORS`. The pull towards 1 keeps a few right answers from meaning 100%."""
@@ -71,15 +111,3 @@ class Calibration(NamedTuple):
     def loss_of(self, scores: HeldOutScores) -> float:
         """The summed log-loss of these images, once calibrated."""
         return float(scores.losses[scores.known, self.best_factor()].sum())
-
-    def threshold(self) -> float:
-        """Less similar images are unknown. Until some were held out, none is."""
-        return self.quantile(self.unknown_rate) if self.similarities.any() else -math.inf
-
-    def quantile(self, share: float) -> float:
-        """The similarity that this share of known classes' images falls below."""
-        below = self.similarities.cumsum(dtype=np.float64).astype(np.float32)
-        seen = float(below[-1])
-        rank = share * (seen + 1)  # the next image is as likely to take any of n + 1 places
-        edge = int((below < np.float32(min(max(rank, 1), seen))).sum()) / BINS
-        return edge * min(rank, 1)  # with too few to reach that far down, back off towards zero

@@ -1,15 +1,18 @@
 """Trying a head on images that it has not learned, with one pass over them and bounded memory."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from everlearn.images.copies import MOST_COPIES
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
-from everlearn.stats.moments import Floats, Moments
+from everlearn.stats.moments import Floats, Integers, Moments
 from everlearn.streams import stacked
 
 FOLDS = range(4)
@@ -18,25 +21,54 @@ UNSEEN = FOLDS[-1]
 OUTSIDE = -1
 LARGEST_SAMPLE = 1024
 CHUNK = 256
+FEWEST_STRANGE, STRANGE_SHARE = 3, 0.8
 # Alive at once while a fold's head is fitted: copies of the scatter, of the means, and of the
 # features that are held. Each allows for the holes that they leave in the heap.
 SCATTERS, MEANS, SAMPLES = 7, 8, 4
 
 
-def folds_of(labels: Sequence[int], rng: np.random.Generator) -> list[int]:
-    """Each image's fold, or OUTSIDE for those past the largest sample.
+class Split(NamedTuple):
+    """Of each image of a task."""
 
-    A class's fold is a run of neighbours, since photos taken in a burst lie next to each other
-    and would otherwise vouch for one another.
+    folds: Integers
+    """OUTSIDE for one that is never held out."""
+    scored: NDArray[np.bool_]
+    """Whether it speaks for its group of near copies."""
+    weights: Floats
+
+
+def split_of(
+    labels: Sequence[int], originals: Sequence[int], known: int, rng: np.random.Generator
+) -> Split:
+    """Near copies are held out together, as they would vouch for one another.
+
+    For the same reason a class's fold is a run of neighbours. Those whose `originals` are negative
+    were taught before. The classes from `known` on are new.
     """
-    sample = sorted(rng.permutation(len(labels))[:LARGEST_SAMPLE].tolist())
-    sizes, placed = Counter(labels[image] for image in sample), Counter[int]()
-    folds = [OUTSIDE] * len(labels)
-    for image in sample:
-        label = labels[image]
-        folds[image] = placed[label] * len(FOLDS) // sizes[label]
+    groups, count = defaultdict[int, list[int]](list), len(labels)
+    for image, original in enumerate(originals or range(count)):
+        if original >= 0:
+            groups[original].append(image)
+    split = Split(np.full(count, OUTSIDE), np.zeros(count, bool), np.ones(count, np.float32))
+    units, in_class = list[list[int]](), Counter(labels[first] for first in groups)
+    for first, images in groups.items():
+        # Copies of a photo count as one. A long scene does change a little, and counts as a few.
+        split.weights[images] = max(1, len(images) ** 0.5 - 1) / len(images)
+        # From a fixed camera, one scene may be all that there is to a class.
+        whole_class = labels[first] >= known and in_class[labels[first]] == 1
+        units += [[at] for at in images] if whole_class and len(images) > MOST_COPIES else [images]
+    sample, room = [], LARGEST_SAMPLE
+    for unit in rng.permutation(len(units)):
+        if len(units[unit]) <= room:
+            sample.append(units[unit])
+            room -= len(units[unit])
+    sizes, placed = Counter(labels[images[0]] for images in sample), Counter[int]()
+    for images in sorted(sample):
+        label = labels[images[0]]
+        split.folds[images] = placed[label] * len(FOLDS) // sizes[label]
+        split.scored[images[0]] = True
         placed[label] += 1
-    return folds
+    return split
 
 
 def fitting_bytes(*, classes: int, features: int, images: int, views: int) -> int:
@@ -55,45 +87,60 @@ class CrossValidation:
         features: Iterator[Floats],
         *,
         labels: Sequence[int],
-        folds: Sequence[int],
+        split: Split,
     ) -> None:
         """`features` has the views [V, F] of each image, the test view first."""
-        self.head, self._earlier = head, head.moments
+        self.head, self._earlier, self.classes = head, head.moments, sorted(set(labels))
         self._rest: Moments | None = None
-        classes, places = np.array(labels, np.int64), np.array(folds)
-        self._labels, self._folds = classes[places != OUTSIDE], places[places != OUTSIDE]
+        classes, inside = np.array(labels, np.int64), split.folds != OUTSIDE
+        self._labels, self._split = classes[inside], Split._make(each[inside] for each in split)
 
         def held() -> Iterator[Floats]:
             for start in range(0, len(labels), CHUNK):
-                outside = places[start : start + CHUNK] == OUTSIDE
+                outside = ~inside[start : start + CHUNK]
                 views = stacked(features, len(outside))
                 if outside.any():
                     zeros = Moments.zeros(classes=len(head.moments.counts), features=head.count)
-                    added = classes[start : start + CHUNK][outside]
-                    self._rest = (self._rest or zeros).added(views[outside], added)
+                    images = start + np.flatnonzero(outside)
+                    self._rest = (self._rest or zeros).added(
+                        views[outside], classes[images], split.weights[images]
+                    )
                 yield from (views[at] for at in np.flatnonzero(~outside))
 
-        self.features = stacked(rows := held(), len(self._labels))
+        rows, none = held(), np.zeros((0, 1, head.count), np.float32)
+        self.features = stacked(rows, len(self._labels)) if inside.any() else none
         next(rows, None)  # the images after the last one held are summed too
 
     def moments(self, without: int = OUTSIDE) -> Moments:
         """Of earlier tasks and this one, less one fold if named."""
-        kept = self._folds != without
+        kept = self._split.folds != without
         others = self._earlier if self._rest is None else self._earlier.merged(self._rest)
-        return others.added(self.features[kept], self._labels[kept])
+        return others.added(self.features[kept], self._labels[kept], self._split.weights[kept])
 
     def follow_drift(self, before: "CrossValidation") -> None:
         """Move earlier tasks' moments as this task's features have moved since `before`."""
-        self._earlier = self._earlier.drifted(before.features[:, 0], self.features[:, 0])
+        if len(self.features):
+            self._earlier = self._earlier.drifted(before.features[:, 0], self.features[:, 0])
 
     def scores(self, folds: Iterable[int] = FOLDS) -> HeldOutScores:
         """Each of these folds' images, by a head that learned all but that fold."""
 
         def of(fold: int) -> HeldOutScores:
-            held, head = self._folds == fold, replace(self.head, moments=self.moments(fold))
+            held = (self._split.folds == fold) & self._split.scored
+            head = replace(self.head, moments=self.moments(fold))
             return head.score_held_out(self.features[held, 0], self._labels[held])
 
-        return HeldOutScores.joined([of(fold) for fold in folds if fold in self._folds])
+        return HeldOutScores.joined([of(fold) for fold in folds if fold in self._split.folds])
+
+    def strangers(self) -> list[int]:
+        """The known classes whose new images nearly all looked unknown before this task."""
+        tried = self._split.scored & (self.head.moments.counts[self._labels] > 0)
+        labels = self._labels[tried]
+        if len(labels) < FEWEST_STRANGE or (limits := self.head.limits) is None:
+            return []
+        scores = replace(self.head).score_held_out(self.features[tried, 0], labels)
+        images, far = np.bincount(labels), np.bincount(labels, scores.to_label > limits[labels])
+        return np.flatnonzero((images >= FEWEST_STRANGE) & (far >= STRANGE_SHARE * images)).tolist()
 
     def fitted(self, scores: HeldOutScores) -> StatisticsHead:
         """The head on all the images, calibrated by those scores."""

@@ -3,8 +3,9 @@
 An image is compared with each class's mean once the spread within classes has been made round.
 """
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -12,20 +13,29 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.card import Features
+from everlearn.architecture import Pool
 from everlearn.model import Arrays
 from everlearn.recipes.parts import Statistics
 from everlearn.results import Answers
-from everlearn.stats.calibration import FACTORS, Calibration, HeldOutScores
+from everlearn.stats.calibration import FACTORS, NO_COSINE, Calibration, HeldOutScores
 from everlearn.stats.moments import Floats, Integers, Moments, add_to_diagonal
+from everlearn.stats.unknown import Spreads
 from everlearn.streams import chunks
 
 # Logits before calibration, which are also those that prompts train against.
 COSINE_SCALE, LINEAR_SCALE = 16, 1 / 16
-# Scores shift as a model grows. At this power, its latest quarter of images carries most weight.
+# Logits shift as a model grows. At this power, its latest quarter of images carries most weight.
 AGEING = 3
 # A scatter of few views is mostly their luck, and more of a small task's cost little.
 TASK_VIEWS, MOST_VIEWS = 256, 6
+# Crops were seen to add nothing once a class has this many images.
+CLASS_VIEWS = 20
+# In the distance that decides "unknown": the power of its plain part, and the least of each part.
+PLAIN_SHARE, LEAST_DISTANCE = 0.4, 1e-3
+# An image that is in the scatter lies this much nearer once whitened.
+IN_SCATTER = 0.04
+# One class is like another if its mean lies within this share of that one's median distance.
+LOOKALIKE = 0.25
 # Past this, small classes were seen to gain more than their share.
 MOST_NOISE = 1.25
 ABSENT = -1e9
@@ -34,12 +44,25 @@ SMALL_MATRIX = 96
 
 # The names in the model file, after the head's own, in the order of each tuple's fields.
 MOMENT_NAMES = ("counts", "means", "scatter", "images")
-CALIBRATION_NAMES = ("calibration.similarities", "calibration.losses", "calibration.unknown_rate")
-BY_CLASS = (".counts", ".means")
+CALIBRATION_NAMES = ("distances", "losses", "unknown_rate", "field_limit", "least_cosine")
+BY_CLASS = (".counts", ".means", ".distances")
 
 Array = Any
 """NumPy's, torch's or a value in an ONNX graph. `Scorer` uses only what the three share."""
 Self = TypeVar("Self", bound="StatisticsHead")
+
+
+class Scores(NamedTuple):
+    """Each [B, C]."""
+
+    logits: Array
+    """Before calibration."""
+    cosines: Array
+    """To each class's mean, once whitened and given one more coordinate, `lift`. Without that,
+    classes that lie on one line from the centre, such as counts of fingers, would look alike."""
+    distances: Array
+    """From each class's mean: the geometric mean of the whitened distance, which notices fine
+    differences, and one less the class token's plain cosine, which no other class affects."""
 
 
 class Scorer(NamedTuple):
@@ -48,12 +71,21 @@ class Scorer(NamedTuple):
     score: str
     centre: Array
     whitening: Array
-    directions: Array
+    """[F, F]. It keeps the length of a direction in which no class varies."""
+    means: Array
+    """[F, C], centred and whitened."""
+    squares: Array
+    """[C], their squared lengths."""
+    gains: Array
     offsets: Array
     lift: float
-    weight: Array | None
-    bias: Array | None
-    """Both for the scores that are not the whitened cosine."""
+    class_tokens: Array
+    """[D, C], the directions of the means' class tokens."""
+    certainty: Array
+    """[C]. A mean of n images is itself off, which adds a share 1/n to each distance from it."""
+    unit: float
+    """The variance that is 1 after whitening."""
+    absent: Array
 
     def converted(self, convert: Callable[[NDArray[Any]], Array]) -> "Scorer":
         return Scorer._make(
@@ -62,18 +94,21 @@ class Scorer(NamedTuple):
 
     def __call__(
         self, features: Array, matmul: Callable[[Array, Array], Array] = operator.matmul
-    ) -> tuple[Array, Array]:
-        """[B, F] -> logits before calibration, and the cosine to each class's mean, both [B, C].
-
-        For the cosine, both get one more coordinate, `lift`. Without it, classes that lie on one
-        line from the centre, such as counts of fingers, would look alike.
-        """
+    ) -> Scores:
+        """[B, F]"""
         whitened = matmul(features - self.centre, self.whitening)
-        cosines = (matmul(whitened, self.directions) + self.offsets) / _length(whitened, self.lift)
+        products, token = matmul(whitened, self.means), features[:, : len(self.class_tokens)]
+        cosines = (products * self.gains + self.offsets) / _length(whitened, self.lift)
+        plain = matmul(token / _length(token), self.class_tokens)
         if self.score == "cosine":
-            return cosines * COSINE_SCALE, cosines
-        rows = whitened if self.score == "linear" else features / _length(features)
-        return matmul(rows, self.weight) + self.bias, cosines
+            logits = cosines * COSINE_SCALE
+        elif self.score == "linear":  # discriminants with equal priors
+            logits = (products - self.squares / 2) * (LINEAR_SCALE / self.unit)
+        else:
+            logits = plain * COSINE_SCALE
+        squared = abs(products * -2 + self.squares + _length(whitened) ** 2) + LEAST_DISTANCE
+        distances = squared ** (1 - PLAIN_SHARE) * (abs(plain - 1) + LEAST_DISTANCE) ** PLAIN_SHARE
+        return Scores(logits + self.absent, cosines, distances * self.certainty)
 
 
 def read_features(tokens: Array, lengths: Array | None, *, width: int, count: int) -> Array:
@@ -87,13 +122,16 @@ class StatisticsHead:
     """It never changes. It reads as many of the leading features as its moments have."""
 
     settings: Statistics
-    features: Features
+    pools: tuple[Pool, ...]
+    width: int
     moments: Moments
     calibration: Calibration = Calibration()
 
     @classmethod
-    def empty(cls: type[Self], settings: Statistics, features: Features, count: int) -> Self:
-        return cls(settings, features, Moments.zeros(classes=0, features=count))
+    def empty(cls: type[Self], settings: Statistics, pools: tuple[Pool, ...], width: int) -> Self:
+        pools = pools if settings.features == "joined" else ()
+        moments = Moments.zeros(classes=0, features=width * (1 + len(pools)))
+        return cls(settings, pools, width, moments)
 
     @property
     def count(self) -> int:
@@ -106,48 +144,87 @@ class StatisticsHead:
     @property
     def lengths(self) -> Floats | None:
         """[P, 1], to which the pooled tokens are scaled. With None they stay as they are."""
-        patches = [self.features.patch_length] * len(self.features.pooled_after)
-        joined = self.settings.features == "joined"
-        return np.array([1, *patches], np.float32)[:, None] if joined else None
+        lengths = np.array([1, *(pool.length for pool in self.pools)], np.float32)[:, None]
+        return lengths if self.settings.features == "joined" else None
 
     @cached_property
     def scorer(self) -> Scorer:
-        return _fitted(self.moments, self.shrinkage, self.settings.score)
+        return _fitted(self.moments, self.shrinkage, self.settings.score, self.width)
 
-    def views_for(self, images: int) -> int:
+    @cached_property
+    def limits(self) -> Floats | None:
+        return self.calibration.limits(self.moments.counts)
+
+    @property
+    def threshold(self) -> float:
+        """Less similar images are unknown."""
+        if self.calibration.least_cosine != NO_COSINE:
+            return self.calibration.least_cosine
+        return -math.inf if self.limits is None else 0.5
+
+    def similarities(self, scores: Scores) -> Array:
+        """[B, C]: 1 at a class's mean, and a half at its limit."""
+        if self.calibration.least_cosine != NO_COSINE:
+            return scores.cosines
+        return (scores.distances / (1 if self.limits is None else self.limits) + 1) ** -1
+
+    def views_for(self, images: int, classes: int) -> int:
         """Of each image of a task. One that is asked for stays one, which means no crops."""
-        views = self.settings.views
-        if views == 1 or self.moments.images >= self.count:
-            return views
-        return max(views, min(TASK_VIEWS // images, MOST_VIEWS))
+        views, affordable = self.settings.views, min(TASK_VIEWS // images, MOST_VIEWS)
+        if views == 0:
+            return max(1, min(round(CLASS_VIEWS * classes / images), max(affordable, 2)))
+        return views if views == 1 or self.moments.images >= self.count else max(views, affordable)
 
     def read(self, tokens: Floats) -> Floats:
         return read_features(tokens, self.lengths, width=tokens[0].size, count=self.count)
 
     def answer(self, tokens: Floats) -> Answers:
-        logits, cosines = self.scorer(self.read(tokens), _quiet_matmul)
-        labels = logits.argmax(axis=1)
-        factor = FACTORS[self.calibration.best_factor()]
-        scores = np.exp(factor * (logits - logits.max(axis=1, keepdims=True)))
-        scores /= scores.sum(axis=1, keepdims=True)
-        similarity = cosines[np.arange(len(labels)), labels]
-        return Answers(labels, scores, similarity, similarity < self.calibration.threshold())
+        found = self.scorer(self.read(tokens), _quiet_matmul)
+        logits = found.logits * FACTORS[self.calibration.best_factor()]
+        best = np.arange(len(logits)), logits.argmax(axis=1)
+        scores, similarities = np.exp(logits - logits[best][:, None]), self.similarities(found)
+        return Answers(
+            label=best[1],
+            scores=scores / scores.sum(axis=1, keepdims=True),
+            similarity=similarities[best],
+            unknown=similarities[best] < self.threshold,
+            logits=logits,
+            unlike=similarities < self.threshold,
+        )
 
     def score_held_out(self, features: Floats, labels: Integers) -> HeldOutScores:
         """A few images at a time, since each takes several rows as long as the classes."""
-        parts = []
+        parts, counts = [], self.moments.counts
         for rows in chunks(range(len(labels)), SCORED_AT_A_TIME):
-            logits, cosines = self.scorer(features[rows])
-            known = self.moments.counts[labels[rows]] > 0
+            logits, _, distances = self.scorer(features[rows])
+            known = counts[labels[rows]] > 0
+            if self.moments.images > counts.sum() + 0.5:  # forgotten images may have come again
+                plain = features[rows] - self.moments.means[labels[rows]]
+                known &= _length(plain @ self.scorer.whitening)[:, 0] ** 2 > (
+                    IN_SCATTER * _length(plain)[:, 0] ** 2
+                )
             parts.append(
                 HeldOutScores.of(
-                    logits=logits, similarities=cosines, labels=labels[rows], known=known
+                    logits=logits, distances=distances, labels=labels[rows], known=known
                 )
             )
         return HeldOutScores.joined(parts)
 
+    def lookalikes(self, classes: Sequence[int]) -> list[tuple[int, int]]:
+        """Each of these classes that lies very near another, and that other. Nearest first."""
+        found, spreads = list[tuple[float, int, int]](), Spreads(self.calibration.distances)
+        for some in chunks(classes, SCORED_AT_A_TIME) if self.calibration.distances.any() else ():
+            distances = self.scorer(self.moments.means[some]).distances
+            # A mean of n images lies off by a share 1/n, even in a class that is the very same.
+            shares = distances / np.exp(spreads.usual + spreads.offsets)
+            shares -= 1 / np.maximum(self.moments.counts[some, None], 1)
+            shares[range(len(some)), some] = np.inf
+            found += zip(shares.min(axis=1), some, shares.argmin(axis=1).tolist(), strict=True)
+        return [(own, other) for share, own, other in sorted(found) if share < LOOKALIKE]
+
     def grown(self: Self, new_classes: int) -> Self:
-        return replace(self, moments=self.moments.grown(new_classes))
+        moments, calibration = self.moments.grown(new_classes), self.calibration.grown(new_classes)
+        return replace(self, moments=moments, calibration=calibration)
 
     def after_task(self: Self, moments: Moments, held_out: HeldOutScores) -> Self:
         """With a task's images added, and what those held out showed."""
@@ -178,22 +255,27 @@ class StatisticsHead:
         return head
 
 
-def feature_count(settings: Statistics, features: Features, width: int) -> int:
-    return width * (1 + len(features.pooled_after) if settings.features == "joined" else 1)
-
-
 def keep_classes(arrays: Arrays, classes: list[int]) -> Arrays:
     """The arrays of a model's statistics heads, with all other classes forgotten."""
+    if not classes:  # and with them, all that their images left in the sums
+        fresh = dict(zip(CALIBRATION_NAMES, Calibration(), strict=True))
+        arrays = {
+            name: np.full_like(at, fresh.get(name.rpartition(".")[2], 0))
+            if name.startswith(("head.", "trial.head.")) and not name.endswith(BY_CLASS)
+            else at
+            for name, at in arrays.items()
+        }
     return {name: at[classes] if name.endswith(BY_CLASS) else at for name, at in arrays.items()}
 
 
-def _fitted(moments: Moments, shrinkage: float, score: str) -> Scorer:
+def _fitted(moments: Moments, shrinkage: float, score: str, width: int) -> Scorer:
     counts, present = moments.counts, moments.counts > 0
     covariance = moments.scatter / max(moments.images, 1)
     level = float(covariance.diagonal().mean())
-    covariance *= 1 - shrinkage
     # With one image a class there is no spread, and plain distances are all that is left.
-    add_to_diagonal(covariance, shrinkage * level if level > 1e-12 else 1)
+    unit = shrinkage * level if level > 1e-12 else 1
+    covariance *= (1 - shrinkage) / unit
+    add_to_diagonal(covariance, 1)
     whitening = _whiten_in_place(covariance)
     # The origin counts as a class, or a lone class's mean would have no direction.
     centre = moments.means.sum(axis=0) / (int(present.sum()) + 1)
@@ -212,22 +294,20 @@ def _fitted(moments: Moments, shrinkage: float, score: str) -> Scorer:
     lift = max(float(shares @ lengths**2) ** 0.5, 1e-12)
     lengths += (lift - lengths) / at_least_one
     lifted = np.hypot(lengths, lift)
-    absent = np.where(present, np.float32(0), np.float32(ABSENT))
-    weight = bias = None
-    if score == "linear":  # discriminants with equal priors
-        weight, bias = LINEAR_SCALE * means, absent - LINEAR_SCALE * norms**2 / 2
-    elif score == "plain-cosine":
-        weight, bias = COSINE_SCALE * (moments.means / _length(moments.means)).T, absent
-    means *= gains * lengths / norms / lifted
+    tokens = moments.means if score == "plain-cosine" else moments.means[:, :width]
     return Scorer(
         score=score,
         centre=centre,
         whitening=whitening,
-        directions=means,
-        offsets=lift**2 / lifted + absent,
+        means=means,
+        squares=norms**2,
+        gains=gains * lengths / norms / lifted,
+        offsets=lift**2 / lifted,
         lift=lift,
-        weight=weight,
-        bias=bias,
+        class_tokens=(tokens / _length(tokens)).T,
+        certainty=at_least_one / (at_least_one + 1),
+        unit=unit,
+        absent=np.where(present, np.float32(0), np.float32(ABSENT)),
     )
 
 

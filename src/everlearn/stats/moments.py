@@ -11,7 +11,7 @@ Integers = NDArray[np.int64]
 
 class Moments(NamedTuple):
     counts: Floats
-    """[C], the images of each class."""
+    """[C], the images of each class. Near copies share a count."""
     means: Floats
     """[C, F]"""
     scatter: Floats
@@ -25,19 +25,21 @@ class Moments(NamedTuple):
         counts, means, scatter = (np.zeros(shape, np.float32) for shape in shapes)
         return cls(counts, means, scatter, 0)
 
-    def added(self, features: Floats, labels: Integers) -> "Moments":
-        """With the views [B, V, F] of more images, each image weighing 1 in all.
+    def added(self, features: Floats, labels: Integers, weights: Floats | None = None) -> "Moments":
+        """With the views [B, V, F] of more images, each image weighing 1 in all unless given.
 
         However images are split among calls, the result is that of one call (Chan's update).
         """
+        weights = np.ones(len(labels), np.float32) if weights is None else weights
         classes, places = np.unique(labels, return_inverse=True)
-        counts = np.bincount(places).astype(np.float32)
+        counts = np.bincount(places, weights).astype(np.float32)
         means = np.zeros((len(classes), features.shape[2]), np.float32)
-        np.add.at(means, places, features.mean(axis=1))
+        np.add.at(means, places, features.mean(axis=1) * weights[:, None])
         means /= counts[:, None]
-        within = (features - means[places, None]).reshape(-1, features.shape[2])
-        within /= features.shape[1] ** 0.5
-        return self._joined(classes, Moments(counts, means, within.T @ within, len(labels)))
+        within = features - means[places, None]
+        within *= (weights[:, None, None] / features.shape[1]) ** 0.5
+        rows = within.reshape(-1, features.shape[2])
+        return self._joined(classes, Moments(counts, means, rows.T @ rows, float(weights.sum())))
 
     def merged(self, other: "Moments") -> "Moments":
         """With those of other images of the same classes."""

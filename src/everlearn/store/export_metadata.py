@@ -11,7 +11,7 @@ from everlearn.errors import EverlearnError, cause_of
 
 FORMAT = 2
 PREFIX = "everlearn."
-INPUT = "images"
+INPUT, FEATURES = "images", "features"
 
 
 @dataclass(frozen=True)

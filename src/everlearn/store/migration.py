@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from everlearn.card import Card
 from everlearn.model import Arrays, Model, Undo
 
@@ -20,11 +22,13 @@ TRIAL_NAMES = {"fallback": "head", "head": "trial.head", "prompts": "trial"}
 
 
 def card_from_format_1(card: dict[str, Any]) -> dict[str, Any]:
-    depth = card["backbone"]["depth"]
-    features = {"pooled_after": [depth // 3, 2 * depth // 3], "patch_length": 2}
+    depth, joined = card["backbone"]["depth"], card["settings"].get("head.features") == "joined"
+    pools = [
+        {"after": at * depth // 3, "statistic": "mean", "length": 2} for at in (1, 2) if joined
+    ]
     # The file does not say whether it was taught 16-bit images, so it reads them as it did.
     settings = card["settings"] | {"images.range": "per-image"}
-    return card | {"features": features, "settings": settings}
+    return card | {"pools": pools, "settings": settings}
 
 
 def model_from_format_1(model: Model) -> Model:
@@ -39,6 +43,9 @@ def model_from_format_1(model: Model) -> Model:
 
 def _migrated(card: Card, arrays: Arrays) -> tuple[Card, Arrays]:
     settings = card.settings
+    for head in ("head", "fallback"):
+        if f"{head}.calibration.similarities" in arrays:
+            arrays = _with_calibration(dict(arrays), head)
     if settings.get("prompts") != "shared":
         return card, arrays
     if settings.get("head") != "statistics":
@@ -53,3 +60,23 @@ def _migrated(card: Card, arrays: Arrays) -> tuple[Card, Arrays]:
         settings = {name: at for name, at in settings.items() if not name.startswith("prompts.")}
         card = replace(card, settings=settings | {"prompts": "none"})
     return card, arrays
+
+
+def _with_calibration(arrays: dict[str, Any], head: str) -> Arrays:
+    """Its one histogram of cosines, over 0 to 1, becomes the threshold that it stood for."""
+    counts, losses, rate = (
+        arrays.pop(f"{head}.calibration.{name}")
+        for name in ("similarities", "losses", "unknown_rate")
+    )
+    below, least_cosine = counts.cumsum(dtype=np.float64).astype(np.float32), -1.0
+    if seen := float(below[-1]):
+        rank = float(rate) * (seen + 1)
+        edge = int((below < np.float32(min(max(rank, 1), seen))).sum()) / len(counts)
+        least_cosine = edge * min(rank, 1)
+    return arrays | {
+        f"{head}.distances": np.zeros((len(arrays[f"{head}.counts"]), 64), np.float32),
+        f"{head}.losses": losses,
+        f"{head}.unknown_rate": rate,
+        f"{head}.field_limit": np.zeros((), np.float32),
+        f"{head}.least_cosine": np.array(least_cosine, np.float32),
+    }

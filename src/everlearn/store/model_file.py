@@ -98,4 +98,6 @@ def _model_of(metadata: dict[str, str], arrays: Arrays) -> Model:
         rests = {name.removeprefix(UNDO_PREFIX): arrays[name] for name in arrays.keys() - own}
         undo = Undo(msgspec.convert(record, UndoRecord), rests)
     model = Model(msgspec.convert(card_from_format_1(card) if old else card, Card), own, undo)
+    if model.hashes.dtype != "int64" or model.hashes.shape[1:] != (3,):
+        raise ValueError("its hashes are not rows of three whole numbers")
     return model_from_format_1(model) if old else model

@@ -84,6 +84,7 @@ export async function follow(started, what) {
 function conclude({ state, report, error }, what) {
   if (state === "failed") return tell(`Nothing was learned. ${error}`, true);
   if (state === "cancelled") return tell("Cancelled. Nothing was changed.");
+  if (!report.images) return tell("These photos were taught before. Nothing was changed.");
   const lines = [`Learned ${what} from ${counted(report.images, "photo")}.`];
   if (report.skipped.length)
     lines.push(`Could not read ${report.skipped.map((each) => each.path).join(", ")}.`);

@@ -1,0 +1,88 @@
+"""Telling that a picture has come before: as it is, resized, saved again, or in a burst."""
+
+import hashlib
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from everlearn.images.sources import Pixels
+
+SIDE = 12
+# Thumbnails are near if they differ by less than this share of their contrast, or by mere noise.
+NEAR, NOISE = 0.35, 2
+LATEST = 256
+MOST_BITS_APART = 4
+MOST_COPIES = 4
+"""More pictures alike than this are frames of one scene, and not copies of one photo."""
+WAVES = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(SIDE) + 0.5) / SIDE)
+BITS_SET = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1)
+
+Hashes = NDArray[np.int64]
+"""[N, 2], rows of `Fingerprint`."""
+
+
+class Fingerprint(NamedTuple):
+    exact: int
+    """Of the pixels that the network sees."""
+    rough: int
+    """A perceptual hash, of which resizing and compression change few bits."""
+
+
+class Sorter:
+    """Takes a task's pictures one by one, and groups those of a class that are nearly the same."""
+
+    def __init__(self) -> None:
+        self.fingerprints: list[Fingerprint] = []
+        self.originals: list[int] = []
+        """For each picture, the place of the first in its group."""
+        self._firsts = defaultdict[str, deque[tuple[int, bytes]]](lambda: deque(maxlen=LATEST))
+
+    def add(self, view: Pixels, label: str) -> None:
+        small = np.asarray(Image.fromarray(view).resize((SIDE, SIDE), Image.Resampling.HAMMING))
+        place, firsts = len(self.originals), self._firsts[label]
+        others = np.frombuffer(b"".join(pixels for _, pixels in firsts), np.uint8)
+        apart = ((others.reshape(-1, small.size) - small.ravel().astype(np.float32)) ** 2).mean(1)
+        if firsts and apart.min() <= max(NEAR**2 * small.var(axis=(0, 1)).mean(), NOISE**2):
+            self.originals.append(firsts[int(apart.argmin())][0])
+        else:
+            self.originals.append(place)
+            firsts.append((place, small.tobytes()))
+        waves = (WAVES @ small.mean(axis=2) @ WAVES.T).ravel()
+        hashes = (hashlib.sha256(view.data).digest()[:8], np.packbits(waves > np.median(waves)))
+        self.fingerprints.append(
+            Fingerprint(*(int.from_bytes(bytes(each), "little", signed=True) for each in hashes))
+        )
+
+
+def repeats(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Whether each is the very picture of one before it, or of one taught, in the same class.
+
+    `taught` has a row for each picture: its class's number and its `Fingerprint`.
+    """
+    met = set(map(tuple, taught[np.isin(taught[:, 1], hashes[:, 0]), :2].tolist()))
+    found = []
+    for picture in zip(labels, hashes[:, 0].tolist(), strict=True):
+        found.append(picture in met)
+        met.add(picture)
+    return np.array(found, bool)
+
+
+def copies(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Whether each seems to be a resized or recompressed copy of one that its class was taught."""
+    found, classes = np.zeros(len(labels), bool), np.array(labels)
+    for label in np.intersect1d(classes, taught[:, 0]):
+        places = np.flatnonzero(classes == label)
+        earlier, given = taught[taught[:, 0] == label, 2], hashes[places, 1]
+        for place, rough in zip(places, given, strict=True):
+            alike = _count_near(earlier, rough)
+            found[place] = alike and alike + _count_near(given, rough) <= MOST_COPIES
+    return found
+
+
+def _count_near(hashes: NDArray[np.int64], rough: np.int64) -> int:
+    bits_apart = BITS_SET[(hashes ^ rough).view(np.uint8)].reshape(-1, 8).sum(axis=1)
+    return int((bits_apart <= MOST_BITS_APART).sum())
