@@ -35,6 +35,7 @@ from everlearn.recipes.combinations import check_combination
 from everlearn.recipes.settings import configured
 from everlearn.runtime.machine import median_seconds
 from everlearn.runtime.runtime import Runtime
+from everlearn.store.checksum import read_checked
 from everlearn.task import Task
 
 COMMAND = shutil.which("everlearn", path=sysconfig.get_path("scripts"))
@@ -87,6 +88,30 @@ def tinted(classes, count, seed=0, spread=10):
     return images, labels
 
 
+def scenes(classes, count, seed=0, spread=10):
+    """As `tinted`, with shapes of each image's own, by which its copies can be told."""
+    images, labels = [], []
+    for name in classes:
+        colour = np.random.default_rng(name).uniform(40, 215, 3)
+        rng = np.random.default_rng([seed, name])
+        for _ in range(count):
+            blots = rng.normal(rng.normal(colour, spread), 20, (8, 8, 3)).clip(0, 255)
+            image = Image.fromarray(blots.astype(np.uint8))
+            images.append(np.asarray(image.resize((64, 64), Image.Resampling.BICUBIC)))
+            labels.append(str(name))
+    return images, labels
+
+
+def scene(name, count, seed=0):
+    """Frames from a fixed camera, which differ by its noise alone."""
+    frames = np.random.default_rng(seed).normal(scenes([name], 1, 99)[0][0], 3, (count, 64, 64, 3))
+    return list(frames.clip(0, 255).astype(np.uint8))
+
+
+def thumbnails(images):
+    return [Image.fromarray(each).resize((48, 48), Image.Resampling.LANCZOS) for each in images]
+
+
 def picture(width, height):
     noise = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
     return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
@@ -120,6 +145,12 @@ def encoder_of(method, vit, settings=None, device="cpu"):
 
 def same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
+
+
+def contents(path):
+    """Of a model file, whose header comes in another order each time that it is written."""
+    metadata, arrays = read_checked(path)
+    return metadata, {name: array.tobytes() for name, array in arrays.items()}
 
 
 def write_backbone(folder, tensors, **config):

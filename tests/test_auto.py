@@ -61,7 +61,7 @@ def test_by_default_no_prompts_are_tried_even_where_they_could_help(backbone, te
     report = learner.learn(tinted([1, 2], 24, spread=HARD + 30))
     assert (report.prompts, report.held_out_images) == (None, 48)
     assert report.held_out_accuracy < 1
-    assert all(name.startswith("head.") for name in tensors_of(learner))
+    assert all(name.startswith(("head.", "taught.")) for name in tensors_of(learner))
     assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)
 
 
@@ -177,15 +177,15 @@ def test_one_image_is_a_model(backbone, method):
     ]
 
 
-def test_the_file_grows_with_classes_and_not_with_images(backbone, tmp_path):
+def test_the_file_grows_with_classes_and_by_a_short_hash_an_image(backbone, tmp_path):
     learner, path, sizes = Learner(backbone), tmp_path / "model", []
     for classes, count in (([0], 4), ([1], 4), ([2], 200), (range(3, 23), 2), ([23], 2)):
         learner.learn(tinted(classes, count))
         learner.save(path)
         sizes.append(path.stat().st_size)
-    a_mean, a_record = 96 * 4, 400
-    assert sizes[2] - sizes[1] < a_mean + a_record + 8000  # the undo copy's histogram, at most
-    assert sizes[4] - sizes[2] < 21 * a_mean + 3 * a_record + 8000
+    a_class, a_record, an_image = (128 + 64 + 1) * 4 + 30, 400, 24  # a class has a name too
+    assert sizes[2] - sizes[1] < a_class + a_record + 200 * an_image
+    assert sizes[4] - sizes[2] < 21 * a_class + 3 * a_record + 42 * an_image
 
 
 def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
@@ -207,7 +207,7 @@ def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
     with pytest.raises(EverlearnError, match="none of these classes"):
         learner.calibrate(tinted([50], 2))
     with pytest.raises(EverlearnError, match="needs 20 images of known classes, and there are 19"):
-        learner.calibrate(tinted([0, 50], 19))
+        learner.calibrate(tinted([0, 50], 19, seed=4))
 
 
 def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torch):
@@ -216,10 +216,10 @@ def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torc
     for each in (learner, plain):
         each.learn(tinted([1, 2], 24, spread=HARD + 30), epochs=1)
         each.calibrate(tinted([1, 2], 10, seed=1), rate=0.1)
-    for name in ("similarities", "losses", "unknown_rate"):
+    for name in ("distances", "losses", "unknown_rate", "field_limit"):
         kept, expected = (
-            tensors_of(learner)[f"head.calibration.{name}"],
-            tensors_of(plain)[f"head.calibration.{name}"],
+            tensors_of(learner)[f"head.{name}"],
+            tensors_of(plain)[f"head.{name}"],
         )
         assert torch.equal(kept, expected)
 
@@ -257,19 +257,22 @@ def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tenso
 
 
 @pytest.mark.parametrize(
-    ("method", "taught", "images", "views"),
+    ("method", "asked", "taught", "images", "views"),
     [
-        ("auto", 0, 4, 6),
-        ("auto", 0, 64, 4),
-        ("auto", 0, 130, 2),
-        ("auto", 130, 4, 2),
-        ("slda", 0, 4, 1),
+        ("auto", 2, 0, 4, 6),
+        ("auto", 2, 0, 64, 4),
+        ("auto", 2, 0, 130, 2),
+        ("auto", 2, 130, 4, 2),
+        ("slda", 1, 0, 4, 1),
+        ("auto", 0, 0, 1, 6),
+        ("auto", 0, 0, 10, 2),
+        ("auto", 0, 130, 10, 2),
+        ("auto", 0, 0, 20, 1),
     ],
 )
-def test_small_tasks_get_more_views_until_the_scatter_has_enough_images(
-    backbone, monkeypatch, method, taught, images, views
-):
-    learner, counts, read = Learner(backbone, method=method), [], Reader.varied_views
+def test_small_tasks_get_more_views(backbone, monkeypatch, method, asked, taught, images, views):
+    learner = Learner(backbone, method=method, settings={"head.views": asked})
+    counts, read = [], Reader.varied_views
     if taught:
         learner.learn(tinted([0], taught))
     monkeypatch.setattr(

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import timm
@@ -13,6 +14,7 @@ from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
+from everlearn.architecture import Pool
 from everlearn.encoders.config import IMAGENET
 from everlearn.encoders.locate import PAPER_BACKBONES
 from everlearn.encoders.weights import load_weights
@@ -42,7 +44,9 @@ def images(size):
 
 
 def encode(backbone, size):
-    vit = ViT.of(load_weights(str(backbone), size))
+    weights = load_weights(str(backbone), size)
+    thirds = tuple(Pool(n * weights.shape.depth // 3, "mean", 1) for n in (1, 2))
+    vit = ViT.of(replace(weights, shape=replace(weights.shape, pools=thirds)))
     return vit(vit.embed(images(size)))
 
 
@@ -54,7 +58,7 @@ def assert_matches_transformers(backbone, model, size):
     thirds = [theirs.hidden_states[n * model.config.num_hidden_layers // 3] for n in (1, 2)]
     patches = torch.stack(thirds, dim=1)[:, :, -((size // model.config.patch_size) ** 2) :]
     assert_close(ours.class_token, theirs.last_hidden_state[:, 0], atol=1e-4, rtol=0)
-    assert_close(ours.mean_patches, patches.mean(2), atol=1e-4, rtol=1e-4)
+    assert_close(ours.pooled[:, 1:], patches.mean(2), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("size", SIZES)

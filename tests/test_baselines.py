@@ -12,7 +12,6 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from everlearn import Learner
-from everlearn.card import Features
 from everlearn.nn import heads
 from everlearn.nn.replay import StoredImages
 from everlearn.recipes.catalogue import recipe_of
@@ -59,7 +58,7 @@ def test_a_fine_tuned_model_holds_its_backbone(backbone, vit, tmp_path):
 
 
 def test_ncm_takes_the_nearest_mean_by_angle():
-    head = StatisticsHead.empty(recipe_of("ncm").head, Features.usual(12), count=32).grown(2)
+    head = StatisticsHead.empty(recipe_of("ncm").head, (), width=32).grown(2)
     features = np.zeros((4, 1, 32), np.float32)
     features[:, 0, :2] = [[10, 1], [10, -1], [0.5, 1], [-0.5, 1]]
     head = replace(head, moments=head.moments.added(features, np.array([0, 0, 1, 1])))

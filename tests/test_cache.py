@@ -105,7 +105,7 @@ def test_whatever_changes_the_features_has_a_graph_of_its_own(backbone, root):
         replace(usual, normalisation=IMAGENET),
         replace(usual, record=replace(usual.record, sha256="other")),
         replace(usual, record=replace(usual.record, antialias=False)),
-        replace(usual, shape=replace(usual.shape, pooled_after=(1, 2))),
+        replace(usual, shape=replace(usual.shape, pools=usual.shape.pools[:2])),
     ):
         OnnxEncoder.open(weights, Runtime(), 0)
     OnnxEncoder.open(usual, Runtime(precision="int8"), 0)

@@ -59,7 +59,7 @@ def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     model, field = tmp_path / "model", write_colours(tmp_path / "field", ["red", "blue"], 20, 5)
     out = run("learn", model, photos / "first", "--backbone", backbone)[1]
     assert "prompts" not in out.lower()
-    assert "Held-out accuracy 100.0% on 16 images." in out
+    assert "Held-out accuracy 100.0% on 16 of these images." in out
 
     _, out, _ = run("calibrate", model, field, "--rate", 0.1)
     assert "Of 20 images of known classes" in out
@@ -70,7 +70,7 @@ def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     twin = write_colours(tmp_path / "twin", ["red"], count=24, seed=7)
     (twin / "red").rename(twin / "scarlet")
     assert "'scarlet' is hard to tell from 'red'" in run("learn", model, twin)[2]
-    assert "taken for" in run("eval", model, field)[1]
+    assert "taken for" in run("eval", model, field / "red", "--label", "green")[1]
 
     assert run("undo", model)[1].startswith("Took back learning task 2.")
     assert json.loads(run("rename", model, "red", "r", "--json")[1])["classes"] == ["green", "r"]
@@ -99,7 +99,8 @@ def test_a_flat_folder_takes_a_label_and_a_twin_is_refused(run, backbone, photos
 @pytest.mark.parametrize("command", ["learn", "eval", "predict", "calibrate"])
 def test_a_bad_file_is_counted_or_with_strict_an_error(run, command, backbone, tmp_path):
     model, data = tmp_path / "model", write_colours(tmp_path / "data", ["red", "blue"], 10)
-    run("learn", model, data, "--backbone", backbone)
+    taught = write_colours(tmp_path / "taught", ["red", "blue"], 4, seed=1)
+    run("learn", model, taught, "--backbone", backbone)
     (data / "red" / "empty.jpg").touch()
     before = model.read_bytes()
     code, _, err = run(command, model, data, "--strict")

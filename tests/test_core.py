@@ -126,6 +126,9 @@ def test_a_stored_model_answers_undoes_and_learns_on(name, backbone, tmp_path):
         return [[at["label"], pytest.approx(at["score"], abs=1e-3), at["unknown"]] for at in lines]
 
     assert answers() == life["opened"]
-    assert answers("learn", tmp_path / "task") == life["taught"]
+    # Its threshold no longer follows each task, so `unknown` may differ after one.
+    assert [at[:2] for at in answers("learn", tmp_path / "task")] == [
+        at[:2] for at in life["taught"]
+    ]
     if life["undone"]:
         assert answers("undo") == life["undone"]

@@ -28,7 +28,7 @@ def count_of(vit, work):
 
 def counted(method):
     with torch.device("meta"):
-        vit = ViT.unfilled(Architecture(224, 16, 768, 12, 12, 3072, pooled_after=(4, 8)))
+        vit = ViT.unfilled(Architecture(224, 16, 768, 12, 12, 3072))
         pixels = torch.empty(1, 3, 224, 224)
     network = Network(recipe_of(method), vit)
     network.prompts.begin_task(task_of(1))

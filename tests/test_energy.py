@@ -111,6 +111,7 @@ def test_learn_and_profile_report_energy(run, backbone, photos, tmp_path, monkey
         assert "not available" in run(*words, "--device", "cpu")[1]
     zone(tmp_path / "intel-rapl:0", "package-0", 0)
     monkeypatch.setattr(energy, "pairwise", lambda _: [(0, 3_000_000)])
+    (tmp_path / "model").unlink()  # or the same photos would be no task
     assert json.loads(run(*learn, "--device", "cpu", "--json")[1])["energy_joules"] == 3
     steps = json.loads(run(*profile, "--device", "cpu", "--json")[1])["steps"]
     assert steps[0]["energy_joules"] == 1.5

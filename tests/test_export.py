@@ -109,8 +109,11 @@ def test_the_metadata_is_enough_for_another_runtime(exported):
         "scores",
         "similarity",
         "unknown",
+        "logits",
+        "unlike",
+        "features",
     ]
-    *_, similarity, unknown = Export(file).run(TESTS + tinted(range(4), 3)[0])
+    _, _, similarity, unknown, *_ = Export(file).run(TESTS + tinted(range(4), 3)[0])
     assert np.array_equal(unknown, similarity < metadata["everlearn.threshold"])
     assert set(unknown) == {True, False}
 

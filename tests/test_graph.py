@@ -215,7 +215,7 @@ def test_any_opset_gives_a_batch_what_each_image_gets_alone(miniature, opset, in
         graph.constant(prefixes.reshape(DEPTH, 2, -1, shape.width)),
         DEPTH,
     )
-    graph.output("tokens", tokens, np.float32, ["B", 3, shape.width])
+    graph.output("tokens", tokens, np.float32, ["B", 1 + len(shape.pools), shape.width])
     graph.output("scores", scores, np.float32, ["B", shape.patches])
     onnx.checker.check_model(graph.model, full_check=True)
     onnx.save(graph.model, tmp_path / GRAPH)

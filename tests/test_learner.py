@@ -118,14 +118,6 @@ def test_a_model_given_as_the_backbone_is_pointed_to_load(model):
         Learner(model)
 
 
-def test_a_repeated_task_gets_a_warning(backbone, photos, caplog):
-    learner = Learner(backbone, method="slda")
-    learner.learn(photos / "first")
-    assert not caplog.text
-    learner.learn(photos / "first")
-    assert "count twice" in caplog.text
-
-
 def test_an_evaluation_says_how_many_are_called_unknown(backbone):
     learner, field = Learner(backbone), tinted(range(3), 10, seed=1, spread=25)
     learner.learn(tinted(range(3), 8))

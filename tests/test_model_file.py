@@ -105,7 +105,9 @@ def test_a_damaged_or_newer_file_is_refused(cps_model, damage, cause):
     ("damage", "cause"),
     [
         ({"card": {"classes": ["only"]}}, "damaged"),
-        ({"card": {"features": {"pooled_after": [4, 99]}}}, "blocks"),
+        ({"card": {"pools": [{"after": 99, "statistic": "mean", "length": 2}]}}, "blocks"),
+        ({"card": {"pools": [{"after": 1, "statistic": "mean", "length": 0}]}}, "length"),
+        ({"tensors": {"taught.hashes": np.zeros((2, 2), np.int64)}}, "hashes"),
         ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
         ({"tensors": {"head.counts": np.full(2, np.nan, np.float32)}}, "head.counts"),
         ({"tensors": {"head.means": np.zeros((), np.float32)}}, "head.means"),

@@ -10,7 +10,7 @@ from serving import pictures, serving
 
 from everlearn import Learner
 from everlearn.serve import jobs
-from everlearn.stats.calibration import Calibration
+from everlearn.stats.head import StatisticsHead
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
@@ -83,7 +83,7 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
         expect(label).to_have_text("plum")
         expect(page.locator("#patches")).to_be_visible()
         # So that the next picture is unknown, whatever this miniature backbone makes of it.
-        monkeypatch.setattr(Calibration, "threshold", lambda _: 2)
+        monkeypatch.setattr(StatisticsHead, "threshold", 2)
         choose(page, "Choose photo", pictures(4, 1))
         expect(label).to_have_text("Unknown")
         monkeypatch.undo()

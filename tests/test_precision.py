@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from everlearn import Learner
 from everlearn.bench.profile import profile
-from everlearn.card import Features
 from everlearn.encoders.weights import load_weights
 from everlearn.loaded import LoadedModel
 from everlearn.nn import graphs, linear
@@ -26,7 +25,7 @@ from everlearn.nn.tensors import saved_bytes
 from everlearn.nn.vit import ViT
 from everlearn.recipes.catalogue import METHODS
 from everlearn.runtime.runtime import Plan, Runtime
-from everlearn.stats.head import StatisticsHead, feature_count
+from everlearn.stats.head import StatisticsHead
 from everlearn.train.loop import Batch, Trainer
 
 
@@ -162,9 +161,7 @@ def trainer_of(vit, method, settings):
     task = task_of(1) if first else task_of(2, [2, 3], known=2)
     grown = (encoder if first else encoder.grown(task_of(1))).grown(task)
     if isinstance(grown.network.head, FixedHead):
-        features = Features.usual(vit.shape.depth)
-        count = feature_count(recipe.head, features, vit.shape.width)
-        head = StatisticsHead.empty(recipe.head, features, count).grown(4)
+        head = StatisticsHead.empty(recipe.head, vit.shape.pools, vit.shape.width).grown(4)
         grown.network.head.fix_on(head, grown.engine.upload)
     return Trainer(recipe, grown, task)
 

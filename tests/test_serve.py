@@ -69,7 +69,7 @@ def test_it_answers_as_the_saved_model_does(client, path):
             for at, each in enumerate(expected)
         ]
     assert (np.shape(looks[0]["patches"]), np.max(looks[0]["patches"])) == ((4, 4), 1)
-    assert looks[0]["box"] == pytest.approx([0.06, 0.06, 0.93, 0.93], abs=0.02)
+    assert looks[0]["box"] == [0, 0, 1, 1]
 
 
 def test_renaming_forgetting_and_undoing_reach_the_file(client, path):

@@ -8,13 +8,12 @@ from numpy.linalg import norm
 from numpy.testing import assert_allclose
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from everlearn.card import Features
 from everlearn.methods.trial import PromptedHead
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.parts import Statistics
 from everlearn.stats import cross_validation
-from everlearn.stats.calibration import FACTORS, Calibration, HeldOutScores
-from everlearn.stats.cross_validation import CrossValidation, folds_of
+from everlearn.stats.calibration import FACTORS, HeldOutScores
+from everlearn.stats.cross_validation import CrossValidation, split_of
 from everlearn.stats.head import LINEAR_SCALE, SMALL_MATRIX, StatisticsHead
 from everlearn.stats.moments import Moments
 
@@ -46,7 +45,7 @@ def draw(counts, seed=0, views=1, noise=1.0):
 def empty(classes, settings=None):
     """It takes features as they are, and does not scale them as it would pooled tokens."""
     settings = replace(settings or Statistics(), features="class")
-    return StatisticsHead.empty(settings, Features.usual(12), WIDTH).grown(classes)
+    return StatisticsHead.empty(settings, (), WIDTH).grown(classes)
 
 
 def fitted(features, labels, settings=None):
@@ -80,7 +79,7 @@ def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
 
     oracle = LinearDiscriminantAnalysis("lsqr", covariance_estimator=Shrunk())
     oracle.fit(features[:, 0].astype(float), labels)
-    ours, _ = fitted(features, labels, recipe_of("slda").head).scorer(tests[:, 0])
+    ours = fitted(features, labels, recipe_of("slda").head).scorer(tests[:, 0]).logits
     theirs = oracle.decision_function(tests[:, 0].astype(float))
     assert_close(log_softmax(ours / LINEAR_SCALE), log_softmax(theirs), atol=1e-3, rtol=1e-4)
 
@@ -92,7 +91,7 @@ def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
 def test_prompted_features_are_shrunk_less_as_images_add_up(images, asked, used):
     features, labels = draw([images // 2] * 2)
     plain = fitted(features, labels, Statistics(shrinkage=used))
-    prompted = PromptedHead.beside(empty(2, Statistics(shrinkage=asked)), WIDTH)
+    prompted = PromptedHead.beside(empty(2, Statistics(shrinkage=asked)))
     prompted = replace(prompted, moments=plain.moments)
     assert_close(prompted.scorer(features[:, 0]), plain.scorer(features[:, 0]))
 
@@ -122,60 +121,43 @@ def test_classes_on_one_line_are_told_apart():
 @pytest.mark.parametrize("settings", [Statistics(), recipe_of("slda").head], ids=["auto", "slda"])
 def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
     features, labels = draw([60] * 12, noise=2.5)
-    head, places = empty(12, settings), folds_of(labels.tolist(), np.random.default_rng(0))
-    folded = CrossValidation(head, iter(features), labels=labels.tolist(), folds=places)
+    head, split = empty(12, settings), split_of(labels.tolist(), (), 0, np.random.default_rng(0))
+    folded = CrossValidation(head, iter(features), labels=labels.tolist(), split=split)
     head = folded.fitted(folded.scores())
 
     tests, truth = draw([200] * 12, seed=1, noise=2.5)
-    answers, scores, _, unknown = head.answer(tests)
+    answers, scores, _, unknown, *_ = head.answer(tests)
     scores = scores.max(axis=-1)
     accuracy = float((answers == truth).mean())
     assert 0.3 < accuracy < 0.9
     assert float(scores.mean()) == pytest.approx(accuracy, abs=0.05)
-    assert float(unknown.mean()) == pytest.approx(0.05, abs=0.025)
+    # The limits allow for real images lying nearer than held-out ones did. These hardly do.
+    assert 0.025 < float(unknown.mean()) < 0.1
 
 
 def test_a_large_task_holds_only_a_sample_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(cross_validation, "LARGEST_SAMPLE", 20)
     monkeypatch.setattr(cross_validation, "CHUNK", 7)
     features, labels = draw([30, 30, 1], views=2)
-    places = folds_of(labels.tolist(), np.random.default_rng(0))
-    folded = CrossValidation(empty(3), iter(features), labels=labels.tolist(), folds=places)
+    split = split_of(labels.tolist(), (), 0, np.random.default_rng(0))
+    folded = CrossValidation(empty(3), iter(features), labels=labels.tolist(), split=split)
     assert len(folded.scores().labels) == 20
     for found, expected in zip(folded.moments(), fitted(features, labels).moments, strict=True):
         assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_classs_folds_are_runs_of_neighbours():
-    places = folds_of([0, 1] * 8 + [2], np.random.default_rng(0))
+    places = split_of([0, 1] * 8 + [2], (), 0, np.random.default_rng(0)).folds.tolist()
     assert places[:16:2] == places[1:16:2] == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
-def seen(similarities):
-    count = len(similarities)
-    nothing, losses = np.zeros(count, int), np.zeros((count, len(FACTORS)), np.float32)
-    return HeldOutScores(nothing, nothing, np.float32(similarities), losses, nothing == 0)
-
-
-@pytest.mark.parametrize(
-    ("similarities", "threshold"),
-    [
-        ([], -np.inf),
-        ([0.8], 0.08),  # one image in twenty may fall below, and this is one in two
-        (np.linspace(0.5, 0.9, 19), 0.5),
-        (np.arange(1, 200) / 200, 0.05),
-    ],
-)
-def test_the_threshold(similarities, threshold):
-    calibration = Calibration().added(seen(list(similarities)), old_weight=0)
-    assert calibration.threshold() == pytest.approx(threshold, abs=0.006)
-
-
-def test_what_was_held_out_fades_as_the_model_grows():
-    head = empty(1)
-    for similarity, images in ((0.1, 20), (0.6, 200)):
-        head = head.after_task(head.moments.added(*draw([images])), seen([similarity] * 20))
-    assert head.calibration.threshold() == pytest.approx(0.6, abs=0.001)
+def test_held_out_losses_fade_as_the_model_grows():
+    head, one = empty(1), np.zeros(1, int)
+    for best, loss, images in ((10, 100, 20), (60, 1, 200)):
+        losses = 100 * loss * np.float32(np.arange(len(FACTORS)) != best)[None]
+        scores = HeldOutScores(one, one, np.ones(1), np.ones(1), losses, one == 0)
+        head = head.after_task(head.moments.added(*draw([images])), scores)
+        assert head.calibration.best_factor() == best
 
 
 def test_drift_that_is_affine_is_followed():
@@ -196,4 +178,5 @@ def test_features_too_wide_to_whiten_at_once_are_whitened_by_halves(width):
     whitening = replace(empty(2, Statistics(shrinkage=0.1)), moments=moments).scorer.whitening
     covariance = moments.scatter.astype(float) / 60
     shrunk = 0.9 * covariance + 0.1 * covariance.trace() / width * np.eye(width)
-    assert_close(whitening.T @ shrunk @ whitening, np.eye(width), atol=1e-3)
+    unit = 0.1 * covariance.trace() / width  # the variance where no class varies
+    assert_close(whitening.T @ shrunk @ whitening / unit, np.eye(width), atol=1e-3)

@@ -32,9 +32,9 @@ def usual_pools(depth: int) -> tuple[Pool, ...]:
     # several things the one in the middle is usually meant. These vary less between images than
     # class tokens do, so at length 1 shrinkage would drown them.
     return (
-        Pool(depth // 3, "mean", length=2, sigma=0.3, attended=True),
-        Pool(3 * depth // 4, "mean", length=2, sigma=0.3, attended=True),
-        Pool(depth - 1, "deviation", length=4, sigma=0.2),
+        Pool(depth // 3, "mean", length=2.0, sigma=0.3, attended=True),
+        Pool(3 * depth // 4, "mean", length=2.0, sigma=0.3, attended=True),
+        Pool(depth - 1, "deviation", length=4.0, sigma=0.2),
     )
 
 

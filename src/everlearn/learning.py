@@ -29,6 +29,7 @@ from everlearn.recipes.parts import Merged
 from everlearn.recipes.settings import configured, settings_of
 from everlearn.results import (
     ADVICE,
+    CHECKING,
     Confusion,
     OnProgress,
     Skipped,
@@ -39,7 +40,7 @@ from everlearn.results import (
 from everlearn.runtime.energy import measuring
 from everlearn.runtime.runtime import computing
 from everlearn.store.epochs import EpochFile
-from everlearn.task import TAUGHT, Task, Work
+from everlearn.task import SLIGHT, Task, Work
 
 CONFUSABLE_SHARE = 0.25
 MOST_WARNINGS = 5
@@ -93,9 +94,12 @@ def learn_task(
             return loaded, _nothing_new(
                 loaded, readable, images.skipped, time.perf_counter() - start
             )
-        originals = np.where(copies(checked.hashes, task.labels, hashes), TAUGHT, checked.originals)
+        slight = copies(checked.hashes, task.labels, hashes) | checked.strays
+        originals = np.where(slight, SLIGHT, checked.originals)
         task = replace(task, originals=originals.tolist(), digests=checked.hashes[:, 0].tolist())
         fit = loaded.method.plan(recipe.for_task(key.task), task, reading_bytes)
+        # Once more, as `bench` counts from here, and planning passes blanks through the backbone.
+        progress(CHECKING, len(given.images), len(given.images))
         # A backbone's place may differ between machines, and between two tries of a task.
         before = replace(card, backbone=replace(card.backbone, name="", revision=None))
         deciding = (

@@ -49,7 +49,8 @@ class Export:
         label, scores, similarity, unknown = self._session.run(list(Answers._fields[:4]), given)
         best = np.arange(len(self.classes)) == label[:, None]
         unlike = np.where(best, unknown[:, None], self._rejects)
-        return Answers(label, scores, similarity, unknown, logits=scores + best, unlike=unlike)
+        logits = np.log(np.maximum(scores, 1e-37)) + best  # which stays first if scores are equal
+        return Answers(label, scores, similarity, unknown, logits=logits, unlike=unlike)
 
     def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
         if self._format == 1:

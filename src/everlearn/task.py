@@ -12,8 +12,8 @@ from everlearn.results import OnProgress
 from everlearn.runtime.processes import ProcessGroup
 from everlearn.streams import Result
 
-TAUGHT = -1
-"""The original of an image that an earlier task had."""
+SLIGHT = -1
+"""In place of the original of an image that says little: a copy of a taught one, or a blank."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Task:
     known: int
     """How many classes there were before. New ones are numbered from here."""
     originals: Sequence[int] = ()
-    """For each image, the first of its near copies in the task, or `TAUGHT`. Empty if unknown."""
+    """For each image, the first of its near copies in the task, or `SLIGHT`. Empty if unknown."""
     digests: Sequence[int] = ()
     """Of each image's pixels, once they have been read."""
 

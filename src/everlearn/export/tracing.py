@@ -19,7 +19,8 @@ from everlearn.methods.base import Classifier, Head
 from everlearn.methods.gradient import NetworkHead
 from everlearn.nn.encoder import TorchEncoder
 from everlearn.nn.linear import NarrowLinear, quantised, token_peaks
-from everlearn.store.export_metadata import INPUT
+from everlearn.results import Answers
+from everlearn.store.export_metadata import FEATURES, INPUT
 
 
 @torch.no_grad()
@@ -45,9 +46,17 @@ def trace(graph: Graph, classifier: Classifier[Head], *, int8: bool) -> list[Val
             dynamo=False,
         )
     graph.model = onnx.load_from_string(file.getvalue())
-    outputs = [Value(graph, each.name) for each in graph.model.graph.output]
+    for node in graph.model.graph.node:
+        for names in (node.input, node.output):
+            names[:] = [_inner(name) for name in names]
+    outputs = [Value(graph, _inner(each.name)) for each in graph.model.graph.output]
     del graph.model.graph.output[:]
     return outputs
+
+
+def _inner(name: str) -> str:
+    """The tracer names values after variables, and so may take a name that an output needs."""
+    return f"traced.{name}" if name in (*Answers._fields, FEATURES) else name
 
 
 class _Whole(nn.Module):

@@ -23,6 +23,8 @@ class Checked(NamedTuple):
     hashes: Hashes
     originals: list[int]
     """For each image, the place of the first of its near copies."""
+    strays: NDArray[np.bool_]
+    """Whether each is a blank frame among proper photos."""
 
     def only(self, wanted: NDArray[np.bool_]) -> "Checked":
         kept, firsts = np.flatnonzero(wanted).tolist(), dict[int, int]()
@@ -35,6 +37,7 @@ class Checked(NamedTuple):
             ),
             self.hashes[kept],
             [firsts.setdefault(self.originals[at], place) for place, at in enumerate(kept)],
+            self.strays[kept],
         )
 
 
@@ -55,7 +58,8 @@ def check(
     if every_class and kept:
         _require_every_class(given, readable, unreadable)
     report_skipped(readable.skipped, len(kept) + len(readable.skipped), strict=strict)
-    return Checked(readable, np.array(sorter.fingerprints, np.int64), sorter.originals)
+    hashes = np.array(sorter.fingerprints, np.int64)
+    return Checked(readable, hashes, sorter.originals, sorter.strays(readable.labels))
 
 
 def _require_every_class(

@@ -1,7 +1,7 @@
 """Telling that a picture has come before: as it is, resized, saved again, or in a burst."""
 
 import hashlib
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from everlearn.images.sources import Pixels
 SIDE = 12
 # Thumbnails are near if they differ by less than this share of their contrast, or by mere noise.
 NEAR, NOISE = 0.35, 2
+# A frame is blank if all its values lie within this range, as when the lens was covered.
+BLANK = 16
 LATEST = 256
 MOST_BITS_APART = 4
 MOST_COPIES = 4
@@ -39,6 +41,7 @@ class Sorter:
         self.fingerprints: list[Fingerprint] = []
         self.originals: list[int] = []
         """For each picture, the place of the first in its group."""
+        self._blank: list[bool] = []
         self._firsts = defaultdict[str, deque[tuple[int, bytes]]](lambda: deque(maxlen=LATEST))
 
     def add(self, view: Pixels, label: str) -> None:
@@ -51,11 +54,18 @@ class Sorter:
         else:
             self.originals.append(place)
             firsts.append((place, small.tobytes()))
+        self._blank.append(bool(np.ptp(view) <= BLANK))
         waves = (WAVES @ small.mean(axis=2) @ WAVES.T).ravel()
         hashes = (hashlib.sha256(view.data).digest()[:8], np.packbits(waves > np.median(waves)))
         self.fingerprints.append(
             Fingerprint(*(int.from_bytes(bytes(each), "little", signed=True) for each in hashes))
         )
+
+    def strays(self, labels: Sequence[str]) -> NDArray[np.bool_]:
+        """Whether each is a blank frame in a class of mostly other pictures, and so a mishap."""
+        kinds = list(zip(labels, self._blank, strict=True))
+        count = Counter(kinds)
+        return np.array([blank and count[at, True] < count[at, False] for at, blank in kinds], bool)
 
 
 def repeats(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -22,6 +22,8 @@ OUTSIDE = -1
 LARGEST_SAMPLE = 1024
 CHUNK = 256
 FEWEST_STRANGE, STRANGE_SHARE = 3, 0.8
+# Of a stray blank frame, or a copy of a taught photo. Not 0, as a short hash may be mistaken.
+SLIGHT_WEIGHT = 0.1
 # Alive at once while a fold's head is fitted: copies of the scatter, of the means, and of the
 # features that are held. Each allows for the holes that they leave in the heap.
 SCATTERS, MEANS, SAMPLES = 7, 8, 4
@@ -43,13 +45,14 @@ def split_of(
     """Near copies are held out together, as they would vouch for one another.
 
     For the same reason a class's fold is a run of neighbours. Those whose `originals` are negative
-    were taught before. The classes from `known` on are new.
+    hardly count. The classes from `known` on are new.
     """
     groups, count = defaultdict[int, list[int]](list), len(labels)
     for image, original in enumerate(originals or range(count)):
         if original >= 0:
             groups[original].append(image)
-    split = Split(np.full(count, OUTSIDE), np.zeros(count, bool), np.ones(count, np.float32))
+    weights = np.full(count, SLIGHT_WEIGHT, np.float32)
+    split = Split(np.full(count, OUTSIDE), np.zeros(count, bool), weights)
     units, in_class = list[list[int]](), Counter(labels[first] for first in groups)
     for first, images in groups.items():
         # Copies of a photo count as one. A long scene does change a little, and counts as a few.
