@@ -60,6 +60,10 @@ class Architecture:
     def tokens(self) -> int:
         return self.special + self.patches
 
+    @property
+    def block_weights(self) -> int:
+        return self.width * (4 * self.width + 2 * self.hidden)
+
     def multiply_adds(self, *, entering: int, leaving: int, prefix: int) -> int:
         """Of one dense block for one image, as the papers count them."""
         attention = entering * (4 * self.width + 2 * (entering + prefix // 2))

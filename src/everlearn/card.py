@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -77,6 +77,8 @@ class Card:
     preprocessing: Preprocessing
     pools: tuple[Pool, ...]
     """What its head reads beside the class token. Its statistics depend on this."""
+    precision: Literal["auto", "float32"]
+    """What it runs in unless another is asked for."""
     classes: list[str]
     history: list[TaskRecord]
     query_sha256: str | None = None

@@ -48,7 +48,8 @@ class Learner(Predicting):
 
     `backbone` is a Hugging Face name or a local folder or file. It, `method`, `size` and
     `settings` are fixed for the model's life and saved with it. `device`, `memory` (a cap on the
-    whole process, such as "900MB") and `precision` say how to run, and are not saved.
+    whole process, such as "900MB") and `precision` say how to run. Of those, a new model
+    remembers only whether its precision is "float32" or, by default, "auto".
 
     Threads may share one. Changes take turns, and predictions come from the last whole model.
     """
@@ -66,7 +67,7 @@ class Learner(Predicting):
         settings: Mapping[str, Value] | None = None,
         device: str = "auto",
         memory: int | str | None = None,
-        precision: str = "float32",
+        precision: str | None = None,
     ) -> None:
         self._loaded = LoadedModel.new(
             Runtime(choose_device(device), memory, precision),
@@ -85,7 +86,7 @@ class Learner(Predicting):
         backbone: str | os.PathLike[str] | None = None,
         device: str = "auto",
         memory: int | str | None = None,
-        precision: str = "float32",
+        precision: str | None = None,
     ) -> "Learner":
         """Open a saved model. `backbone` says where its weights are, if they have moved."""
         learner, runtime = cls.__new__(cls), Runtime(choose_device(device), memory, precision)
@@ -193,7 +194,7 @@ class Learner(Predicting):
     def __getstate__(self) -> tuple[Any, ...]:
         """A session cannot be pickled. Like a model file, a pickle only names a frozen backbone."""
         model, runtime = self._loaded.model, self._loaded.runtime
-        return model, self._files, runtime.device.name, runtime.cap, runtime.precision
+        return model, self._files, runtime.device.name, runtime.cap, runtime.asked
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         model, self._files, device, memory, precision = state

@@ -20,7 +20,7 @@ from everlearn.recipes.parts import Statistics
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
 from everlearn.results import Answers, Skipped
-from everlearn.runtime.runtime import Runtime, computing
+from everlearn.runtime.runtime import FULL, Runtime, computing
 from everlearn.store.checksum import damaged
 
 
@@ -67,10 +67,11 @@ class LoadedModel:
                 range=recipe.images.given_range,
             ),
             pools=weights.shape.pools,
+            precision="float32" if runtime.asked == FULL else "auto",
             classes=[],
             history=[],
         )
-        built = build_method(card, recipe, None, loaded := Backbone(weights, runtime))
+        built = build_method(card, recipe, None, loaded := Backbone(weights, runtime, card))
         card = replace(card, query_sha256=loaded.other.sha256 if loaded.other else None)
         return cls(Model(card, built.arrays()), recipe, built, loaded)
 
@@ -86,7 +87,9 @@ class LoadedModel:
             weights = (
                 stored_weights(card, model.arrays) if trains else reload_weights(card, backbone)
             )
-            method = build_method(card, recipe, model.arrays, loaded := Backbone(weights, runtime))
+            method = build_method(
+                card, recipe, model.arrays, loaded := Backbone(weights, runtime, card)
+            )
         except (ValueError, KeyError) as error:
             raise damaged(path, error) from error
         if loaded.other and loaded.other.sha256 != card.query_sha256:

@@ -79,7 +79,7 @@ def calibrate(
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
-    precision: options.Precision = "float32",
+    precision: options.Precision = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:

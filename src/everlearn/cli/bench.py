@@ -73,7 +73,7 @@ def bench(
     ] = None,
     epochs: options.Epochs = None,
     memory: options.Memory = None,
-    precision: Annotated[str | None, _text("float32, int8 or bfloat16.", "NAME")] = None,
+    precision: Annotated[str | None, _text("auto, float32, int8 or bfloat16.", "NAME")] = None,
     device: Annotated[str | None, _text("auto, cpu, cuda or cuda:N.", "NAME")] = None,
     jobs: Annotated[int, _count("Runs at a time here, which then share the machine.")] = 1,
     slurm: Annotated[

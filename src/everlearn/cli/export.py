@@ -31,7 +31,7 @@ def export(
     require_not_exported(model)
     require(is_exported(out), f"The name of {out} must end in .onnx.")
     images = [] if check is None else find_images(existing(check))
-    loaded = Running(backbone).load(model)
+    loaded = Running(backbone, precision="float32").load(model)
     with show_progress() as progress:
         report = writing.export(
             loaded, out, opset=opset, precision=precision, images=images, progress=progress

@@ -36,7 +36,7 @@ def learn(
     epochs: options.Epochs = None,
     seed: Annotated[int, Option(help="Fixes every random draw.", metavar="NUMBER")] = 0,
     memory: options.Memory = None,
-    precision: options.Precision = "float32",
+    precision: options.Precision = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:

@@ -21,7 +21,7 @@ class Running:
     backbone: str | None = None
     device: str = "cpu"
     memory: str | None = None
-    precision: str = "float32"
+    precision: str | None = None
 
     def runtime(self) -> "Runtime":
         from everlearn.methods.backbone import choose_device
@@ -57,7 +57,9 @@ def opened_to_predict(path: Path, running: Running) -> "Answering":
     from everlearn.predictor import Export
 
     require(
-        running in (Running(device="auto"), Running(device="cpu")),
+        (running.backbone, running.memory) == (None, None)
+        and running.device in ("auto", "cpu")
+        and running.precision in (None, "auto", "float32"),
         "An exported model runs on the CPU as it was exported. Leave out --backbone, --device, "
         "--memory and --precision.",
     )

@@ -60,7 +60,8 @@ Memory = Annotated[
     Option(help="Cap the whole process's memory, such as 900MB or 850MiB.", metavar="AMOUNT"),
 ]
 Precision = Annotated[
-    str, Option(help="float32, int8 (faster on CPUs) or bfloat16 (on GPUs).", metavar="NAME")
+    str | None,
+    Option(help="auto, float32, int8 or bfloat16. Default: the model's, or auto.", metavar="NAME"),
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -27,7 +27,7 @@ def predict(
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
-    precision: options.Precision = "float32",
+    precision: options.Precision = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
@@ -72,7 +72,7 @@ def evaluate(
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
-    precision: options.Precision = "float32",
+    precision: options.Precision = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:

@@ -20,7 +20,7 @@ def profile(
     settings: options.Settings = None,
     repeats: Annotated[int, Option(help="Timed runs of each step.", min=1, metavar="COUNT")] = 5,
     memory: options.Memory = None,
-    precision: options.Precision = "float32",
+    precision: options.Precision = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:

@@ -38,7 +38,7 @@ def serve(
     size: options.Size = None,
     settings: options.Settings = None,
     memory: options.Memory = None,
-    precision: options.Precision = "float32",
+    precision: options.Precision = None,
     device: options.Device = "auto",
 ) -> None:
     """Keep a model loaded, to predict and learn over HTTP and from a page.

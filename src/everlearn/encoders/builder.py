@@ -1,4 +1,4 @@
-"""Writing an ONNX graph as arithmetic on its values, in standard operators from opset 14 on."""
+"""Writing an ONNX graph as arithmetic on its values, from opset 14 on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 LEAST_EXTERNAL_BYTES = 2**16
 ALIGNMENT = 2**16  # of what Windows can map
 END = 2**62
+RUNTIME = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
 
 Dimensions = Sequence[int | str]
 
@@ -58,6 +60,8 @@ class Graph:
             [self.constant(at).name for at in inputs],
             [self._name() for _ in range(outputs)],
         )
+        if attributes.get("domain") and len(self.model.opset_import) == 1:
+            self.model.opset_import.append(helper.make_opsetid(RUNTIME, 1))
         self.model.graph.node.append(helper.make_node(kind, given, names, **attributes))
         return [Value(self, name) for name in names]
 

@@ -1,26 +1,27 @@
 """What turns decoded images into pooled tokens, and the encoder that does so on ONNX Runtime."""
 
-import zlib
+import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from everlearn.architecture import Architecture
-from everlearn.encoders.cache import cached, key_of
 from everlearn.encoders.checkpoint import Floats
-from everlearn.encoders.session import open_session
+from everlearn.encoders.session import vit_session
 from everlearn.encoders.weights import Weights
 from everlearn.errors import NOT_FINITE, EverlearnError
 from everlearn.images.sources import Pixels
-from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.runtime import FLOAT, Plan, Runtime
+from everlearn.streams import map_ahead
 
-OPSET = 17
-GRAPH, WEIGHTS = "graph.onnx", "weights.bin"
+MOST_LANES, FEWEST_FOR_LANES = 8, 4
+# A session takes this many times its weights and tensors, with its buffers and the heap's holes.
+LANES_GROWTH = 3
 
 
 class Encoder(Protocol):
@@ -43,80 +44,82 @@ def finite(tokens: Floats) -> Floats:
     return tokens
 
 
+class _Sessions:
+    """One spreads an image over all cores. The other gives each core an image, which is faster."""
+
+    def __init__(self, weights: Weights, *, int8: bool, prompted_blocks: int) -> None:
+        self._open = partial(vit_session, weights, int8=int8, prompted_blocks=prompted_blocks)
+        self.int8, self.together = int8, self._open()
+        self.passes = Counter[int]()
+        """How many they have run, by L."""
+        self.lock = threading.Lock()
+
+    @cached_property
+    def apart(self) -> Any:
+        return self._open(threads=1)
+
+
 @dataclass(frozen=True)
 class OnnxEncoder:
     """Prefixes are an input of its graph, so one session serves passes with and without them."""
 
-    session: Any
+    sessions: _Sessions
     shape: Architecture
     runtime: Runtime
     prefixes: Floats
     """[blocks, L, D], where L is 0 in a plain pass."""
-    passes: dict[int, int] = field(default_factory=dict)
-    """How many the session has run, by L."""
 
     @classmethod
     def open(cls, weights: Weights, runtime: Runtime, prompted_blocks: int) -> "OnnxEncoder":
-        """The graph is built at a backbone's first use, and then comes from the cache."""
-        int8, record = runtime.precision == "int8", weights.record
-        facts = (record.sha256, record.antialias, weights.shape, weights.normalisation)
-        session = cached(
-            key_of(*facts, int8, prompted_blocks, _code_checksum()),
-            build=partial(_write_graph, weights, prompted_blocks=prompted_blocks, int8=int8),
-            load=lambda folder: open_session(folder / GRAPH),
-        )
-        release_freed_memory()
+        int8 = runtime.precision == "int8"
+        sessions = _Sessions(weights, int8=int8, prompted_blocks=prompted_blocks)
         runtime.loaded()
         no_prefixes = np.zeros((prompted_blocks, 0, weights.shape.width), np.float32)
-        return cls(session, weights.shape, runtime, no_prefixes)
+        return cls(sessions, weights.shape, runtime, no_prefixes)
+
+    @property
+    def passes(self) -> Counter[int]:
+        return self.sessions.passes
 
     def with_prefixes(self, prefixes: Floats | None) -> "OnnxEncoder":
         return replace(self, prefixes=self.prefixes[:, :0] if prefixes is None else prefixes)
 
     def plan(self, images: int, host_bytes: int) -> Plan:
-        """One image at a time: on a CPU a batch takes more memory, and hardly less time."""
-        shape = self.shape
-        if self.runtime.cap is not None and not self.passes:
+        """One image a run: on a CPU a batch takes more memory, and hardly less time."""
+        shape, runtime = self.shape, self.runtime
+        if runtime.cap is not None and not self.passes:
             # So that what a pass takes is measured. The second lays out its memory anew.
             for _ in range(2):
                 self.attend(np.zeros((shape.size, shape.size, 3), np.uint8))
-        widest = 2 * max(shape.hidden, shape.heads * shape.tokens) + 6 * shape.width
-        self.runtime.room(
-            0 if self.passes else FLOAT * shape.tokens * widest, host_bytes=host_bytes
+        lane = (
+            FLOAT
+            * shape.tokens
+            * (2 * max(shape.hidden, shape.heads * shape.tokens) + 6 * shape.width)
         )
-        return Plan(micro_batch=1)
+        room = runtime.room(0 if self.passes else lane, host_bytes=host_bytes)
+        # Lanes need a second copy of the weights, which in float32 is too much for what it gains.
+        lanes, weights = min(runtime.threads, MOST_LANES), shape.block_weights * shape.depth
+        worth = self.sessions.int8 and images >= FEWEST_FOR_LANES * lanes
+        fits = LANES_GROWTH * (weights + lanes * lane) <= room
+        return Plan(micro_batch=1, lanes=lanes if worth and fits else 1)
 
     def encode(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Floats]:
-        return (self.attend(view)[0] for view in views)
+        if plan.lanes == 1:
+            yield from (self.attend(view)[0] for view in views)
+            return
+        with ThreadPoolExecutor(plan.lanes, "everlearn-lane") as pool:
+            run = partial(self._run, self.sessions.apart)
+            yield from (tokens for tokens, _ in map_ahead(pool, run, views, 2 * plan.lanes))
 
     def attend(self, view: Pixels) -> tuple[Floats, Floats]:
+        return self._run(self.sessions.together, view)
+
+    def _run(self, session: Any, view: Pixels) -> tuple[Floats, Floats]:
         blocks, length, width = self.prefixes.shape
         given: dict[str, Any] = {"images": view[None]}
         if blocks:
             given["prefixes"] = self.prefixes.reshape(blocks, 2, length // 2, width)
-        tokens, [patch_scores] = self.session.run(["tokens", "patch_scores"], given)
-        self.passes[length] = self.passes.get(length, 0) + 1
+        tokens, [patch_scores] = session.run(["tokens", "patch_scores"], given)
+        with self.sessions.lock:
+            self.passes[length] += 1
         return finite(tokens), patch_scores
-
-
-def _write_graph(weights: Weights, folder: Path, *, prompted_blocks: int, int8: bool) -> None:
-    # Here, as onnx is slow to import and a cached graph needs none of it.
-    from everlearn.encoders.builder import Graph
-    from everlearn.encoders.graph import ViTGraph
-
-    shape, prefixes = weights.shape, None
-    with (folder / WEIGHTS).open("wb") as file:
-        graph = Graph(OPSET, file)
-        images = graph.input("images", np.uint8, [1, shape.size, shape.size, 3])
-        if prompted_blocks:
-            prefixes = graph.input("prefixes", np.float32, [prompted_blocks, 2, "L/2", shape.width])
-        tokens, scores = ViTGraph(graph, weights, int8=int8)(images, prefixes, prompted_blocks)
-    graph.output("tokens", tokens, np.float32, [1, 1 + len(shape.pools), shape.width])
-    graph.output("patch_scores", scores, np.float32, [1, shape.patches])
-    (folder / GRAPH).write_bytes(graph.model.SerializeToString())
-    release_freed_memory()
-
-
-def _code_checksum() -> int:
-    """Of the code that writes graphs, so that no version of it meets another's."""
-    return zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))

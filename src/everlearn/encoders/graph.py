@@ -7,9 +7,15 @@ import numpy as np
 from onnx import TensorProto
 
 from everlearn.architecture import Pool
-from everlearn.encoders.builder import Graph, Value
+from everlearn.encoders.builder import RUNTIME, Graph, Value
 from everlearn.encoders.checkpoint import Floats
-from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
+from everlearn.encoders.int8 import (
+    FULL_LAYER,
+    LEAST_PEAK_AFTER_GELU,
+    ZERO,
+    ZERO_AFTER_GELU,
+    weight_levels,
+)
 from everlearn.encoders.weights import Weights, block_names
 
 
@@ -21,7 +27,10 @@ class Encoded(NamedTuple):
 
 
 class ViTGraph:
-    """In int8, the embedding, the last block, the norms and the residual sums stay in float32."""
+    """In standard operators, for any batch.
+
+    In int8, the embedding, the first and last blocks, the norms and the sums stay in float32.
+    """
 
     def __init__(self, graph: Graph, weights: Weights, *, int8: bool) -> None:
         assert weights.read is not None
@@ -40,7 +49,7 @@ class ViTGraph:
 
         for index, block in enumerate(blocks):
             after.append(tokens)
-            tokens = self._block(block, tokens, prefix(index))
+            tokens = self.block(block, tokens, prefix(index))
         after.append(tokens)
         token, attention, scores = self._last_block(last, tokens, prefix(len(blocks)))
         pooled = (self._pool(each, after[each.after], attention) for each in self.shape.pools)
@@ -68,16 +77,17 @@ class ViTGraph:
         room = self._linear(patches, "embed.projection").op("Pad", [0, shape.special, 0, 0, 0, 0])
         return room + np.concatenate([self.read("embed.special"), self.read("embed.positions")])
 
-    def _block(self, name: str, tokens: Value, prefix: Value | None) -> Value:
+    def block(self, name: str, tokens: Value, prefix: Value | None) -> Value:
+        int8 = self.int8 and name != block_names(self.shape)[0]
         normed = self._norm(f"{name}.attention_norm", tokens)
         layers = (f"{name}.{layer}" for layer in ("query", "key", "value"))
-        joined = self._linear(normed, *layers, int8=self.int8)
+        joined = self._linear(normed, *layers, int8=int8)
         projected = self.graph.ops(
             "Split", [joined, [self.shape.width] * 3], {"axis": 2}, outputs=3
         )
-        mixed, _ = self._attend(*projected, prefix=prefix)
-        tokens = tokens + self._linear(mixed, f"{name}.output", int8=self.int8)
-        return self._mlp(name, tokens, int8=self.int8)
+        mixed = self._mixed(*_prefixed(projected, prefix))
+        tokens = tokens + self._linear(mixed, f"{name}.output", int8=int8)
+        return self._mlp(name, tokens, int8=int8)
 
     def _last_block(self, name: str, tokens: Value, prefix: Value | None) -> tuple[Value, ...]:
         """The class token [B, 1, D], its attention [B, 1, N] and the patch scores [B, N].
@@ -87,23 +97,19 @@ class ViTGraph:
         normed, patches = self._norm(f"{name}.attention_norm", tokens), -self.shape.patches
         query = self._linear(normed[:, :1], f"{name}.query")
         keys, values = (self._linear(normed, f"{name}.{layer}") for layer in ("key", "value"))
-        mixed, attention = self._attend(query, keys, values, prefix=prefix)
+        mixed, attention = self._attend(*_prefixed([query, keys, values], prefix))
         token = self._mlp(name, tokens[:, :1] + self._linear(mixed, f"{name}.output"), int8=False)
         lengths = (values * values).sum(2, keepdims=False)[:, patches:] ** 0.5
         attention = attention.sum(1, keepdims=False)[:, :, patches:]
         return token, attention, attention.reshape(0, -1) * lengths
 
-    def _attend(self, *projected: Value, prefix: Value | None) -> tuple[Value, Value]:
+    def _mixed(self, *projected: Value) -> Value:
+        return self._attend(*projected)[0]
+
+    def _attend(self, *projected: Value) -> tuple[Value, Value]:
         """Queries, keys and values -> the mixed values [B, T, D], and attention [B, H, T, keys]."""
-        queries, keys, values = projected
-        if prefix is not None:
-            batch = self.graph.op("Concat", keys.op("Shape")[:1,], [1, 1], axis=0)
-            keys = prefix[:1,].op("Expand", batch).op("Concat", keys, axis=1)
-            values = prefix[1:,].op("Expand", batch).op("Concat", values, axis=1)
         heads, across = self.shape.heads, self.shape.width // self.shape.heads
-        queries, keys, values = (
-            each.reshape(0, 0, heads, across) for each in (queries, keys, values)
-        )
+        queries, keys, values = (each.reshape(0, 0, heads, across) for each in projected)
         logits = queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1)
         attention = (logits * across**-0.5).op("Softmax", axis=-1)
         mixed = (attention @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
@@ -126,11 +132,44 @@ class ViTGraph:
         """Several layers are one product, with their outputs side by side."""
         weight = np.concatenate([self.read(f"{layer}.weight") for layer in layers])
         bias = np.concatenate([self.read(f"{layer}.bias") for layer in layers])
-        return (_int8_product(rows, weight, zero) if int8 else rows @ weight.T) + bias
+        if int8:
+            return self._int8_linear(rows, weight, bias, zero)
+        return rows @ weight.T + bias
+
+    def _int8_linear(self, rows: Value, weight: Floats, bias: Floats, zero: int) -> Value:
+        return _int8_product(rows, weight, zero) + bias
+
+
+class FusedViTGraph(ViTGraph):
+    """With ONNX Runtime's own fused operators, for one image at a time."""
+
+    def _mixed(self, *projected: Value) -> Value:
+        return self.graph.op(
+            "MultiHeadAttention", *projected, num_heads=self.shape.heads, domain=RUNTIME
+        )
+
+    def _int8_linear(self, rows: Value, weight: Floats, bias: Floats, zero: int) -> Value:
+        # This has one scale for all tokens. After GELU a few tokens can be far larger than the
+        # rest, which takes ViT-Ti's class token to a cosine of 0.94.
+        if zero == ZERO_AFTER_GELU:
+            return super()._int8_linear(rows, weight, bias, zero)
+        levels, scales = weight_levels(weight)
+        zeros = np.zeros(len(scales), np.int8)
+        return rows.op("DynamicQuantizeMatMul", levels.T, scales, zeros, bias, domain=RUNTIME)
+
+
+def _prefixed(projected: list[Value], prefix: Value | None) -> list[Value]:
+    """Queries, keys and values, with the prefix's halves [2, L/2, D] before the last two."""
+    if prefix is None:
+        return projected
+    queries, keys, values = projected
+    batch = keys.op("Shape")[:1,].op("Concat", [1, 1], axis=0)
+    keys = prefix[:1,].op("Expand", batch).op("Concat", keys, axis=1)
+    return [queries, keys, prefix[1:,].op("Expand", batch).op("Concat", values, axis=1)]
 
 
 def _int8_product(rows: Value, weight: Floats, zero: int) -> Value:
-    """ONNX Runtime's own quantiser has one scale for a tensor, and this has one for each token."""
+    """With a scale for each token, so that no image depends on the rest of its batch."""
     levels, scales = weight_levels(weight)
     if zero == ZERO:
         peaks = rows.op("Abs").reduced("Max", -1).op("Max", 1e-30)

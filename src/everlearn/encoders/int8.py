@@ -1,7 +1,7 @@
 """How a linear layer is rounded to 8 bits, alike in ONNX graphs and in torch.
 
-Each token has a scale of its own. One scale for a whole tensor costs accuracy, and makes an image's
-features depend on the rest of its batch.
+The first block stays in float32. Blank patches differ only by their faint positions there, and
+rounding those took DINOv2's class token to a cosine of 0.8 on line drawings.
 """
 
 import numpy as np

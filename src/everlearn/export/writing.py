@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from PIL import Image
 
+from everlearn.encoders.probes import made_up_images
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
 from everlearn.export.graph import whole_graph
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import Pixels, Source
-from everlearn.keyed import Key
 from everlearn.loaded import LoadedModel
 from everlearn.predictor import Export
 from everlearn.results import Answers, OnProgress, Skipped, no_progress
@@ -75,7 +74,10 @@ def export(
     require(opset in OPSETS, f"The opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
     require(precision in PRECISIONS, f"An export's precision is {' or '.join(PRECISIONS)}.")
     _require_replaceable(out)
-    sources, found = images or _made_up(loaded.card.preprocessing.size), list[_Comparison]()
+    sources, found = (
+        images or made_up_images(loaded.card.preprocessing.size, MADE_UP_IMAGES),
+        list[_Comparison](),
+    )
 
     def write(draft: Path) -> None:
         draft.write_bytes(_graph(loaded, opset, precision).SerializeToString())
@@ -165,18 +167,6 @@ def _graph(loaded: LoadedModel, opset: int, precision: str) -> onnx.ModelProto:
     )
     onnx.helper.set_model_props(graph, metadata.texts())
     return graph
-
-
-def _made_up(size: int) -> list[Source]:
-    """With shapes of several sizes and some grain, so that no two patches are alike."""
-    rng, images = Key(0, 0).rng("export"), list[Source]()
-    for number in range(MADE_UP_IMAGES):
-        coarse = Image.fromarray(
-            rng.integers(256, size=(number + 2, number + 2, 3), dtype=np.uint8)
-        )
-        grainy = rng.normal(np.asarray(coarse.resize((size, size))), 12)
-        images.append(grainy.clip(0, 255).astype(np.uint8))
-    return images
 
 
 def _compared(

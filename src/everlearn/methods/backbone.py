@@ -4,18 +4,22 @@ import ctypes
 import re
 import sys
 from contextlib import suppress
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from everlearn.card import Card
 from everlearn.encoders.encoder import Encoder, OnnxEncoder
+from everlearn.encoders.precision import suits_int8
+from everlearn.encoders.session import block_sessions
 from everlearn.encoders.weights import Weights
 from everlearn.errors import SettingError, needing
 from everlearn.model import Arrays
 from everlearn.recipes.parts import BACKBONE, OWN, Merged, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
 from everlearn.runtime.device import CPU, Device
-from everlearn.runtime.runtime import Runtime
+from everlearn.runtime.runtime import AUTO, FULL, Runtime
 
 if TYPE_CHECKING:
     from everlearn.nn.encoder import TorchEncoder
@@ -48,11 +52,12 @@ def _may_have_gpu() -> bool:
 class Backbone:
     """It loads each runtime when first asked for it, and all of a learner's models share that."""
 
-    def __init__(self, weights: Weights, runtime: Runtime) -> None:
+    def __init__(self, weights: Weights, runtime: Runtime, card: Card) -> None:
+        runtime.precision = _precision(weights, runtime, card)
         self.weights, self.shape, self.runtime = weights, weights.shape, runtime
         self._onnx: dict[int, OnnxEncoder] = {}
         self._vit: ViT | None = None
-        self._torch_loaded = False
+        self._torch_loaded, self._block_sessions = False, cache(partial(block_sessions, weights))
         self.other: OtherNetwork | None = None
         """The network that gives the prompts their query, if another does."""
 
@@ -81,7 +86,10 @@ class Backbone:
         from everlearn.nn.timm import OtherNetwork
         from everlearn.nn.vit import ViT
 
-        engine, normalisation = Engine(self.runtime), self.weights.normalisation
+        engine, normalisation = (
+            Engine(self.runtime, self._block_sessions),
+            self.weights.normalisation,
+        )
         if recipe.training.backbone:  # each of its models has a ViT of its own
             own = ViT.of(self.weights) if stored is None else ViT.unfilled(self.shape)
             vit = engine.fastest(own, trains=True)
@@ -97,6 +105,14 @@ class Backbone:
             self.runtime.loaded()
             self._torch_loaded = True
         return encoder
+
+
+def _precision(weights: Weights, runtime: Runtime, card: Card) -> str:
+    if (wanted := runtime.asked or card.precision) != AUTO:
+        return wanted
+    # On a GPU, bfloat16 has not been shown to be faster at these sizes.
+    may = not (runtime.on_gpu or card.settings.get("training.backbone"))
+    return "int8" if may and suits_int8(weights) else FULL
 
 
 def _what_needs_torch(recipe: Recipe, runtime: Runtime) -> str:

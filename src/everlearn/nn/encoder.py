@@ -120,7 +120,9 @@ class TorchEncoder:
         def encode(views: Sequence[Pixels]) -> Floats:
             return finite(self._settled_tokens(self.pixels(views)).cpu().numpy())
 
-        return in_lanes(plan.lanes, encode, chunks(views, plan.micro_batch))
+        # In int8, the last digits that a batch changes would be rounded into different answers.
+        size = 1 if self.engine.runtime.precision == "int8" else plan.micro_batch
+        return in_lanes(plan.lanes, encode, chunks(views, size))
 
     @torch.no_grad()
     def attend(self, view: Pixels) -> tuple[Floats, Floats | None]:

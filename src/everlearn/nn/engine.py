@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from everlearn.nn.linear import NARROW, on_onednn, onednn_is_faster, quantised, unsupported_reason
+from everlearn.nn.onnx_blocks import on_onnx
 from everlearn.nn.plans import GPU, Workload, candidates, choose, cpu_shares
 from everlearn.nn.recompute import recomputing
 from everlearn.nn.vit import ViT
@@ -20,7 +21,10 @@ LANE_BUFFERS = 12 * MIB
 
 
 class Engine:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(
+        self, runtime: Runtime, block_sessions: Callable[[], Sequence[Any]] | None = None
+    ) -> None:
+        self._block_sessions = block_sessions
         self.runtime, self.device = runtime, torch.device(runtime.device.name)
         shares = cpu_shares(torch.get_num_threads())
         # Only under OpenMP does each lane have a thread count of its own.
@@ -36,6 +40,16 @@ class Engine:
                 return quantised(vit, NARROW[precision])
             self.runtime.use_full_precision(reason)
         return on_onednn(vit) if not (trains or self.runtime.on_gpu) and onednn_is_faster() else vit
+
+    def for_training(self, vit: ViT, plan: Plan) -> ViT:
+        """The ViT as this plan runs it."""
+        if plan.recompute:
+            return recomputing(vit)
+        # The sessions run on one core each, and take memory that no plan allows for.
+        suits = self.runtime.precision == "int8" and plan.lanes == torch.get_num_threads()
+        if suits and self._block_sessions and self.runtime.cap is None:
+            return on_onnx(vit, self._block_sessions())
+        return vit
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         """On a GPU through pinned memory, so that the host does not wait for earlier work."""

@@ -73,7 +73,7 @@ def quantised(vit: ViT, narrow: Narrowing) -> ViT:
         weight = torch.cat([layer.weight for layer in layers])
         return narrow(weight, torch.cat([layer.bias for layer in layers]), after_gelu)
 
-    for block in cast(list[Block], vit.blocks):
+    for block in cast(list[Block], vit.blocks)[1:]:
         block.qkv = joined(block.query, block.key, block.value)  # so that its input is rounded once
         del block.query, block.key, block.value
         block.output, block.expand = joined(block.output), joined(block.expand)

@@ -16,8 +16,8 @@ from everlearn.runtime.limits import core_limit
 from everlearn.runtime.processes import ProcessGroup
 from everlearn.runtime.units import MIB, format_bytes, parse_bytes
 
-FULL = "float32"
-PRECISIONS = (FULL, "int8", "bfloat16")
+AUTO, FULL = "auto", "float32"
+PRECISIONS = (AUTO, FULL, "int8", "bfloat16")
 FLOAT = 4
 # For the buffers and the code that the maths library and the decoders first touch mid-run.
 SPARE = 24 * MIB
@@ -48,13 +48,17 @@ class Plan:
 
 class Runtime:
     def __init__(
-        self, device: Device = CPU, memory: int | str | None = None, precision: str = FULL
+        self, device: Device = CPU, memory: int | str | None = None, precision: str | None = None
     ) -> None:
         require(
-            precision in PRECISIONS,
+            precision in (None, *PRECISIONS),
             f"There is no precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.",
         )
-        self.device, self.precision, self.group = device, precision, ProcessGroup(device.name)
+        self.device, self.group = device, ProcessGroup(device.name)
+        self.asked = precision
+        """None leaves it to the model."""
+        self.precision = FULL if precision in (None, AUTO) else str(precision)
+        """The one in use, once `Backbone` has chosen it."""
         self.cap = None if memory is None else parse_bytes(memory)
         self.threads = core_limit() or os.cpu_count() or 1
         self.decoding_threads = min(self.threads if self.on_gpu else math.ceil(self.threads / 4), 8)
@@ -66,9 +70,9 @@ class Runtime:
         return self.device.name != CPU.name
 
     def use_full_precision(self, reason: str) -> None:
-        log.warning(
-            "Running in %s and not in %s, as %s.", FULL, self.precision, reason, extra=CAVEAT
-        )
+        if self.asked == self.precision:
+            message = "Running in %s and not in %s, as %s."
+            log.warning(message, FULL, self.precision, reason, extra=CAVEAT)
         self.precision = FULL
 
     def loaded(self) -> None:

@@ -28,7 +28,7 @@ def card_from_format_1(card: dict[str, Any]) -> dict[str, Any]:
     ]
     # The file does not say whether it was taught 16-bit images, so it reads them as it did.
     settings = card["settings"] | {"images.range": "per-image"}
-    return card | {"pools": pools, "settings": settings}
+    return card | {"pools": pools, "precision": "float32", "settings": settings}
 
 
 def model_from_format_1(model: Model) -> Model:

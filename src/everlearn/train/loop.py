@@ -16,7 +16,6 @@ from everlearn.images.sources import Pixels, Source
 from everlearn.keyed import Key
 from everlearn.nn.encoder import TorchEncoder
 from everlearn.nn.lanes import in_lanes
-from everlearn.nn.recompute import recomputing
 from everlearn.nn.tensors import is_finite
 from everlearn.nn.vit import ViT
 from everlearn.recipes.recipe import Recipe, Stage, Training
@@ -108,7 +107,7 @@ class Trainer:
     def accumulate(self, stage: Stage, plan: Plan, batch: Batch, views: Iterator[Pixels]) -> None:
         """Work out the whole batch's gradient, from the views of this process's share."""
         weights = self.train_only(stage)
-        vit = recomputing(self.vit) if plan.recompute else self.vit
+        vit = self.engine.for_training(self.vit, plan)
 
         def gradients(micro_batch: list[tuple[int, Pixels]]) -> tuple[Tensor, ...]:
             images, decoded = zip(*micro_batch, strict=True)
