@@ -121,7 +121,7 @@ def wide_frames(photos, new):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--precision", default="auto")
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     sets = [Photos(folder) for folder in given.folders]

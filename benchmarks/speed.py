@@ -1,4 +1,4 @@
-"""Time a whole `cps` task, and one image through `auto`, beside a textbook CPS-Prompt.
+"""Time a whole `cps` task, and predictions by `auto`, beside a textbook CPS-Prompt and the peers.
 
 All run in turns, on the same random weights and made-up JPEGs. A shared machine's speed drifts, so
 the figure to trust is the median of each round's ratio.
@@ -12,12 +12,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import peers
 import textbook
 import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from everlearn import Learner, Predictor
+from everlearn import Learner
 from everlearn.export import writing
 from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
@@ -67,13 +68,18 @@ def floor_seconds(args):
 
 
 def contenders(args, folder):
-    """By name: what learns the task, and what predicts one image. The baseline is first."""
+    """By name: what learns the task, and what predicts some files. The baseline is first."""
     vit = textbook.ViT(*SHAPES[args.shape])
     write_backbone(folder, vit)
     files, labels = write_photos(folder, args.images)
-    plain = textbook.CpsPrompt(vit, CLASSES).to(args.device)
-    tasks = {"textbook": partial(plain.learn, files, torch.tensor(labels), args.epochs)}
-    images = {"textbook": partial(plain.predict, files[0])}
+    networks = {"authors": peers.Authors(args.authors, vit, CLASSES)} if args.authors else {}
+    networks["textbook"] = textbook.CpsPrompt(vit, CLASSES)
+    tasks, one, many = {}, {}, {}
+    for name, network in networks.items():
+        tasks[name] = partial(
+            network.to(args.device).learn, files, torch.tensor(labels), args.epochs
+        )
+        one[name] = partial(network.predict, files[0])
     for precision in args.precisions:
         new = partial(Learner, folder, device=args.device, precision=precision)
         cps, auto = new(method="cps"), new(method="auto")
@@ -83,14 +89,17 @@ def contenders(args, folder):
             cps.learn(files, labels, epochs=args.epochs)
             cps.undo()
 
-        tasks[precision], images[precision] = first_task, partial(auto.predict, files[0])
-        if precision in writing.PRECISIONS and args.device == "cpu":
-            saved, file = folder / f"{precision}.safetensors", folder / f"{precision}.onnx"
-            auto.save(saved)
-            loaded = LoadedModel.of(ModelFiles().read(saved), Runtime(), path=saved)
-            writing.export(loaded, file, opset=17, precision=precision)
-            images[f"{precision} export"] = partial(Predictor(file).predict, files[0])
-    return tasks, images
+        tasks[precision] = first_task
+        one[precision], many[precision] = (partial(auto.predict, at) for at in (files[0], files))
+    if args.openvino:
+        auto.save(saved := folder / "auto.safetensors")
+        loaded = LoadedModel.of(ModelFiles().read(saved), Runtime(precision="float32"), path=saved)
+        for precision in writing.PRECISIONS:
+            writing.export(loaded, file := folder / "auto.onnx", opset=17, precision=precision)
+            name = f"OpenVINO {precision}"
+            one[name] = partial(peers.openvino_answers(file, bulk=False), files[:1])
+            many[name] = partial(peers.openvino_answers(file, bulk=True), files)
+    return tasks, one, many
 
 
 def race(title, works, rounds):
@@ -102,17 +111,21 @@ def race(title, works, rounds):
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
+    for work in works.values():  # once untimed, as it may build a graph
+        work()
     times = np.array([list(map(seconds, works.values())) for _ in range(rounds)])
     print(title)
     for name, own in zip(works, times.T, strict=True):
         least, median, most = np.quantile(times[:, 0] / own, [0, 0.5, 1])
-        print(f"  {name:15}{np.median(own):8.3f} s{median:7.2f}x  ({least:.2f} to {most:.2f})")
+        print(f"  {name:18}{np.median(own):8.3f} s{median:7.2f}x  ({least:.2f} to {most:.2f})")
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="vit-tiny")
-    parser.add_argument("--precisions", nargs="+", default=["float32", "int8"])
+    parser.add_argument("--precisions", nargs="+", default=["float32", "auto"])
+    parser.add_argument("--authors", type=Path, help="a clone of laymond1/cps-prompt")
+    parser.add_argument("--openvino", action="store_true", help="which must be installed")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--images", type=int, default=32)
     parser.add_argument("--epochs", type=int, default=5)
@@ -120,12 +133,13 @@ def arguments():
     return parser.parse_args()
 
 
-def main(args, contenders=contenders):
+def main(args):
     with TemporaryDirectory() as folder:
-        tasks, images = contenders(args, Path(folder))
+        tasks, one, many = contenders(args, Path(folder))
         race(f"A task of {args.images} images and {args.epochs} epochs", tasks, args.rounds)
-        print(f"  {'floor':15}{floor_seconds(args):8.3f} s")
-        race("One image", images, 10 * args.rounds)
+        print(f"  {'floor':18}{floor_seconds(args):8.3f} s")
+        race("One image", one, 10 * args.rounds)
+        race(f"{args.images} images at once", many, args.rounds)
 
 
 if __name__ == "__main__":

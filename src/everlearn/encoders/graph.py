@@ -10,7 +10,6 @@ from everlearn.architecture import Pool
 from everlearn.encoders.builder import RUNTIME, Graph, Value
 from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.int8 import (
-    FULL_LAYER,
     LEAST_PEAK_AFTER_GELU,
     ZERO,
     ZERO_AFTER_GELU,

@@ -45,7 +45,7 @@ def vit_session(
 
 
 def block_sessions(weights: Weights) -> list[Any]:
-    """For each block but the first and the last, in int8 on one core: `tokens` and a `prefix` -> `output`."""
+    """For each inner block, in int8 on one core: from `tokens` and a `prefix` to `output`."""
 
     def load(folder: Path) -> list[Any]:
         paths = (folder / f"{name}.onnx" for name in block_names(weights.shape)[1:-1])

@@ -1,0 +1,72 @@
+"""What `speed.py` races against, if it is there: the CPS-Prompt authors' program, and OpenVINO."""
+
+import os
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import textbook
+import torch
+from PIL import Image
+
+
+class Authors(textbook.CpsPrompt):
+    """Their network, from a clone of github.com/laymond1/cps-prompt, in the textbook's loop."""
+
+    def __init__(self, clone, vit, classes):
+        super().__init__(vit, classes)
+        sys.path.insert(0, str(clone))
+        from models.cps_prompt_utils import model
+
+        width, side = vit.cls_token.shape[-1], vit.patch_embed.proj.kernel_size[0]
+        settings = SimpleNamespace(
+            vit_type={192: "tiny", 384: "small"}[width],
+            reduction_ratio=textbook.DROP,
+            sampling="critical_score",
+            temperature=textbook.TEMPERATURE,
+            n_tasks=10,
+            e_prompt_pool_size=10 * textbook.COMPONENTS,
+            e_prompt_length=textbook.LENGTH,
+            e_prompt_layer_idx=list(range(textbook.PROMPTED)),
+            ortho_mu=0.0,
+        )
+        theirs = model.VisionTransformer
+        with (
+            patch.object(model.timm, "create_model", lambda *_, **__: vit),
+            patch.object(
+                model, "VisionTransformer", lambda **at: theirs(**at | {"patch_size": side})
+            ),
+        ):
+            pool = [settings.e_prompt_pool_size, textbook.LENGTH, 0.0]
+            self.network = model.PromptModel(settings, classes, True, "coda", pool)
+        self.network.head = torch.nn.Identity()  # the loop has its own
+
+    def features(self, images, sample=False):
+        found = self.network(images, train=sample, feat=not sample)
+        return found[0] if sample else found
+
+
+def openvino_answers(export, *, bulk):
+    """A function from files to their labels, in the precision that OpenVINO chooses here."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    import openvino
+
+    graph = openvino.Core().read_model(export)
+    graph.reshape([1, textbook.SIZE, textbook.SIZE, 3])
+    hint = {"PERFORMANCE_HINT": "THROUGHPUT" if bulk else "LATENCY"}
+    queue = openvino.AsyncInferQueue(openvino.compile_model(graph, "CPU", hint))
+
+    def answer(files):
+        labels = {}
+        queue.set_callback(
+            lambda done, file: labels.update({file: done.get_tensor("label").data[0]})
+        )
+        for file in files:
+            with Image.open(file) as image:
+                square = image.resize((textbook.SIZE,) * 2, Image.Resampling.BICUBIC)
+            queue.start_async([np.asarray(square)[None]], file)
+        queue.wait_all()
+        return labels
+
+    return answer
