@@ -2,7 +2,7 @@
 
 import os
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -16,7 +16,9 @@ class Authors(textbook.CpsPrompt):
 
     def __init__(self, clone, vit, classes):
         super().__init__(vit, classes)
-        sys.path.insert(0, str(clone))
+        # In place of its own package, which would import every method and their dependencies.
+        sys.modules["models"] = package = ModuleType("models")
+        package.__path__ = [str(clone / "models")]
         from models.cps_prompt_utils import model
 
         width, side = vit.cls_token.shape[-1], vit.patch_embed.proj.kernel_size[0]

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Protocol
 
 import numpy as np
@@ -168,7 +169,7 @@ def _whole(
 ) -> Floats:
     """An array has no place for an error, so here an image that cannot be read is one."""
     require(bool(images), "There are no images. Give at least one.")
-    rows = (row for batch in batches for row in batch if not skipped)
+    rows = (row for batch in takewhile(lambda _: not skipped, batches) for row in batch)
     with suppress(StopIteration):
         array = stacked(rows, len(images))
     for place, each in skipped.items():

@@ -112,7 +112,9 @@ def calibrate(
         f"unknown ({report.unknown_before:.1%} before)."
     )
     if report.taught:
-        say(f"Left out {counted(report.taught, 'image', 'images')} that it had learned.")
+        say(
+            f"Left out {counted(report.taught, 'image', 'images')} that it had learned or that came twice."
+        )
     if report.untaught_unknown is not None:
         say(f"Of the other classes' images, {report.untaught_unknown:.1%} are.")
 

@@ -13,6 +13,7 @@ from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
 from everlearn.stats.moments import Floats, Integers, Moments
+from everlearn.stats.unknown import widening
 from everlearn.streams import stacked
 
 FOLDS = range(4)
@@ -147,4 +148,8 @@ class CrossValidation:
 
     def fitted(self, scores: HeldOutScores) -> StatisticsHead:
         """The head on all the images, calibrated by those scores."""
-        return self.head.after_task(self.moments(), scores)
+        distances = scores.to_label.copy()
+        for label in np.unique(scores.labels[scores.known]):
+            own = self.features[self._split.scored & (self._labels == label), 0]
+            distances[scores.labels == label] *= widening(own)
+        return self.head.after_task(self.moments(), scores._replace(to_label=distances))

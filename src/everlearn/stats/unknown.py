@@ -29,10 +29,27 @@ USUAL_SPREAD, USUAL_IMAGES = 0.25, 10
 MEASURED_QUANTILE = 0.85
 # Held-out images met a smaller model, and were measured from their own class and not the nearest.
 # So this many times more of them pass a limit than new images do.
-OVERSTATED = 2.5
-# Few photos are mostly of one sitting, and the next sitting lies further off than they suggest.
-# The margin is halved at so many images of the class, and at so many of all classes.
-MARGIN, FEW_IN_CLASS, FEW_IN_ALL = 0.7, 12.5, 90
+OVERSTATED = 3.5
+# Few photos show little of a class. Their margin is halved at so many images of the class, and at
+# so many of all classes.
+MARGIN, FEW_IN_CLASS, FEW_IN_ALL = 0.45, 12.5, 60
+# Of n photos taken apart, each lies about 1.05·n^0.15 times nearer to its nearest than to the rest.
+USUAL_CLUMPING, CLUMPING_POWER = 1.05, 0.15
+FEWEST_TO_CLUMP, MOST_WIDENING = 5, 2
+
+
+def widening(features: Floats) -> float:
+    """How much further off than a class's photos [B, F] suggest the next sitting's will lie.
+
+    Photos from a few sittings come in clumps, so each held-out one still has near relatives.
+    """
+    if (count := len(features)) < FEWEST_TO_CLUMP:
+        return 1
+    products = (centred := features - features.mean(axis=0)) @ centred.T
+    apart = products.diagonal() + products.diagonal()[:, None] - 2 * products
+    others = apart[~np.eye(count, dtype=bool)].reshape(count, -1)
+    clumping = np.median(others) / max(np.median(others.min(axis=1)), 1e-12)
+    return float(np.clip(clumping / USUAL_CLUMPING / count**CLUMPING_POWER, 1, MOST_WIDENING))
 
 
 def histograms(distances: Floats, labels: Integers, classes: int) -> Floats:
