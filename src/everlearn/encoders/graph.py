@@ -17,6 +17,8 @@ from everlearn.encoders.int8 import (
 )
 from everlearn.encoders.weights import Weights, block_names
 
+MID_GREY = 128
+
 
 class Encoded(NamedTuple):
     tokens: Value
@@ -70,10 +72,13 @@ class ViTGraph:
     def _embed(self, images: Value) -> Value:
         shape, side = self.shape, self.shape.size // self.shape.patch
         mean, std = 255 * np.array([self.normalisation.mean, self.normalisation.std], np.float32)
-        pixels = (images.op("Cast", to=TensorProto.FLOAT) - mean) / std
-        grid = pixels.reshape(0, side, shape.patch, side, shape.patch, 3)
-        patches = grid.transpose(0, 1, 3, 5, 2, 4).reshape(0, shape.patches, 3 * shape.patch**2)
-        room = self._linear(patches, "embed.projection").op("Pad", [0, shape.special, 0, 0, 0, 0])
+        # The weights take up the normalisation and the pixels' order, which would each be a pass.
+        weight = self.read("embed.projection.weight").reshape(shape.width, 3, -1) / std[:, None]
+        bias = self.read("embed.projection.bias") + weight.sum(axis=2) @ (MID_GREY - mean)
+        grid = images.reshape(0, side, shape.patch, side, 3 * shape.patch).transpose(0, 1, 3, 2, 4)
+        patches = grid.reshape(0, shape.patches, -1).op("Cast", to=TensorProto.FLOAT) - MID_GREY
+        embedded = patches @ weight.transpose(2, 1, 0).reshape(-1, shape.width) + bias
+        room = embedded.op("Pad", [0, shape.special, 0, 0, 0, 0])
         return room + np.concatenate([self.read("embed.special"), self.read("embed.positions")])
 
     def block(self, name: str, tokens: Value, prefix: Value | None) -> Value:
