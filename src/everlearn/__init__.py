@@ -4,7 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from everlearn.errors import EverlearnError, SettingError
-from everlearn.results import CalibrationReport, Candidate, Evaluation, Prediction, TaskReport
+from everlearn.results import (
+    CalibrationReport,
+    Candidate,
+    Evaluation,
+    Event,
+    Prediction,
+    TaskReport,
+)
 
 if TYPE_CHECKING:
     from everlearn.learner import Learner
@@ -14,6 +21,7 @@ __all__ = [
     "CalibrationReport",
     "Candidate",
     "Evaluation",
+    "Event",
     "EverlearnError",
     "Learner",
     "Prediction",

@@ -17,6 +17,7 @@ from everlearn.runtime.runtime import computing
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.cross_validation import fitting_bytes
 from everlearn.stats.unknown import UNKNOWN_RATE
+from everlearn.video.clips import with_frames
 
 UNTAUGHT = -1
 
@@ -41,6 +42,7 @@ def calibrate(
             "means to compare with. Make a model with auto, or with --set head=statistics."
         )
     numbers, reader = class_numbers(loaded, given.labels), loaded.reader
+    given = with_frames(given, reader, progress, every_class=False)
     (name, answering), *_ = classifiers.items()
     refitting = fitting_bytes(
         classes=len(numbers), features=answering.head.count, images=0, views=1

@@ -32,8 +32,13 @@ class Preprocessing:
     std: tuple[Positive, Positive, Positive]
     range: tuple[int, int] | None = None
     """The 16-bit values that become black and white, once they are known."""
+    region: tuple[float, float, float, float] | None = None
+    """The part of each frame that it looks at, unless a call gives another."""
 
     def __post_init__(self) -> None:
+        left, top, right, bottom = self.region or (0, 0, 1, 1)
+        if not (0 <= left < right <= 1 and 0 <= top < bottom <= 1):
+            raise ValueError("its region is not within the frame")
         if self.range and not 0 <= self.range[0] < self.range[1] < 2**16:
             raise ValueError("its range is not one of 16-bit values")
 

@@ -12,6 +12,7 @@ from everlearn.calibrating import calibrate
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import require
 from everlearn.images.find import Data, Labels, find_labelled
+from everlearn.images.views import Region
 from everlearn.learning import learn_task
 from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
@@ -47,9 +48,10 @@ class Learner(Predicting):
     """An image classifier that learns new classes task by task, by default keeping no images.
 
     `backbone` is a Hugging Face name or a local folder or file. It, `method`, `size` and
-    `settings` are fixed for the model's life and saved with it. `device`, `memory` (a cap on the
-    whole process, such as "900MB") and `precision` say how to run. Of those, a new model
-    remembers only whether its precision is "float32" or, by default, "auto".
+    `settings` are fixed for the model's life and saved with it. So is `region`, the part of each
+    frame to look at, which any call may override. `device`, `memory` (a cap on the whole process,
+    such as "900MB") and `precision` say how to run. Of those, a new model remembers only whether
+    its precision is "float32" or, by default, "auto".
 
     Threads may share one. Changes take turns, and predictions come from the last whole model.
     """
@@ -65,6 +67,7 @@ class Learner(Predicting):
         method: str = DEFAULT_METHOD,
         size: int | None = None,
         settings: Mapping[str, Value] | None = None,
+        region: Region | None = None,
         device: str = "auto",
         memory: int | str | None = None,
         precision: str | None = None,
@@ -75,6 +78,7 @@ class Learner(Predicting):
             method=method,
             size=size,
             settings=settings,
+            region=region,
         )
         self._files, self._turns = ModelFiles(), _Turns()
 
@@ -94,6 +98,7 @@ class Learner(Predicting):
         learner._files, learner._turns = ModelFiles(), _Turns()
         model = learner._files.read(Path(path))
         learner._loaded = LoadedModel.of(model, runtime, path=Path(path), backbone=moved)
+        learner._path = Path(path).absolute()
         return learner
 
     def learn(
@@ -103,13 +108,15 @@ class Learner(Predicting):
         *,
         epochs: int | None = None,
         seed: int = 0,
+        region: Region | None = None,
         strict: bool = False,
         save_to: str | os.PathLike[str] | None = None,
         progress: OnProgress = no_progress,
     ) -> TaskReport:
         """Learn one task from a folder of class folders, a list file, or images and labels.
 
-        One label serves all the images given. Those that cannot be read are skipped or, if
+        A clip gives some of its frames. One label serves all the images given.
+        Those that cannot be read are skipped or, if
         `strict`, an error. If the task fails or is interrupted, the learner stays as it was.
         With `save_to`, the model is saved there, and the same call resumes an interrupted task.
         Under `torchrun` every process must make the call, and they share the work.
@@ -120,7 +127,7 @@ class Learner(Predicting):
             if file:
                 self._files.require_own(file)
             loaded, report = learn_task(
-                self._loaded,
+                self._loaded.within(region),
                 given,
                 epochs=epochs,
                 seed=seed,
@@ -139,6 +146,7 @@ class Learner(Predicting):
         labels: Labels | None = None,
         *,
         rate: float = UNKNOWN_RATE,
+        region: Region | None = None,
         strict: bool = False,
         progress: OnProgress = no_progress,
     ) -> CalibrationReport:
@@ -149,7 +157,7 @@ class Learner(Predicting):
         given = find_labelled(data, labels)
         with self._turns.taken():
             self._loaded, report = calibrate(
-                self._loaded, given, rate=rate, strict=strict, progress=progress
+                self._loaded.within(region), given, rate=rate, strict=strict, progress=progress
             )
         return report
 

@@ -41,6 +41,7 @@ from everlearn.runtime.energy import measuring
 from everlearn.runtime.runtime import computing
 from everlearn.store.epochs import EpochFile
 from everlearn.task import SLIGHT, Task, Work
+from everlearn.video.clips import with_frames
 
 CONFUSABLE_SHARE = 0.25
 MOST_WARNINGS = 5
@@ -68,6 +69,7 @@ def learn_task(
             "This model learns all its classes in one task, and has had it. Learn all the images "
             "into a new file, or use the method ft."
         )
+    given = with_frames(given, loaded.reader, progress, every_class=True)
     new_classes = new_among(given.labels, card.classes)
     require_no_twins(new_classes, card.classes)
     numbers = {name: number for number, name in enumerate(card.classes + new_classes)}
@@ -82,7 +84,10 @@ def learn_task(
         # Before any image is decoded, which must fit the cap too.
         loaded.method.plan(recipe.for_task(key.task), task_of(given.labels), reading_bytes)
         reader = _with_range(loaded.reader, given)
-        card = replace(card, preprocessing=replace(card.preprocessing, range=reader.levels))
+        region = card.preprocessing.region or (None if card.history else reader.region)
+        card = replace(
+            card, preprocessing=replace(card.preprocessing, range=reader.levels, region=region)
+        )
         checked = check(given, reader, progress, strict=strict, every_class=True)
         readable, hashes = len(checked.hashes), loaded.model.hashes
         if counts_once := bool(loaded.method.calibrated):
@@ -91,7 +96,7 @@ def learn_task(
             )
         images, task = checked.readable, task_of(checked.readable.labels)
         if not images.labels:
-            return loaded, _nothing_new(
+            return replace(loaded, region=None), _nothing_new(
                 loaded, readable, images.skipped, time.perf_counter() - start
             )
         slight = copies(checked.hashes, task.labels, hashes) | checked.strays

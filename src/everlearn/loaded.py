@@ -11,6 +11,7 @@ from everlearn.encoders.weights import load_weights, random_weights, reload_weig
 from everlearn.errors import EverlearnError
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Source
+from everlearn.images.views import Region, region_of
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
@@ -22,6 +23,7 @@ from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
 from everlearn.results import Answers, Skipped
 from everlearn.runtime.runtime import FULL, Runtime, computing
 from everlearn.store.checksum import damaged
+from everlearn.store.model_file import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class LoadedModel:
     recipe: Recipe
     method: Method
     backbone: Backbone
+    region: Region | None = None
+    """One call's, in place of the model's own."""
 
     @classmethod
     @computing()
@@ -41,6 +45,7 @@ class LoadedModel:
         method: str,
         size: int | None = None,
         settings: Mapping[str, Value] | None = None,
+        region: object = None,
         random: bool = False,
     ) -> "LoadedModel":
         """With `random`, the backbone's weights are made up, for measuring cost."""
@@ -65,6 +70,7 @@ class LoadedModel:
                 mean=scaling.mean,
                 std=scaling.std,
                 range=recipe.images.given_range,
+                region=region_of(region),
             ),
             pools=weights.shape.pools,
             precision="float32" if runtime.asked == FULL else "auto",
@@ -115,7 +121,19 @@ class LoadedModel:
     @property
     def reader(self) -> Reader:
         images = self.card.preprocessing
-        return Reader(self.recipe.images, images.size, self.runtime.decoding_threads, images.range)
+        return Reader(
+            views=self.recipe.images,
+            size=images.size,
+            threads=self.runtime.decoding_threads,
+            levels=images.range,
+            region=self.region or images.region,
+        )
+
+    def within(self, region: object) -> "LoadedModel":
+        return self if region is None else replace(self, region=region_of(region))
+
+    def reopened(self, path: Path) -> "LoadedModel":
+        return self.reread(ModelFiles().read(path), path=path, backbone=None)
 
     def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
         return map(self.method.classifier.head.answer, self._tokens(images, skipped))
@@ -170,7 +188,7 @@ class LoadedModel:
 
     def _with(self, model: Model) -> "LoadedModel":
         if model.arrays is self.model.arrays:  # only names have changed
-            return replace(self, model=model)
+            return replace(self, model=model, region=None)
         recipe = recipe_in(model.card)
         method = build_method(model.card, recipe, model.arrays, self.backbone)
         return LoadedModel(model, recipe, method, self.backbone)

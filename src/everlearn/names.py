@@ -1,4 +1,4 @@
-"""Class names."""
+"""Class names, and the names of cameras."""
 
 import re
 import reprlib
@@ -85,3 +85,15 @@ def gist(name: str) -> str:
         plain = number[1] + number[2]
     signed = SIGN.sub("\N{MINUS SIGN}", plain)
     return SPACING.sub(lambda found: " " if found["between_digits"] else "", signed)
+
+
+def without_secrets(address: str) -> str:
+    """A URL's scheme and host alone, as cameras take passwords in any other part. A path stays."""
+    scheme = re.match(r"\w{2,}:/+", address)
+    if not (scheme or re.match(r"[^/\\]{2,}:.*@", address)):
+        return address
+    start, rest = (scheme[0], address[scheme.end() :]) if scheme else ("", address)
+    # An @ after a slash may be in the password or in a later part, so nothing after it is safe.
+    if re.search(r"[/?#].*@", rest):
+        return f"{start}..."
+    return start + re.split(r"[/?#]", rest.rpartition("@")[2])[0]

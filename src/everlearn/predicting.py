@@ -1,10 +1,13 @@
 """Predicting and evaluating, alike for a learner and for an exported model."""
 
+import logging
+import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -13,19 +16,29 @@ from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import EverlearnError, require, whole_number
 from everlearn.images.checking import report_skipped
 from everlearn.images.find import Data, Images, Labels, find_images, find_labelled
+from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled, Source, path_of
+from everlearn.images.views import Region
 from everlearn.names import MOST_CLASSES, known_names, require_no_twins
 from everlearn.results import (
     Answers,
     Candidate,
     Evaluation,
+    Event,
     OnProgress,
     Prediction,
     Skipped,
     no_progress,
 )
 from everlearn.runtime.runtime import computing
+from everlearn.store.atomic import stamp_of
 from everlearn.streams import stacked
+from everlearn.video.clips import with_frames
+from everlearn.video.feeds import Camera
+from everlearn.video.saving import MOST_KEPT, UnsureFrames
+from everlearn.video.watching import Answerer, watch
+
+log = logging.getLogger(__name__)
 
 
 class Answering(Protocol):
@@ -33,6 +46,15 @@ class Answering(Protocol):
 
     @property
     def classes(self) -> list[str]: ...
+
+    @property
+    def reader(self) -> Reader: ...
+
+    def within(self, region: object) -> "Answering":
+        """The same, looking at that region if one is given."""
+
+    def reopened(self, path: Path) -> "Answering":
+        """What that file now holds."""
 
     def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
         """For the images that can be read, in order. The others go in `skipped`, by their place."""
@@ -44,6 +66,8 @@ class Answering(Protocol):
 class Predicting:
     _loaded: Answering
     """Each call takes it once, since another thread may put a new one in its place."""
+    _path: Path | None = None
+    """The file that it was opened from."""
 
     @property
     def classes(self) -> list[str]:
@@ -56,6 +80,7 @@ class Predicting:
         *,
         top: int | None = None,
         among: Labels | None = None,
+        region: Region | None = None,
         progress: OnProgress = no_progress,
     ) -> list[Prediction]:
         """A prediction for each path, bytes, PIL image, array or tensor, and each file in a folder.
@@ -63,20 +88,30 @@ class Predicting:
         `top` adds that many of the best classes. `among` names the only classes to answer with.
         An image that cannot be read keeps its place, with `error` set and no label.
         """
-        return predict(self._loaded, find_images(images), top=top, among=among, progress=progress)
+        return predict(
+            self._loaded.within(region),
+            find_images(images),
+            top=top,
+            among=among,
+            progress=progress,
+        )
 
     @computing()
-    def scores(self, images: Images) -> Floats:
+    def scores(self, images: Images, *, region: Region | None = None) -> Floats:
         """An array with a row for each image, and a column for each of `classes`."""
-        model, sources, skipped = self._loaded, find_images(images), dict[int, Skipped]()
+        model, sources, skipped = (
+            self._loaded.within(region),
+            find_images(images),
+            dict[int, Skipped](),
+        )
         _require_taught(model)
         return _whole((each.scores for each in model.answers(sources, skipped)), sources, skipped)
 
     @computing()
-    def embed(self, images: Images) -> Floats:
+    def embed(self, images: Images, *, region: Region | None = None) -> Floats:
         """An array with a row for each image: the features that the model's head reads."""
         sources, skipped = find_images(images), dict[int, Skipped]()
-        return _whole(self._loaded.features(sources, skipped), sources, skipped)
+        return _whole(self._loaded.within(region).features(sources, skipped), sources, skipped)
 
     def evaluate(
         self,
@@ -84,12 +119,67 @@ class Predicting:
         labels: Labels | None = None,
         *,
         top: int | None = None,
+        region: Region | None = None,
         strict: bool = False,
         progress: OnProgress = no_progress,
     ) -> Evaluation:
         """Accuracy on labelled images, given as to `learn`. Classes are matched by name."""
         given = find_labelled(data, labels)
-        return evaluate(self._loaded, given, top=top, strict=strict, progress=progress)
+        return evaluate(
+            self._loaded.within(region), given, top=top, strict=strict, progress=progress
+        )
+
+    def watch(
+        self,
+        source: Camera,
+        *,
+        region: Region | None = None,
+        among: Labels | None = None,
+        save_unsure: str | os.PathLike[str] | None = None,
+        keep: int = MOST_KEPT,
+    ) -> Generator[Event, None, None]:
+        """An event for each change of the answer, in a clip, a stream, a camera or any frames.
+
+        It takes up a change to the model, or to the file that it was opened from. `save_unsure` is
+        a folder for the latest `keep` frames that were unknown or unsure.
+        """
+        model = Followed(lambda: self._loaded, self._path, region=region, among=among)
+        unsure = None if save_unsure is None else UnsureFrames(Path(save_unsure), keep)
+        return watch(source, model.current, unsure)
+
+
+class Followed:
+    """The latest of a program's own model and its file's, for a watch."""
+
+    def __init__(
+        self, own: Callable[[], Answering], path: Path | None, *, region: object, among: object
+    ) -> None:
+        self._own, self._path, self._region = own, path, region
+        self._among = list(among) if isinstance(among, Iterator) else among
+        self._stamp, self._seen = path and stamp_of(path), own()
+        self._adopt(self._seen)
+
+    def current(self) -> Answerer:
+        try:
+            if (own := self._own()) is not self._seen:
+                self._seen = own
+                self._adopt(own)
+            elif self._path and (stamp := stamp_of(self._path)) != self._stamp:
+                self._stamp = stamp
+                self._adopt(self._model.reopened(self._path))
+                log.info("Took up the changed %s.", self._path)
+        except EverlearnError as error:
+            log.warning("Watching with the model as it was. %s", error)
+        return self._answerer
+
+    def _adopt(self, whole: Answering) -> None:
+        model, among = whole.within(self._region), self._among
+        predict(model, [], among=among)  # which raises if it has no classes, or not those
+        self._model = whole
+        self._answerer: Answerer = (
+            model.reader,
+            lambda image: predict(model, [image], top=2, among=among)[0],
+        )
 
 
 class Choice:
@@ -155,6 +245,7 @@ def evaluate(
     model: Answering, given: Labelled, *, top: int | None = None, strict: bool, progress: OnProgress
 ) -> Evaluation:
     known = class_numbers(model, given.labels)
+    given = with_frames(given, model.reader, progress, every_class=False)
     taught = [at for at in zip(given.images, given.labels, strict=True) if at[1] in known]
     predictions = predict(model, [image for image, _ in taught], top=top, progress=progress)
     pairs = zip(taught, predictions, strict=True)

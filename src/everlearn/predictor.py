@@ -1,7 +1,9 @@
 """The public object for an exported model."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from everlearn.encoders.session import open_session
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels, Source
-from everlearn.images.views import Views
+from everlearn.images.views import Views, region_of
 from everlearn.predicting import Predicting
 from everlearn.results import Answers, Skipped
 from everlearn.store.export_metadata import FEATURES, INPUT, Metadata
@@ -22,7 +24,7 @@ class Predictor(Predicting):
     """A file from `everlearn export`, which predicts and evaluates as its learner did."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._loaded = Export(Path(path))
+        self._loaded, self._path = Export(Path(path)), Path(path).absolute()
 
 
 class Export:
@@ -39,7 +41,21 @@ class Export:
         metadata = Metadata.of(self._session.get_modelmeta().custom_metadata_map, path)
         self.classes, images = metadata.classes, metadata.preprocessing
         self._format, self._rejects = metadata.format, metadata.threshold is not None
-        self._reader = Reader(Views(test=images.view), images.size, threads=1, levels=images.range)
+        self.reader = Reader(
+            Views(test=images.view),
+            images.size,
+            threads=1,
+            levels=images.range,
+            region=images.region,
+        )
+
+    def within(self, region: object) -> "Export":
+        twin = copy.copy(self)
+        twin.reader = replace(self.reader, region=region_of(region) or self.reader.region)
+        return twin
+
+    def reopened(self, path: Path) -> "Export":
+        return Export(path)
 
     def run(self, views: Sequence[Pixels]) -> Answers:
         given = {INPUT: np.stack(views)}
@@ -55,11 +71,11 @@ class Export:
     def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
         if self._format == 1:
             raise EverlearnError("This export is too old to give features. Export its model again.")
-        for view in self._reader.test_views(images, skipped):
+        for view in self.reader.test_views(images, skipped):
             yield finite(*self._session.run([FEATURES], {INPUT: view[None]}))
 
     def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
         # One at a time: on a CPU a batch takes more memory, and hardly less time.
-        for view in self._reader.test_views(images, skipped):
+        for view in self.reader.test_views(images, skipped):
             finite((answers := self.run([view])).scores)
             yield answers

@@ -162,3 +162,17 @@ class Evaluation:
             untaught=untaught,
             skipped=skipped,
         )
+
+
+@dataclass(frozen=True)
+class Event:
+    """A change in what a camera shows."""
+
+    time: float
+    """When it began, in seconds from the start."""
+    label: str | None
+    """The best known class; None while there is an `error`."""
+    score: float | None
+    unknown: bool
+    error: str | None = None
+    """Why there is no answer, as when the stream has dropped."""

@@ -78,6 +78,7 @@ def calibrate(
     encoding: options.Encoding = None,
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
+    region: options.Region = None,
     memory: options.Memory = None,
     precision: options.Precision = None,
     device: options.Device = "auto",
@@ -89,7 +90,9 @@ def calibrate(
 
     labelled = find_labelled(data, label, encoding)
     running, reports = (
-        Running(backbone=backbone, device=device, memory=memory, precision=precision),
+        Running(
+            backbone=backbone, device=device, memory=memory, precision=precision, region=region
+        ),
         [],
     )
 
@@ -112,9 +115,7 @@ def calibrate(
         f"unknown ({report.unknown_before:.1%} before)."
     )
     if report.taught:
-        say(
-            f"Left out {counted(report.taught, 'image', 'images')} that it had learned or that came twice."
-        )
+        say(f"Left out {counted(report.taught, 'image', 'images')}, as taught or repeated.")
     if report.untaught_unknown is not None:
         say(f"Of the other classes' images, {report.untaught_unknown:.1%} are.")
 

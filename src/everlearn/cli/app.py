@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from everlearn.cli import amend, bench, demo, export, info, learn, methods, predict, profile, serve
+from everlearn.cli import (
+    amend,
+    bench,
+    demo,
+    export,
+    info,
+    learn,
+    methods,
+    predict,
+    profile,
+    serve,
+    watch,
+)
 from everlearn.cli.terminal import note, show_log
 from everlearn.errors import EverlearnError, SettingError
 
@@ -18,6 +30,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(learn.learn)
 app.command()(predict.predict)
 app.command("eval")(predict.evaluate)
+app.command()(watch.watch)
 app.command()(info.info)
 app.command()(amend.forget)
 app.command()(amend.rename)

@@ -22,6 +22,7 @@ def export(
         Option(help="Images to check the export on. Default: made-up ones.", metavar="FOLDER"),
     ] = None,
     backbone: options.MovedBackbone = None,
+    region: options.Region = None,
     json: options.Json = False,
 ) -> None:
     """Write a model as one ONNX graph, which any ONNX runtime can predict with."""
@@ -31,7 +32,7 @@ def export(
     require_not_exported(model)
     require(is_exported(out), f"The name of {out} must end in .onnx.")
     images = [] if check is None else find_images(existing(check))
-    loaded = Running(backbone, precision="float32").load(model)
+    loaded = Running(backbone, precision="float32", region=region).load(model)
     with show_progress() as progress:
         report = writing.export(
             loaded, out, opset=opset, precision=precision, images=images, progress=progress

@@ -35,6 +35,7 @@ def learn(
     settings: options.Settings = None,
     epochs: options.Epochs = None,
     seed: Annotated[int, Option(help="Fixes every random draw.", metavar="NUMBER")] = 0,
+    region: options.Region = None,
     memory: options.Memory = None,
     precision: options.Precision = None,
     device: options.Device = "auto",
@@ -58,7 +59,9 @@ def learn(
     # From before it is read, so that a second writer builds on the first.
     with locked_by_main(model):
         files, file = ModelFiles(), model if is_main() else None
-        running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+        running = Running(
+            backbone=backbone, device=device, memory=memory, precision=precision, region=region
+        )
         loaded = opened_to_learn(model, files, running, method=method, size=size, settings=changes)
         with show_progress() as progress:
             loaded, report = learn_task(

@@ -22,6 +22,7 @@ class Running:
     device: str = "cpu"
     memory: str | None = None
     precision: str | None = None
+    region: str | None = None
 
     def runtime(self) -> "Runtime":
         from everlearn.methods.backbone import choose_device
@@ -37,7 +38,7 @@ class Running:
         runtime = self.runtime()
         return LoadedModel.of(
             model or ModelFiles().read(path), runtime, path=path, backbone=self.backbone
-        )
+        ).within(self.region)
 
 
 def is_exported(model: Path) -> bool:
@@ -47,7 +48,7 @@ def is_exported(model: Path) -> bool:
 def require_not_exported(model: Path) -> None:
     require(
         not is_exported(model),
-        f"{model} is named as an export, for `predict` and `eval` alone. Give the model file.",
+        f"{model} is named as an export, which can only answer. Give the model file.",
     )
 
 
@@ -63,7 +64,7 @@ def opened_to_predict(path: Path, running: Running) -> "Answering":
         "An exported model runs on the CPU as it was exported. Leave out --backbone, --device, "
         "--memory and --precision.",
     )
-    return Export(path)
+    return Export(path).within(running.region)
 
 
 def opened_to_learn(
@@ -88,6 +89,7 @@ def opened_to_learn(
             method=DEFAULT_METHOD if method is None else method,
             size=size,
             settings=settings,
+            region=running.region,
         )
     model = files.read(path)
     card, recipe = model.card, recipe_in(model.card)

@@ -14,11 +14,21 @@ Data = Annotated[
 ]
 Label = Annotated[
     str | None,
-    Option(help="The class of every image in DATA, a folder or one image.", metavar="NAME"),
+    Option(help="The class of every image in DATA, a folder, an image or a clip.", metavar="NAME"),
 ]
 Encoding = Annotated[
     str | None,
     Option(help="A list's code page, such as cp1251, if it is not Unicode.", metavar="NAME"),
+]
+Region = Annotated[
+    str | None,
+    Option(
+        help="Look only at this part of each frame, in shares, such as 0.25,0,1,0.5.",
+        metavar="L,T,R,B",
+    ),
+]
+Among = Annotated[
+    list[str] | None, Option(help="Answer only with this class. May be repeated.", metavar="NAME")
 ]
 Top = Annotated[
     int | None, Option(help="Also consider this many of the best classes.", metavar="K", min=1)

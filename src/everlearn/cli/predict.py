@@ -16,16 +16,14 @@ def predict(
     model: options.Model,
     paths: Annotated[list[Path], Argument(help="Image files or folders.", metavar="PATH...")],
     top: options.Top = None,
-    among: Annotated[
-        list[str] | None,
-        Option(help="Answer only with this class. May be repeated.", metavar="NAME"),
-    ] = None,
+    among: options.Among = None,
     among_file: Annotated[
         Path | None, Option(help="A text file of such classes, one on each line.", metavar="FILE")
     ] = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
+    region: options.Region = None,
     memory: options.Memory = None,
     precision: options.Precision = None,
     device: options.Device = "auto",
@@ -38,7 +36,9 @@ def predict(
 
     # Among several, a file that has gone is reported in its place like any that cannot be read.
     images = find_images(paths if len(paths) > 1 else existing(paths[0]))
-    running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+    running = Running(
+        backbone=backbone, device=device, memory=memory, precision=precision, region=region
+    )
     loaded = opened_to_predict(model, running)
     if among_file is not None:
         among = [*(among or ()), *read_names(existing(among_file), loaded.classes, encoding)]
@@ -71,6 +71,7 @@ def evaluate(
     encoding: options.Encoding = None,
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
+    region: options.Region = None,
     memory: options.Memory = None,
     precision: options.Precision = None,
     device: options.Device = "auto",
@@ -81,7 +82,9 @@ def evaluate(
     from everlearn.images.find import find_labelled
 
     labelled = find_labelled(data, label, encoding)
-    running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+    running = Running(
+        backbone=backbone, device=device, memory=memory, precision=precision, region=region
+    )
     loaded = opened_to_predict(model, running)
     with show_progress() as progress:
         result = predicting.evaluate(loaded, labelled, top=top, strict=strict, progress=progress)

@@ -37,6 +37,7 @@ def serve(
     backbone: options.Backbone = None,
     size: options.Size = None,
     settings: options.Settings = None,
+    region: options.Region = None,
     memory: options.Memory = None,
     precision: options.Precision = None,
     device: options.Device = "auto",
@@ -66,11 +67,13 @@ def serve(
 
     with _listening(host, port) as listener:
         changes = options.parse_settings(settings)
-        running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+        running = Running(
+            backbone=backbone, device=device, memory=memory, precision=precision, region=region
+        )
         loaded = opened_to_learn(
             model, ModelFiles(), running, method=method, size=size, settings=changes
         )
-        served = Served(model, loaded, backbone)
+        served = Served(model, loaded, backbone, region)
         del loaded  # or it would outlive the models that follow it
         served.current()
         config = uvicorn.Config(

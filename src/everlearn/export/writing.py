@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -159,7 +159,9 @@ def _graph(loaded: LoadedModel, opset: int, precision: str) -> onnx.ModelProto:
     threshold = head.threshold if isinstance(head, StatisticsHead) else -math.inf
     metadata = Metadata(
         classes=card.classes,
-        preprocessing=Preprocessing(view=loaded.recipe.images.test, **vars(images)),
+        preprocessing=Preprocessing(
+            view=loaded.recipe.images.test, **vars(replace(images, region=loaded.reader.region))
+        ),
         threshold=threshold if math.isfinite(threshold) else None,
         method=card.method,
         backbone_sha256=card.backbone.sha256,

@@ -6,13 +6,13 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from everlearn.images.colour import in_srgb, plain
 from everlearn.images.levels import Range, in_8_bits, is_deep
 from everlearn.images.opening import UnreadableImage, copy_of, opened
 from everlearn.images.sources import Pixels, Source
-from everlearn.images.views import View, Views
+from everlearn.images.views import Region, View, Views, region_box
 
 # JPEGs are reduced while decoding, but to no less than this many times the final size,
 # which keeps the result close to that of a full decode.
@@ -67,14 +67,25 @@ def _decode(source: Source, view: View, size: int, levels: Range | None) -> Pixe
         return np.asarray(square.transpose(UPRIGHT[2]) if crop.mirrored else square)
 
 
-def decoding_bytes(source: Source, views: Views, size: int, *, training: bool) -> int:
+def upright(source: Source) -> Pixels:
+    """The whole image at its own size."""
+    with opened(source) as image:
+        image = copy_of(image) if image is source else image
+        return np.asarray(ImageOps.exif_transpose(in_8_bits(source, image, None)).convert("RGB"))
+
+
+def decoding_bytes(
+    source: Source, views: Views, size: int, *, training: bool, region: Region | None = None
+) -> int:
     """An upper estimate of the memory that `decode` takes, from the image's header alone."""
     with opened(source) as image:
         # A progressive JPEG holds all its coefficients, however far it is reduced.
         whole = image.width * image.height
         coefficients = 2 * len(image.getbands()) * whole if image.info.get("progressive") else 0
         if isinstance(source, Path | bytes):
-            _reduce(image, size, views.least_side(*image.size, training=training))
+            # Either way up, since the header may turn it.
+            boxes = (region_box(region, *image.size[::way])[2:] for way in (1, -1))
+            _reduce(image, size, min(views.least_side(*box, training=training) for box in boxes))
         # As stored, plain and upright.
         copies = 3 + DECODERS_COPIES.get(image.format or "", 0)
         if image.mode.startswith("RGB") and is_deep(image):

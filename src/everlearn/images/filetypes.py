@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 IMAGES = ".jpg .jpe .jpeg .jfif .png .webp .bmp .tif .tiff .gif .pbm .pgm .ppm .avif .heic .heif"
 RAW = ".dng .nef .nrw .cr2 .cr3 .crw .arw .sr2 .orf .raf .rw2 .pef .srw .3fr .iiq .x3f .erf .dcr"
-VIDEOS = ".mov .mp4 .m4v .avi .mkv .webm .mpg .mpeg .mts .3gp .wmv .h264 .mjpeg"
+VIDEOS = ".mov .mp4 .m4v .avi .mkv .webm .mpg .mpeg .mts .3gp .wmv .h264 .h265 .mjpeg .ts .m2ts"
 # What people, cameras, editors and labelling tools write about photos.
 NOTES = ".aae .xmp .json .jsonl .xml .txt .csv .tsv .md .yaml .yml .ini .log .html .thm .db .pp3"
 NOTES += " .doc .docx .xls .xlsx .identifier"
@@ -17,7 +17,7 @@ OTHER_KINDS = {
     suffix: kind
     for suffixes, kind in {
         RAW: ("a camera's raw file", "export it as a JPEG"),
-        VIDEOS: ("a video", "save some of its frames as images"),
+        VIDEOS: ("a video", "teach it with --label NAME, or give it to `watch`"),
         ".zip .tar .gz .tgz .bz2 .xz .7z .rar": ("an archive", "unpack it and give the folder"),
         ".xls .xlsx .xlsm .ods .numbers .parquet": ("a spreadsheet", "save it as CSV UTF-8"),
         ".safetensors .onnx .pt .pth": ("a model file", "name the model first, then the images"),
@@ -35,7 +35,11 @@ def looks_like_image(name: str) -> bool:
     return suffix_of(name) in IMAGE_SUFFIXES
 
 
+def is_clip(name: str) -> bool:
+    return suffix_of(name) in VIDEOS.split()
+
+
 def other_kind(name: str) -> str | None:
-    """Such as "a video, so save some of its frames as images"."""
+    """Such as "an archive, so unpack it and give the folder"."""
     kind = OTHER_KINDS.get(suffix_of(name))
     return kind and ", so ".join(kind)

@@ -18,7 +18,7 @@ from everlearn.images.levels import is_deep
 from everlearn.images.lists import read_list
 from everlearn.images.opening import UnreadableImage, copy_of, opened
 from everlearn.images.sources import ImageLike, Labelled, Source, Tensor, as_source, is_one_image
-from everlearn.names import class_name
+from everlearn.names import class_name, without_secrets
 
 Images = ImageLike | Iterable[ImageLike]
 Label = str | int
@@ -68,7 +68,9 @@ def find_images(images: Images) -> list[Source]:
 
 def existing(path: str | os.PathLike[str]) -> Path:
     if not os.fspath(path) or not Path(path).exists():
-        raise EverlearnError(f"There is no folder or file at {os.fspath(path)!r}. Check the path.")
+        raise EverlearnError(
+            f"There is no folder or file at {without_secrets(os.fspath(path))!r}. Check the path."
+        )
     return Path(path)
 
 

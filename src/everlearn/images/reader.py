@@ -12,7 +12,7 @@ from everlearn.images.decode import decode, decoding_bytes, lasting_bytes
 from everlearn.images.levels import Range, Span, range_for, span_of
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.sources import Pixels, Source
-from everlearn.images.views import View, Views
+from everlearn.images.views import Region, View, Views, within
 from everlearn.results import Skipped
 from everlearn.streams import Job, Result, map_ahead
 
@@ -25,13 +25,16 @@ class Reader:
     size: int
     threads: int
     levels: Range | None = None
+    region: Region | None = None
 
     def memory(self, sources: Sequence[Source], *, training: bool) -> int:
         """The most bytes that reading these images can hold at once."""
         largest = 0
         for source in sources:
             with suppress(UnreadableImage):  # reported when its turn comes
-                needed = decoding_bytes(source, self.views, self.size, training=training)
+                needed = decoding_bytes(
+                    source, self.views, self.size, training=training, region=self.region
+                )
                 largest = max(largest, needed)
         lasting = sum(map(lasting_bytes, sources))
         return min(self.threads, len(sources)) * largest + lasting + self.waiting_bytes
@@ -51,7 +54,7 @@ class Reader:
         return range_for(filter(None, self._ahead(span, sources)))
 
     def decode(self, source: Source, view: View) -> Pixels:
-        return decode(source, view, self.size, self.levels)
+        return decode(source, within(self.region, view), self.size, self.levels)
 
     def test_views(
         self, sources: Iterable[Source], skipped: dict[int, Skipped]

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -15,6 +15,11 @@ WIDEST = 4 / 3
 CENTRE_SHARE = 7 / 8
 VARIATION_AREA = 0.5
 SQUARE = 1024
+LEAST_REGION = 0.005
+
+Region = tuple[float, float, float, float]
+"""Left, top, right and bottom, as shares of the upright frame."""
+WHOLE: Region = (0, 0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,43 @@ class Crop:
 
 View = Callable[[int, int], Crop]
 """An upright image's width and height -> the crop to take."""
+
+
+def region_of(given: Any) -> Region | None:
+    """From four numbers, or text with commas between them."""
+    if given is None:
+        return None
+    try:
+        left, top, right, bottom = map(float, given.split(",") if isinstance(given, str) else given)
+    except (TypeError, ValueError):
+        left = top = right = bottom = math.nan
+    require(
+        all(
+            0 <= low <= high - LEAST_REGION and high <= 1
+            for low, high in ((left, right), (top, bottom))
+        ),
+        f"The region {given!r} is no box within the frame. Give its left, top, right and bottom as "
+        "shares from 0 to 1, such as 0.25,0,1,0.5.",
+    )
+    return left, top, right, bottom
+
+
+def region_box(region: Region | None, width: int, height: int) -> tuple[int, int, int, int]:
+    """Its left, top, width and height in pixels. It has at least one."""
+    left, top, right, bottom = region or WHOLE
+    x, y = min(round(left * width), width - 1), min(round(top * height), height - 1)
+    return x, y, max(round(right * width) - x, 1), max(round(bottom * height) - y, 1)
+
+
+def within(region: Region | None, view: View) -> View:
+    """The same view, of that part of an image."""
+
+    def of_region(width: int, height: int) -> Crop:
+        x, y, across, down = region_box(region, width, height)
+        left, top, right, bottom = (crop := view(across, down)).box
+        return Crop((x + left, y + top, x + right, y + bottom), crop.mirrored)
+
+    return of_region
 
 
 @dataclass(frozen=True)

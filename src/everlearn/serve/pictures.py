@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO
 
-from everlearn.images.decode import decoding_bytes
+from everlearn.images.decode import decode, decoding_bytes
 from everlearn.images.opening import UnreadableImage
-from everlearn.images.views import Crop, Views
+from everlearn.images.views import Crop, Views, within
 from everlearn.loaded import LoadedModel
 from everlearn.predicting import Choice, predict
 from everlearn.results import Prediction
@@ -51,13 +52,13 @@ def _attending(loaded: LoadedModel, data: bytes) -> Seen:
     classifier, reader, box = loaded.method.classifier, loaded.reader, list[float]()
 
     def view(width: int, height: int) -> Crop:
-        crop = reader.views.for_testing(reader.size, width, height)
+        crop = within(reader.region, partial(reader.views.for_testing, reader.size))(width, height)
         box.extend(edge / side for edge, side in zip(crop.box, (width, height) * 2, strict=True))
         return crop
 
     classifier.plan(1, reader.memory([data], training=False))  # refuses what would not fit
     try:
-        tokens, scores = classifier.encoder.attend(reader.decode(data, view))
+        tokens, scores = classifier.encoder.attend(decode(data, view, reader.size, reader.levels))
     except UnreadableImage as error:
         return Seen(None, None, None, error=error.reason)
     choice = Choice(loaded.classes, top=None, among=None)

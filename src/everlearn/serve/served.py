@@ -10,9 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
+from everlearn.images.views import region_of
 from everlearn.loaded import LoadedModel
 from everlearn.runtime.device import release_freed_memory
-from everlearn.store.atomic import locked
+from everlearn.store.atomic import locked, stamp_of
 from everlearn.store.model_file import ModelFiles
 
 PATIENCE = 1
@@ -22,10 +23,12 @@ log = logging.getLogger(__name__)
 
 
 class Served:
-    def __init__(self, path: Path, loaded: LoadedModel, backbone: str | None) -> None:
+    def __init__(
+        self, path: Path, loaded: LoadedModel, backbone: str | None, region: object = None
+    ) -> None:
         """`loaded` has the settings for a file that does not exist yet."""
         self.path, self._loaded, self._backbone = path, loaded, backbone
-        self._files = ModelFiles()
+        self._files, self._region = ModelFiles(), region_of(region)
         self._lock, self._seen = threading.RLock(), tuple[int, ...]()
         self._tried = 0.0
         self.problem: str | None = None
@@ -36,10 +39,10 @@ class Served:
         with self._lock:
             # A failure may have passed, as a lack of memory does.
             retry = retry or time.monotonic() - self._tried > RETRY_SECONDS
-            if (stamp := _stamp(self.path)) != self._seen or (retry and self.problem):
+            if (stamp := stamp_of(self.path)) != self._seen or (retry and self.problem):
                 self._reopen()
                 self._seen, self._tried = stamp, time.monotonic()
-            return self._loaded
+            return self._loaded.within(self._region)
 
     def change(self, change: Callable[[LoadedModel], LoadedModel]) -> None:
         """Save what that makes of the model. Raises `Busy` if another writer has it."""
@@ -62,11 +65,3 @@ class Served:
                 log.warning("Serving the model as it was. %s", error)
             self.problem = str(error)
         release_freed_memory()
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        found = path.stat()
-    except OSError:
-        return ()
-    return found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size

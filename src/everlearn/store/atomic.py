@@ -45,6 +45,15 @@ def check_writable(path: Path) -> None:
             probe.unlink()
 
 
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """It changes whenever the file does."""
+    try:
+        found = path.stat()
+    except OSError:
+        return ()
+    return found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size
+
+
 def holds_nothing(path: Path) -> bool:
     """Whether it is absent or empty. A file that cannot be read may hold anything."""
     return not path.exists() or (path.is_file() and path.stat().st_size == 0)

@@ -13,6 +13,8 @@ FORMAT = 2
 PREFIX = "everlearn."
 INPUT, FEATURES = "images", "features"
 
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -23,6 +25,7 @@ class Preprocessing:
     """Both only for the record: the graph applies them itself."""
     range: tuple[int, int] | None = None
     """The 16-bit values that become black and white."""
+    region: tuple[Share, Share, Share, Share] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,78 @@
+"""`everlearn watch`"""
+
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from everlearn.cli import options
+from everlearn.cli.opening import Running, opened_to_predict
+from everlearn.cli.terminal import say, say_json
+from everlearn.results import Event
+
+
+def watch(
+    model: options.Model,
+    source: Annotated[
+        str,
+        Argument(
+            help="A clip, an RTSP or HTTP URL, a camera such as 0, or - for standard input.",
+            metavar="SOURCE",
+            envvar="EVERLEARN_SOURCE",
+        ),
+    ],
+    region: options.Region = None,
+    among: options.Among = None,
+    save_unsure: Annotated[
+        Path | None, Option(help="Keep unknown and unsure frames here.", metavar="FOLDER")
+    ] = None,
+    keep: Annotated[int, Option(help="How many of those to keep.", metavar="COUNT")] = 200,
+    mqtt: Annotated[
+        str | None,
+        Option(
+            help="Publish to this broker, as mqtt://USER:PASSWORD@HOST:PORT.",
+            metavar="URL",
+            envvar="EVERLEARN_MQTT",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="The sensor's name in MQTT. Default: the model's.", metavar="TEXT")
+    ] = None,
+    backbone: options.MovedBackbone = None,
+    memory: options.Memory = None,
+    precision: options.Precision = None,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Watch a camera or a clip, and print a line whenever the answer changes."""
+    from everlearn.predicting import Followed
+    from everlearn.video import watching
+    from everlearn.video.mqtt import Sensor
+    from everlearn.video.saving import UnsureFrames
+
+    running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
+    loaded = opened_to_predict(model, running)
+    followed = Followed(lambda: loaded, model, region=region, among=among)
+    unsure = None if save_unsure is None else UnsureFrames(save_unsure, keep)
+    # Ctrl-C is how a watch ends.
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        events = stack.enter_context(closing(watching.watch(source, followed.current, unsure)))
+        sensor = stack.enter_context(closing(Sensor(mqtt, name or model.stem))) if mqtt else None
+        for event in events:
+            if json:
+                say_json(event)
+            else:
+                say(f"{event.time:9.1f} s  {_words(event)}")
+            if sensor:
+                sensor.publish(event)
+
+
+def _words(event: Event) -> str:
+    if event.error:
+        return f"no answer: {event.error}"
+    return (
+        f"unknown (nearest: {event.label})"
+        if event.unknown
+        else f"{event.label}  {event.score:.3f}"
+    )

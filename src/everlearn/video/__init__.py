@@ -1,0 +1,1 @@
+"""Clips and live cameras. Decoding them needs PyAV, from the `video` extra."""

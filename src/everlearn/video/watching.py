@@ -1,0 +1,144 @@
+"""Steady answers from a camera: one event for each change."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from everlearn.images.opening import UnreadableImage
+from everlearn.images.reader import Reader
+from everlearn.images.sources import Pixels
+from everlearn.images.views import WHOLE
+from everlearn.results import Event, Prediction
+from everlearn.video.clips import SIDE, thumbnail
+from everlearn.video.feeds import Camera, Look, looks
+from everlearn.video.frames import picture
+from everlearn.video.saving import UnsureFrames
+
+# The scene has changed once any pixel of its thumbnail is this many levels off.
+CHANGED = 6
+# Another answer must last so many looks and seconds. A thing that is only half in view looks
+# unknown, so a change to or from "unknown" takes longer.
+LOOKS, SECONDS, UNKNOWN_SLOWER = 3, 0.4, 2.5
+STILL_LIKELY = 0.3
+# A real sensor's noise changes some pixel within this time.
+FROZEN_SECONDS = 60
+FROZEN = "the picture has frozen"
+
+Answerer = tuple[Reader, Callable[[Any], Prediction]]
+"""A model's reader, and what predicts one image with its two best classes."""
+
+
+def watch(
+    source: Camera, current: Callable[[], Answerer], unsure: UnsureFrames | None = None
+) -> Generator[Event, None, None]:
+    """`current` gives the very same pair for as long as the model has not changed."""
+    return _events(looks(source), _Eye(current, unsure))
+
+
+def _events(feed: Generator[Look, None, None], eye: "_Eye") -> Generator[Event, None, None]:
+    steady = _Steady()
+    with closing(feed):
+        for look in feed:
+            if event := steady.after(look, eye.answer(look)):
+                yield event
+
+
+class _Eye:
+    """Answers for each look, running the backbone only if the scene or the model has changed."""
+
+    def __init__(self, current: Callable[[], Answerer], unsure: UnsureFrames | None) -> None:
+        self._current, self._unsure = current, unsure
+        self._last: tuple[Answerer, Pixels, Prediction] | None = None
+        """Of the last frame that was answered. Comparing with that one catches a slow change."""
+        self._checksum, self._since = 0, 0.0
+
+    def answer(self, look: Look) -> Prediction:
+        if look.fault:
+            return _fault(look.fault)
+        reader, predict = answerer = self._current()
+        image = look.frame
+        if hasattr(image, "reformat"):
+            image = picture(image, reader.size, reader.region)
+        if look.live and self._is_frozen(image, look.time):
+            return _fault(FROZEN)
+        try:
+            small = thumbnail(_thinned(image, reader), reader)
+        except UnreadableImage as error:
+            return _fault(error.reason)
+        if self._last:
+            earlier, before, found = self._last
+            if earlier is answerer and abs(small.astype(int) - before).max() < CHANGED:
+                return found
+        self._last = answerer, small, (found := predict(image))
+        if self._unsure:
+            self._unsure.consider(image, found, look.time)
+        return found
+
+    def _is_frozen(self, pixels: Pixels, time: float) -> bool:
+        if (checksum := zlib.crc32(pixels.data)) != self._checksum:
+            self._checksum, self._since = checksum, time
+        return time - self._since > FROZEN_SECONDS
+
+
+class _Steady:
+    """Holds an answer until others have taken its place for a while."""
+
+    def __init__(self) -> None:
+        self._shown: Prediction | None = None
+        self._others: list[tuple[float, Prediction]] = []
+        """The looks since the shown answer was last seen."""
+
+    def after(self, look: Look, found: Prediction) -> Event | None:
+        shown = self._shown
+        if shown and _still_holds(shown, found):
+            self._others.clear()
+            return None
+        self._others.append((look.time, found))
+        start = self._others[0][0]
+        if shown and not (found.error or shown.error):
+            [(state, _)] = Counter(_state(each) for _, each in self._others).most_common(1)
+            found = next(each for _, each in reversed(self._others) if _state(each) == state)
+            slower = UNKNOWN_SLOWER if found.unknown or shown.unknown else 1
+            brief = look.timed and look.time - start < SECONDS * slower
+            if brief or len(self._others) < LOOKS * slower:
+                return None
+        else:  # the first answer, and a fault or the end of one, are told at once
+            start = look.time
+        self._shown, self._others = found, []
+        return Event(round(start, 3), found.label, found.score, found.unknown, found.error)
+
+
+def _state(found: Prediction) -> tuple[bool, str | None]:
+    return found.unknown, None if found.unknown else found.label
+
+
+def _still_holds(shown: Prediction, found: Prediction) -> bool:
+    """A close second does, or a near tie would flicker."""
+    if _state(shown) == _state(found):
+        return True
+    likely = [each.label for each in found.top or () if each.score >= STILL_LIKELY]
+    return not (shown.unknown or found.unknown) and shown.label in likely
+
+
+def _fault(reason: str) -> Prediction:
+    return Prediction(None, None, None, error=reason)
+
+
+def _thinned(image: Any, reader: Reader) -> Any:
+    """A large frame with most pixels left out, as reading it all would cost a tenth of a pass."""
+    if not isinstance(image, np.ndarray | Image.Image):
+        return image
+    left, top, right, bottom = reader.region or WHOLE
+    height, width = np.shape(image)[:2] if isinstance(image, np.ndarray) else image.size[::-1]
+    step = math.floor(min(width * (right - left), height * (bottom - top)) / (6 * SIDE))
+    if step < 2 or getattr(image, "format", None):  # one from a file may have yet to be turned
+        return image
+    if isinstance(image, np.ndarray):
+        return image[::step, ::step]
+    return image.resize((width // step, height // step), Image.Resampling.NEAREST)
