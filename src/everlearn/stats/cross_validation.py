@@ -14,7 +14,7 @@ from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
 from everlearn.stats.moments import Floats, Integers, Moments
 from everlearn.stats.unknown import widening
-from everlearn.streams import stacked
+from everlearn.streams import chunks, stacked
 
 FOLDS = range(4)
 UNSEEN = FOLDS[-1]
@@ -119,7 +119,11 @@ class CrossValidation:
         """Of earlier tasks and this one, less one fold if named."""
         kept = self._split.folds != without
         others = self._earlier if self._rest is None else self._earlier.merged(self._rest)
-        return others.added(self.features[kept], self._labels[kept], self._split.weights[kept])
+        for some in chunks(np.flatnonzero(kept), CHUNK):
+            others = others.added(
+                self.features[some], self._labels[some], self._split.weights[some]
+            )
+        return others
 
     def follow_drift(self, before: "CrossValidation") -> None:
         """Move earlier tasks' moments as this task's features have moved since `before`."""
