@@ -13,7 +13,7 @@ from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
 from everlearn.stats.moments import Floats, Integers, Moments
-from everlearn.stats.unknown import widening
+from everlearn.stats.unknown import MOST_WIDENING, widening
 from everlearn.streams import chunks, stacked
 
 FOLDS = range(4)
@@ -25,6 +25,7 @@ CHUNK = 256
 FEWEST_STRANGE, STRANGE_SHARE = 3, 0.8
 # Of a stray blank frame, or a copy of a taught photo. Not 0, as a short hash may be mistaken.
 SLIGHT_WEIGHT = 0.1
+SCENE_WEIGHT = 0.3
 # Alive at once while a fold's head is fitted: copies of the scatter, of the means, and of the
 # features that are held. Each allows for the holes that they leave in the heap.
 SCATTERS, MEANS, SAMPLES = 7, 8, 4
@@ -154,6 +155,9 @@ class CrossValidation:
         """The head on all the images, calibrated by those scores."""
         distances = scores.to_label.copy()
         for label in np.unique(scores.labels[scores.known]):
-            own = self.features[self._split.scored & (self._labels == label), 0]
-            distances[scores.labels == label] *= widening(own)
+            own = self._labels == label
+            # Frames of one scene show nothing of how it will differ when it comes again.
+            scene = self._split.weights[own].mean() < SCENE_WEIGHT
+            wider = MOST_WIDENING if scene else widening(self.features[own & self._split.scored, 0])
+            distances[scores.labels == label] *= wider
         return self.head.after_task(self.moments(), scores._replace(to_label=distances))
