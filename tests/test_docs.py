@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 from conftest import write_colours
+from filming import film, shots
 
 from everlearn import Learner
 from everlearn.cli import app, bench
@@ -65,6 +66,18 @@ def test_the_examples_run(pages, classes, shop, run):
         for example in blocks(page, "python"):
             exec(example, {})
     assert Learner.load("shop.safetensors").classes == classes
+
+
+def test_the_camera_examples_run(shop, run, capsys):
+    film(Path("empty.mp4"), shots("green", 20))
+    film(Path("car.mp4"), shots("red", 20))
+    for words in commands("docs/camera.md"):
+        status, said, noted = run(*words)
+        assert status == 0, (words, noted)
+    assert said.split()[:3] == ["0.0", "s", "car"]
+    for example in blocks("docs/camera.md", "python"):
+        exec(example, {})
+    assert capsys.readouterr().out == "0.0 car\n"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])

@@ -90,7 +90,7 @@ def gist(name: str) -> str:
 def without_secrets(address: str) -> str:
     """A URL's scheme and host alone, as cameras take passwords in any other part. A path stays."""
     scheme = re.match(r"\w{2,}:/+", address)
-    if not (scheme or re.match(r"[^/\\]{2,}:.*@", address)):
+    if not (scheme or re.match(r"[^/\\]{2,}:.*@|.*[?&]\w+=", address)):
         return address
     start, rest = (scheme[0], address[scheme.end() :]) if scheme else ("", address)
     # An @ after a slash may be in the password or in a later part, so nothing after it is safe.

@@ -245,14 +245,17 @@ def evaluate(
     model: Answering, given: Labelled, *, top: int | None = None, strict: bool, progress: OnProgress
 ) -> Evaluation:
     known = class_numbers(model, given.labels)
-    given = with_frames(given, model.reader, progress, every_class=False)
-    taught = [at for at in zip(given.images, given.labels, strict=True) if at[1] in known]
+    untaught, wanted = sorted(set(given.labels) - known.keys()), Labelled(skipped=given.skipped)
+    for image, label in zip(given.images, given.labels, strict=True):
+        wanted.add([image] if label in known else [], label)
+    given = with_frames(wanted, model.reader, progress, every_class=False)
+    taught = list(zip(given.images, given.labels, strict=True))
     predictions = predict(model, [image for image, _ in taught], top=top, progress=progress)
     pairs = zip(taught, predictions, strict=True)
     answers = [(truth, each) for (_, truth), each in pairs if each.label is not None]
     skipped = [Skipped(at.path, at.error) for at in predictions if at.error] + given.skipped
     report_skipped(skipped, len(answers) + len(skipped), strict=strict)
-    return Evaluation.of(answers, sorted(set(given.labels) - known.keys()), skipped)
+    return Evaluation.of(answers, untaught, skipped)
 
 
 def _whole(

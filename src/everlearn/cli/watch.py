@@ -4,15 +4,24 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from everlearn.cli import options
 from everlearn.cli.opening import Running, opened_to_predict
 from everlearn.cli.terminal import say, say_json
+from everlearn.errors import require
+from everlearn.names import without_secrets
 from everlearn.results import Event
 
 
+def _allowing_more(context: Context, source: str) -> str:
+    """The parser's own complaint about a further argument would quote it with its password."""
+    context.allow_extra_args = True
+    return source
+
+
 def watch(
+    context: Context,
     model: options.Model,
     source: Annotated[
         str,
@@ -20,6 +29,7 @@ def watch(
             help="A clip, an RTSP or HTTP URL, a camera such as 0, or - for standard input.",
             metavar="SOURCE",
             envvar="EVERLEARN_SOURCE",
+            callback=_allowing_more,
         ),
     ],
     region: options.Region = None,
@@ -51,6 +61,11 @@ def watch(
     from everlearn.video.mqtt import Sensor
     from everlearn.video.saving import UnsureFrames
 
+    require(
+        not context.args, "Give one SOURCE, in quotes if it has spaces. A broker goes after --mqtt."
+    )
+    is_address = without_secrets(model.as_posix()) != model.as_posix()
+    require(not is_address or model.exists(), "Name the model first, then the camera.")
     running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
     loaded = opened_to_predict(model, running)
     followed = Followed(lambda: loaded, model, region=region, among=among)

@@ -39,6 +39,10 @@ def is_clip(name: str) -> bool:
     return suffix_of(name) in VIDEOS.split()
 
 
+def is_image_or_clip(name: str) -> bool:
+    return looks_like_image(name) or is_clip(name)
+
+
 def other_kind(name: str) -> str | None:
     """Such as "an archive, so unpack it and give the folder"."""
     kind = OTHER_KINDS.get(suffix_of(name))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from everlearn.errors import EverlearnError
 from everlearn.images import conventions
-from everlearn.images.filetypes import LIST_SUFFIXES, looks_like_image
+from everlearn.images.filetypes import LIST_SUFFIXES, is_image_or_clip
 from everlearn.images.folders import entries, files_under, is_hidden, leads_back, subfolders
 from everlearn.images.lists import has_label_heading, read_list
 from everlearn.images.sources import Labelled
@@ -76,13 +76,13 @@ def one_class(folder: Path, label: str) -> Labelled:
 def _loose(file: Path) -> list[Skipped]:
     if not file.exists():
         return [Skipped(str(file), "it is a link that leads nowhere")]
-    return [Skipped(str(file), "it is in no class folder")] if looks_like_image(file.name) else []
+    return [Skipped(str(file), "it is in no class folder")] if is_image_or_clip(file.name) else []
 
 
 def _visible(files: list[Path], top: Path) -> tuple[list[Path], list[Skipped]]:
     """With the hidden images among them, which are not taught but must not be lost unseen."""
     reason = "a dot at the start of a name hides it, so rename that file or folder"
-    hidden = (file for file in files if is_hidden(file, top) and looks_like_image(file.name))
+    hidden = (file for file in files if is_hidden(file, top) and is_image_or_clip(file.name))
     visible = [file for file in files if not is_hidden(file, top)]
     return visible, [Skipped(str(file), reason) for file in hidden]
 
@@ -193,7 +193,7 @@ def _inner_classes(folder: Path, files: Sequence[Path]) -> list[str]:
 
 def _places(folder: Path, files: Sequence[Path]) -> list[tuple[str, ...]]:
     """The folders between it and each of its images."""
-    return [file.parts[len(folder.parts) : -1] for file in files if looks_like_image(file.name)]
+    return [file.parts[len(folder.parts) : -1] for file in files if is_image_or_clip(file.name)]
 
 
 def _are_numbered(names: Collection[str]) -> bool:

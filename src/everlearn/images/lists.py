@@ -13,7 +13,7 @@ from pathlib import Path
 from everlearn.errors import EverlearnError
 from everlearn.images.columns import LABEL_HEADING, MANGLED, Row, labels_of
 from everlearn.images.conventions import unlabelled_among
-from everlearn.images.filetypes import looks_like_image, other_kind
+from everlearn.images.filetypes import is_image_or_clip, looks_like_image, other_kind
 from everlearn.images.listed import files_of, folders_for
 from everlearn.images.sources import Labelled
 from everlearn.images.text import read_text
@@ -69,7 +69,7 @@ class _List:
             name = cells.get(self.paths, "")
             # A line break in a cell is nearly always a quote that was never closed.
             whole = name and label and max(cells) < width and not {"\n", "\r"} & {*name, *label}
-            if not whole or (looks_like_image(label) and not self._is_image(name)):
+            if not whole or (is_image_or_clip(label) and not self._is_image(name)):
                 raise EverlearnError(
                     f"Line {line} of {self.path} must hold an image's path and its label, "
                     f"not {str(list(cells.values()))[:200]}."
@@ -166,10 +166,10 @@ class _List:
         return [at for at in cells if at != self.paths and LABEL_HEADING.fullmatch(cells[at])]
 
     def _is_whole_name(self, cell: str) -> bool:
-        return looks_like_image(cell) or os.path.isfile(self.files.path(cell))  # noqa: PTH113
+        return is_image_or_clip(cell) or os.path.isfile(self.files.path(cell))  # noqa: PTH113
 
     def _is_image(self, cell: str) -> bool:
-        return looks_like_image(cell) or bool(cell and self.files.find(cell))
+        return is_image_or_clip(cell) or bool(cell and self.files.find(cell))
 
     def _file(self, name: str, line: int) -> Path:
         file, *others = self.files.find(name) or [self.files.path(name)]
@@ -202,7 +202,7 @@ class _List:
 def _rejoined(words: list[str]) -> list[str]:
     """A line that was split at its spaces, as a path and a label. Numbers stay columns apart."""
     words = list(filter(None, words))
-    end = next((at for at, word in enumerate(words, 1) if looks_like_image(word)), len(words) - 1)
+    end = next((at for at, word in enumerate(words, 1) if is_image_or_clip(word)), len(words) - 1)
     rest = words[end:]
     numbers = all(re.fullmatch(r"[\d.,-]+", word) for word in rest)
     return [" ".join(words[:end]), *(rest if numbers else [" ".join(rest)])]

@@ -115,6 +115,7 @@ class _Newest(threading.Thread):
         self._frame: Any = None
         self._last: float | None = None
         """When the last frame came, if one has."""
+        self._first_due = time.monotonic() + 2 * OPEN_SECONDS + SILENT_SECONDS
         self._dropped: str | None = None
         self._ended, self.is_recording = False, False
         self.failure: str | None = None
@@ -122,11 +123,16 @@ class _Newest(threading.Thread):
     def take(self) -> tuple[Any, str | None] | None:
         """The next frame, or else a fault once it has lasted. None at the end."""
         with self._changed:
-            while self._frame is None and not self._ended:
-                self._changed.wait(SECONDS_APART)
+            while not self._ended:
+                self._changed.wait_for(lambda: self._frame or self._ended, SECONDS_APART)
                 patience = GRACE_SECONDS if self._dropped else SILENT_SECONDS
-                if self._last and time.monotonic() - self._last > patience:
+                # A source may open and never give a frame. By then, a failure to open has come.
+                due = self._last + patience if self._last else self._first_due
+                # Also if a frame is waiting: a slow caller may come long after the camera died.
+                if time.monotonic() > due and not self._ended:
                     return None, self._dropped or "the camera sends no frames"
+                if self._frame is not None:
+                    break
             frame, self._frame = self._frame, None
             return None if frame is None else (frame, None)
 
@@ -146,6 +152,8 @@ class _Newest(threading.Thread):
                         "Lost %s: %s. Trying again in %g s.", self._shown, self._dropped, wait
                     )
                 self.stopped.wait(wait)
+        except Exception as error:  # or it would pass for an ordinary end. Its text may be secret
+            self.failure = f"reading it failed with {type(error).__name__}"
         finally:
             with self._changed:
                 self._ended = True

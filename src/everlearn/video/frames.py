@@ -1,9 +1,11 @@
 """Decoding video into upright pictures, as a still camera would have given them."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -37,17 +39,23 @@ def pyav() -> Any:
 
 
 @contextmanager
-def opened(address: str, **options: Any) -> Iterator[Any]:
+def opened(
+    address: str, timeout: tuple[float, float] | None = None, **options: Any
+) -> Iterator[Any]:
     """A container with video in it. Any failure inside becomes `VideoFault`."""
-    av = pyav()
+    av, start, container = pyav(), monotonic(), None
     try:
-        with av.open(address, metadata_errors="replace", **options) as container:
+        with av.open(address, timeout=timeout, metadata_errors="replace", **options) as container:
             if not container.streams.video:
                 raise VideoFault("it holds no video")
             yield container
             return
     except (av.FFmpegError, OSError) as error:
         reason = cause_of(error) if error.strerror else type(error).__name__
+        # FFmpeg calls a timeout "immediate exit requested", or "invalid data" while opening.
+        late = container is None and timeout and monotonic() - start >= timeout[0]
+        if late or isinstance(error, av.ExitError):
+            reason = "it does not answer"
     raise VideoFault(reason[0].lower() + reason[1:])  # out here, so that nothing is chained to it
 
 
@@ -66,15 +74,25 @@ def timed_frames(container: Any) -> Iterator[tuple[float, Any]]:
     for number, frame in enumerate(container.decode(stream)):
         stamp = number / rate if frame.time is None else frame.time
         start = stamp if start is None else start
+        if stamp - start < time - MOST_MISSING_SECONDS:  # where two recordings were joined
+            start = stamp - time - 1 / rate
         time, lasts = stamp - start, float((frame.duration or 0) * (frame.time_base or 0))
         yield time, frame
     if time < 0:
         raise VideoFault("it has no frames")
-    # Sound may outlast the picture, so the container's length counts only where there is none.
-    silent = len(container.streams) == 1 and (container.duration or 0) / 1e6 - (start or 0)
-    length = float(stream.duration * stream.time_base if stream.duration else silent)
+    length = _stated_seconds(container, stream, start or 0)
     if length - time - lasts > MOST_MISSING_SECONDS:
         raise VideoFault(f"it is cut short after {time:.0f} of its {length:.0f} seconds")
+
+
+def _stated_seconds(container: Any, stream: Any, start: float) -> float:
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    # Sound may outlast the picture, so the container's length counts only where there is none.
+    if len(container.streams) == 1:
+        return float(container.duration or 0) / 1e6 - start
+    end = re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", stream.metadata.get("DURATION", ""))  # Matroska's
+    return 3600 * int(end[1]) + 60 * int(end[2]) + float(end[3]) - start if end else 0
 
 
 def picture(frame: Any, size: int, region: Region | None) -> Pixels:

@@ -50,7 +50,9 @@ class Sensor:
             f"{HOME_ASSISTANT}/sensor/everlearn_{identifier}/config": json.dumps(config),
             f"{self._topic}/availability": "offline",
         }
-        self._client = client = Client(CallbackAPIVersion.VERSION2)
+        # By its name the broker ends a dead connection at once. Otherwise that one's will would
+        # come a minute later, and mark a working sensor as offline.
+        self._client = client = Client(CallbackAPIVersion.VERSION2, f"everlearn_{identifier}")
         client.on_connect, client.on_message = self._on_connect, self._on_message
         client.on_disconnect = self._on_disconnect
         client.will_set(f"{self._topic}/availability", "offline", retain=True)

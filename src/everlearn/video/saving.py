@@ -26,16 +26,18 @@ class UnsureFrames:
     def __init__(self, folder: Path, most: int) -> None:
         self._folder, self._most = folder, whole_number("The frames to keep", most, 1, 100_000)
         self._last, self._failing = -math.inf, False
+        self._saved: Prediction | None = None
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise EverlearnError(f"Cannot keep frames in {folder}: {cause_of(error)}.") from error
 
     def consider(self, image: Source, found: Prediction, time: float) -> None:
+        """A scene that has not changed comes with the very same prediction, and is saved once."""
         unsure = found.unknown or (found.score is not None and found.score < SURE)
-        if not unsure or time - self._last < SECONDS_APART:
+        if not unsure or found is self._saved or time - self._last < SECONDS_APART:
             return
-        self._last = time
+        self._last, self._saved = time, found
         file = self._folder / f"unsure-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}.jpg"
         try:
             own = sorted(each for each in self._folder.iterdir() if OWN.fullmatch(each.name))

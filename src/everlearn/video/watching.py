@@ -71,12 +71,11 @@ class _Eye:
             small = thumbnail(_thinned(image, reader), reader)
         except UnreadableImage as error:
             return _fault(error.reason)
-        if self._last:
-            earlier, before, found = self._last
-            if earlier is answerer and abs(small.astype(int) - before).max() < CHANGED:
-                return found
-        self._last = answerer, small, (found := predict(image))
-        if self._unsure:
+        last = self._last
+        if not last or last[0] is not answerer or abs(small.astype(int) - last[1]).max() >= CHANGED:
+            self._last = last = answerer, small, predict(image)
+        found = last[2]
+        if self._unsure:  # a still scene too, as it may have settled too soon after the last save
             self._unsure.consider(image, found, look.time)
         return found
 
@@ -103,10 +102,10 @@ class _Steady:
         start = self._others[0][0]
         if shown and not (found.error or shown.error):
             [(state, _)] = Counter(_state(each) for _, each in self._others).most_common(1)
-            found = next(each for _, each in reversed(self._others) if _state(each) == state)
             slower = UNKNOWN_SLOWER if found.unknown or shown.unknown else 1
             brief = look.timed and look.time - start < SECONDS * slower
-            if brief or len(self._others) < LOOKS * slower:
+            # The commonest may already be over, as "unknown" is once a thing has come into view.
+            if brief or len(self._others) < LOOKS * slower or state != _state(found):
                 return None
         else:  # the first answer, and a fault or the end of one, are told at once
             start = look.time
