@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from everlearn.nn.linear import NARROW, on_onednn, onednn_is_faster, quantised, unsupported_reason
+from everlearn.nn.linear import (
+    NARROW,
+    on_onednn,
+    onednn_is_faster,
+    quantised,
+    steadied,
+    unsupported_reason,
+)
 from everlearn.nn.onnx_blocks import on_onnx
 from everlearn.nn.plans import GPU, Workload, candidates, choose, cpu_shares
 from everlearn.nn.recompute import recomputing
@@ -37,7 +44,8 @@ class Engine:
         if (precision := self.runtime.precision) != FULL:
             reason = "the backbone trains" if trains else unsupported_reason(precision, self.device)
             if reason is None:
-                return quantised(vit, NARROW[precision])
+                vit = quantised(vit, NARROW[precision])
+                return steadied(vit) if precision == "int8" else vit
             self.runtime.use_full_precision(reason)
         return on_onednn(vit) if not (trains or self.runtime.on_gpu) and onednn_is_faster() else vit
 

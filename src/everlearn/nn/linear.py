@@ -164,6 +164,32 @@ class _StraightThrough(torch.autograd.Function):
         return ctx.layer.transposed(gradient.contiguous()), None
 
 
+class SteadyLinear(nn.Module):
+    """One row's product is the same on any number of threads, which torch's is not."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(
+        self, rows: Tensor, *, gelu: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        if rows.requires_grad or rows.shape[:-1] != (1,):
+            return finished(F.linear(rows, self.weight, self.bias), gelu=gelu, residual=residual)
+        products = np.einsum("bi,oi->bo", rows.numpy(), self.weight.numpy())
+        return finished(torch.from_numpy(products) + self.bias, gelu=gelu, residual=residual)
+
+
+def steadied(vit: ViT) -> ViT:
+    """Changed in place. In int8, a query's last digits would be rounded into other answers."""
+    for name, layer in list(vit.last_block.named_children()):
+        if isinstance(layer, nn.Linear):
+            setattr(vit.last_block, name, SteadyLinear(layer))
+    # The threads then change only digits that float32 drops.
+    vit.last_block.product = lambda left, right: (left.double() @ right.double()).float()
+    return vit
+
+
 class OneDnnLinear(nn.Module):
     """It applies GELU or the residual sum inside its product, where no gradient is needed."""
 

@@ -158,6 +158,10 @@ class LastBlock(Layers):
     Returns the class token [B, D] and its attention to each token [B, H, T].
     """
 
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__(shape)
+        self.product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+
     def forward(
         self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None
     ) -> tuple[Tensor, Tensor]:
@@ -167,7 +171,7 @@ class LastBlock(Layers):
         query = query * query.shape[-1] ** -0.5
         folded = torch.einsum("bhe,hed->bhd", query, self.key.weight.unflatten(0, split))
         offset = (query * self.key.bias.unflatten(0, split)).sum(-1, keepdim=True)
-        logits = folded @ normed.transpose(1, 2) + offset
+        logits = self.product(folded, normed.transpose(1, 2)) + offset
         if merge is not None:  # the class token never merges, so only the sizes matter here
             logits = logits + merge.sizes.log()[:, None]
         if prefix is None:
@@ -188,7 +192,7 @@ class LastBlock(Layers):
         """[B, H, T] and [B, T, D] -> [B, H, D/H]"""
         split = (self.heads, -1)
         weight, bias = self.value.weight.unflatten(0, split), self.value.bias.unflatten(0, split)
-        mixed = torch.einsum("bhd,hed->bhe", attention @ normed, weight)
+        mixed = torch.einsum("bhd,hed->bhe", self.product(attention, normed), weight)
         return mixed + attention.sum(-1, keepdim=True) * bias
 
 
