@@ -9,12 +9,8 @@ from onnx import TensorProto
 from everlearn.architecture import Pool
 from everlearn.encoders.builder import RUNTIME, Graph, Value
 from everlearn.encoders.checkpoint import Floats
-from everlearn.encoders.int8 import (
-    LEAST_PEAK_AFTER_GELU,
-    ZERO,
-    ZERO_AFTER_GELU,
-    weight_levels,
-)
+from everlearn.encoders.encoder import finite
+from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.encoders.weights import Weights, block_names
 
 MID_GREY = 128
@@ -146,6 +142,12 @@ class ViTGraph:
 
 class FusedViTGraph(ViTGraph):
     """With ONNX Runtime's own fused operators, for one image at a time."""
+
+    def __init__(self, graph: Graph, weights: Weights, *, int8: bool) -> None:
+        super().__init__(graph, weights, int8=int8)
+        if int8:  # its quantiser turns NaN into a number, so the outputs would not show it
+            read = self.read
+            self.read = lambda name: finite(read(name))
 
     def _mixed(self, *projected: Value) -> Value:
         return self.graph.op(

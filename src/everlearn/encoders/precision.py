@@ -35,5 +35,5 @@ def least_cosine(weights: Weights) -> float:
         tokens = np.array([session.run(["tokens"], {"images": at[None]}) for at in images])
         return tokens / np.linalg.norm(tokens, axis=-1, keepdims=True).clip(min=1e-30)
 
-    with np.errstate(all="ignore"):  # weights that are not finite are reported at their first use
+    with np.errstate(all="ignore"):  # tokens that overflow fail the check
         return float((directions(int8=False) * directions(int8=True)).sum(axis=-1).min())
