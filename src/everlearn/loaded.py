@@ -1,6 +1,7 @@
 """A model with its backbone loaded, ready to answer. Like the model, it never changes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -180,7 +181,8 @@ class LoadedModel:
             )
             != now
         ):
-            return LoadedModel.of(model, self.runtime, path=path, backbone=backbone)
+            # A copy, since its backbone may choose another precision while this model still runs.
+            return LoadedModel.of(model, copy(self.runtime), path=path, backbone=backbone)
         try:
             return self._with(replace(model, card=replace(card, backbone=here)))
         except (ValueError, KeyError) as error:
