@@ -22,11 +22,12 @@ import torch
 from conftest import tinted, write_backbone
 
 from everlearn import EverlearnError, Learner
-from everlearn.encoders import cache, encoder
+from everlearn.encoders import cache, session
 from everlearn.encoders.cache import CACHE_VARIABLE, DRAFT, MOST_GRAPHS, MOST_NOTES, cached, key_of
 from everlearn.encoders.checkpoint import Checkpoint
 from everlearn.encoders.config import IMAGENET, Unsupported
-from everlearn.encoders.encoder import GRAPH, WEIGHTS, OnnxEncoder
+from everlearn.encoders.encoder import OnnxEncoder
+from everlearn.encoders.session import GRAPH, WEIGHTS
 from everlearn.encoders.weights import load_weights
 from everlearn.runtime.runtime import Runtime
 
@@ -46,13 +47,13 @@ def root(monkeypatch, tmp_path):
 @pytest.fixture
 def builds(monkeypatch):
     """The folders that graphs were written to."""
-    folders, write = [], encoder._write_graph
+    folders, write = [], session._write_vit
 
     def counted(weights, folder, **options):
         folders.append(folder)
         write(weights, folder, **options)
 
-    monkeypatch.setattr(encoder, "_write_graph", counted)
+    monkeypatch.setattr(session, "_write_vit", counted)
     return folders
 
 
@@ -238,14 +239,14 @@ def test_another_process_is_not_waited_for_or_disturbed(model, expected, root):
     program = """
 import sys
 from everlearn import Learner
-from everlearn.encoders import encoder
+from everlearn.encoders import session
 
-def paused(*given, write=encoder._write_graph, **options):
+def paused(*given, write=session._write_vit, **options):
     write(*given, **options)
     print("building", flush=True)
     input()
 
-encoder._write_graph = paused
+session._write_vit = paused
 print(Learner.load(sys.argv[1], device="cpu").classes)
 """
     shutil.rmtree(root)

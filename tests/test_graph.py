@@ -17,10 +17,10 @@ from everlearn import EverlearnError
 from everlearn.encoders.builder import Graph
 from everlearn.encoders.cache import CACHE_VARIABLE
 from everlearn.encoders.config import IMAGENET
-from everlearn.encoders.encoder import GRAPH, WEIGHTS, OnnxEncoder
+from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.graph import ViTGraph
-from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
-from everlearn.encoders.session import open_session
+from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO_AFTER_GELU, weight_levels
+from everlearn.encoders.session import GRAPH, WEIGHTS, open_session
 from everlearn.encoders.weights import load_weights
 from everlearn.nn.vit import ViT
 from everlearn.runtime.runtime import Runtime
@@ -82,19 +82,28 @@ def prefixes_for(weights, blocks, length=6):
 
 
 def round_to_bytes(vit):
-    """Its full blocks' weights, and the rows that meet them, take only the values of int8."""
+    """Its inner blocks' weights, and the rows that meet them, take only the values of int8."""
 
-    def rounded(rows, zero, least_peak):
-        step = rows.abs().amax(-1, keepdim=True).clamp(min=least_peak) / (255 - zero)
+    def by_token(_, given):
+        [rows] = given
+        peaks = rows.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK_AFTER_GELU)
+        step = peaks / (255 - ZERO_AFTER_GELU)
         return (rows / step).round() * step
 
-    for block in vit.blocks:
+    def by_image(_, given):
+        """As ONNX defines DynamicQuantizeLinear."""
+        [rows] = given
+        low = rows.amin((1, 2), keepdim=True).clamp(max=0)
+        step = (rows.amax((1, 2), keepdim=True).clamp(min=0) - low) / 255
+        zero = (-low / step).round()
+        return (((rows / step).round() + zero).clamp(0, 255) - zero) * step
+
+    for block in vit.blocks[1:]:
         for name in ("query", "key", "value", "output", "expand", "contract"):
             layer = getattr(block, name)
             levels, scales = weight_levels(layer.weight.numpy())
             layer.weight.copy_(torch.from_numpy(levels * scales[:, None]))
-            how = (ZERO_AFTER_GELU, LEAST_PEAK_AFTER_GELU) if name == "contract" else (ZERO, 0)
-            layer.register_forward_pre_hook(lambda _, given, how=how: rounded(*given, *how))
+            layer.register_forward_pre_hook(by_token if name == "contract" else by_image)
 
 
 def by_torch(weights, images, prefixes=(), int8=False):
@@ -150,7 +159,7 @@ def test_one_session_serves_with_and_without_prefixes(miniature, layout, blocks,
     prompted = plain.with_prefixes(prefixes)
     expected, without = by_torch(weights, images, prefixes), by_torch(weights, images)
     assert errors_of(expected, without).max() > 1e-3
-    assert prompted.session is plain.session
+    assert prompted.sessions is plain.sessions
     assert_alike(by_onnx(plain, images), without)
     assert_alike(by_onnx(prompted, images), expected)
     assert_alike(by_onnx(prompted.with_prefixes(None), images), without)
@@ -235,7 +244,16 @@ def test_a_view_need_not_be_contiguous(miniature):
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-@pytest.mark.parametrize("tensor", ["embed.positions", "blocks.0.expand.weight", "norm.bias"])
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        "embed.positions",
+        "blocks.0.expand.weight",
+        "blocks.1.expand.weight",
+        "blocks.1.key.bias",
+        "norm.bias",
+    ],
+)
 def test_weights_that_are_not_finite_are_an_error(miniature, tensor, precision):
     sound = miniature(REGISTERS)
 

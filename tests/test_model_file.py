@@ -39,7 +39,9 @@ def test_the_file_holds_a_card_and_the_learned_tensors_alone(cps_model, backbone
     assert {name.split(".")[0] for name in names} == {"prompts", "head", "undo"}
     assert (card["method"], card["classes"]) == ("cps", ["green", "red"])
     assert card["settings"]["tokens.drop"] == 0.4
-    assert card["preprocessing"] == {"size": 32, "mean": [0.5] * 3, "std": [0.5] * 3, "range": None}
+    scaling = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    assert card["preprocessing"] == {"size": 32, **scaling, "range": None, "region": None}
+    assert card["precision"] == "auto"
     assert (card["backbone"]["name"], len(card["backbone"]["sha256"])) == (str(backbone), 64)
     assert card["history"][0]["classes"] == {"green": 8, "red": 8}
 

@@ -91,7 +91,7 @@ def test_int8_on_the_default_backbone_is_close_and_frees_the_float_weights():
     photos = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 64 - 2
     pixels = F.interpolate(photos, (112, 112), mode="area")
     vit = ViT.of(load_weights("facebook/dinov2-small", 112))
-    plain, weight = vit(vit.embed(pixels)).class_token, weakref.ref(vit.blocks[0].expand.weight)
+    plain, weight = vit(vit.embed(pixels)).class_token, weakref.ref(vit.blocks[1].expand.weight)
     ours = quantised(vit, NARROW["int8"])
     assert weight() is None
     features = ours(ours.embed(pixels)).class_token
