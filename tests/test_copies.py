@@ -133,3 +133,16 @@ def test_a_fixed_camera_gets_an_estimate_an_unknown_and_a_calibration(backbone):
     report = learner.calibrate(frames(range(3), 10, 2))
     assert (report.images, report.taught) == (30, 0)
     assert (unknown(range(3)) <= 0.1, unknown([7, 8])) == (True, 1)
+
+
+def test_a_photo_taught_under_a_second_name_is_pointed_out(backbone, caplog):
+    learner, (images, labels) = Learner(backbone), tinted([1, 2], 3)
+    learner.learn(images, labels)
+    learner.learn(images[:2], "other")
+    assert "2 image(s) of 'other' were taught as '1' before" in caplog.text
+
+
+def test_a_command_with_nothing_new_does_not_write_the_file(model, photos, run):
+    before = model.stat()
+    assert "nothing new" in run("learn", model, photos / "first")[1]
+    assert (model.stat().st_ino, model.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)

@@ -116,12 +116,17 @@ def saturating(weight, bias, after_gelu):
     return lambda rows: F.linear(rows, weight, bias).clamp(max=10)
 
 
+def slow_on_another_processor(patch):
+    patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    patch.setattr(linear, "_slowdown", lambda *_: 30)
+
+
 @pytest.mark.parametrize(
     ("method", "fault", "reason"),
     [
         ("coda", lambda patch: patch.setattr(torch.ops, "onednn", object()), "cannot run it"),
         ("coda", lambda patch: patch.setitem(NARROW, "int8", saturating), "come out wrong"),
-        ("coda", lambda patch: patch.setattr(linear, "_slowdown", lambda *_: 30), "slower"),
+        ("coda", slow_on_another_processor, "slower"),
         ("ft", lambda patch: None, "the backbone trains"),
     ],
 )

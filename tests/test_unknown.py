@@ -136,14 +136,7 @@ def test_rates_stay_as_promised_if_a_task_also_has_thumbnails(backbone):
     assert 0.05 <= lost <= 0.1 < 0.5 < rejected
 
 
-TOO_TIGHT = pytest.mark.xfail(
-    reason="18% are lost: widening makes one class odd, which tightens the others", strict=True
-)
-
-
-@pytest.mark.parametrize(
-    "classes", [pytest.param(["1"], marks=TOO_TIGHT), ["0", "1", "2", "3"]], ids=["one", "all"]
-)
+@pytest.mark.parametrize("classes", [["1"], ["0", "1", "2", "3"]], ids=["one", "all"])
 def test_rates_hardly_move_after_forgetting_and_teaching_again(learner, steady, classes):
     learner.forget(classes)
     assert learner.learn(IMAGES, LABELS).images == 12 * len(classes)

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from everlearn.card import TaskRecord
 from everlearn.errors import EverlearnError, whole_number
 from everlearn.images.checking import check
-from everlearn.images.copies import copies, repeats
+from everlearn.images.copies import Hashes, copies, repeats
 from everlearn.images.levels import require_contrast
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled
@@ -99,6 +100,7 @@ def learn_task(
             return replace(loaded, region=None), _nothing_new(
                 loaded, readable, images.skipped, time.perf_counter() - start
             )
+        _warn_of_other_labels(checked.hashes, task.labels, hashes, list(numbers))
         slight = copies(checked.hashes, task.labels, hashes) | checked.strays
         originals = np.where(slight, SLIGHT, checked.originals)
         task = replace(task, originals=originals.tolist(), digests=checked.hashes[:, 0].tolist())
@@ -193,6 +195,23 @@ def _nothing_new(
         prompts=None,
         tokens_merged=None,
     )
+
+
+def _warn_of_other_labels(
+    given: Hashes, labels: Sequence[int], taught: NDArray[np.int64], names: Sequence[str]
+) -> None:
+    """What a photo has added to a class cannot be taken out again, so both classes will have it."""
+    earlier = dict(taught[np.isin(taught[:, 1], given[:, 0])][:, [1, 0]].tolist())
+    pairs = zip(given[:, 0].tolist(), labels, strict=True)
+    again = Counter((earlier[exact], label) for exact, label in pairs if exact in earlier)
+    for (was, now), images in again.most_common(MOST_WARNINGS):
+        log.warning(
+            "%d image(s) of %r were taught as %r before, and now count for both. If those are one "
+            "class, `undo` and use that name. If the earlier label was wrong, `forget` that class "
+            "and teach it again.",
+            *(images, names[now], names[was]),
+            extra=ADVICE,
+        )
 
 
 def _confusable(result: FitResult, names: Sequence[str]) -> list[Confusion]:

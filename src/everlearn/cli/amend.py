@@ -117,7 +117,7 @@ def calibrate(
     if report.taught:
         say(f"Left out {counted(report.taught, 'image', 'images')}, as taught or repeated.")
     if report.untaught_unknown is not None:
-        say(f"Of the other classes' images, {report.untaught_unknown:.1%} are.")
+        say(f"Of the other classes' images, {report.untaught_unknown:.1%} are called unknown.")
 
 
 def _amend(path: Path, change: Callable[["Model"], "Model"]) -> tuple["Model", "Model"]:

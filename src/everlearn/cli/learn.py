@@ -12,6 +12,7 @@ from everlearn.runtime.processes import is_main
 from everlearn.runtime.units import format_bytes, format_joules
 from everlearn.store.atomic import check_writable, locked_by_main
 
+FEWEST_TO_QUOTE = 4
 VERDICTS: dict[Verdict, str] = {
     "kept": "Prompts are in use: they beat plain features on the images held out so far.",
     "set aside": "Prompts are not in use: plain features did better on the images held out. The "
@@ -67,7 +68,7 @@ def learn(
             loaded, report = learn_task(
                 loaded, task, epochs=epochs, seed=seed, strict=strict, file=file, progress=progress
             )
-        if file:
+        if file and report.images:
             files.write(file, loaded.model)
     if json:
         say_json(report)
@@ -89,8 +90,11 @@ def learn(
     if report.prompts is not None:
         say(VERDICTS[report.prompts])
     if report.held_out_accuracy is None:
-        say("No held-out estimate: that takes a statistics head, two classes and a few images.")
-    else:
+        say(
+            "No held-out estimate: that takes a statistics head, two classes, and a few images "
+            "that the model has never seen."
+        )
+    elif report.held_out_images >= FEWEST_TO_QUOTE:
         say(
             f"Held-out accuracy {report.held_out_accuracy:.1%} on {report.held_out_images} of "
             "these images. Expect less on photos from another day or place, which `eval` measures."

@@ -112,5 +112,6 @@ def _row(prediction: Prediction) -> tuple[str, str, str]:
         return path, "-", f"unreadable: {prediction.error}"
     others = "".join(f", {each.label} {each.score:.3f}" for each in (prediction.top or [])[1:])
     if prediction.unknown:
-        return path, "unknown", f"(nearest: {prediction.label}{others})"
+        best = f" {prediction.score:.3f}" if prediction.top else ""
+        return path, "unknown", f"(nearest: {prediction.label}{best}{others})"
     return path, str(prediction.label), f"{prediction.score:.3f}{others}"

@@ -101,6 +101,8 @@ def unsupported_reason(precision: str, device: torch.device) -> str | None:
         return f"this build of torch cannot run it ({cause_of(error)})"
     if not right:
         return "its products come out wrong on this processor"
+    if precision == "int8" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        return None  # known to be faster, and a busy machine must not change a run's precision
     return "it is slower on this processor" if _slowdown(narrow, plain) > MOST_SLOWDOWN else None
 
 

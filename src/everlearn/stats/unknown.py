@@ -20,7 +20,8 @@ STEP = LEVELS[1] - LEVELS[0]
 
 # A class counts in full from this many images on, however many more it has.
 FULL_CLASS = 20
-# A class this much tighter or looser than the middle one, such as an empty scene, moves no other.
+# A class this much tighter than the middle one, such as an empty scene, moves no other. A looser
+# one fades out from here, since a sudden drop would tighten the rest.
 ODD_CLASS = 1.0
 # A class's limit follows its own median by this share, and to within these bounds.
 OWN_SHARE, MOST_TIGHTER, MOST_SHORT = 0.6, 0.3, 0.25
@@ -74,7 +75,8 @@ class Spreads:
             medians = self._medians()
             # Of two classes that share the middle, the looser: too wide a limit does less harm.
             middle = -_quantile(-medians, self._weights.round(), 0.5)
-            self._weights *= abs(medians - middle) < ODD_CLASS
+            apart = (medians - middle) / ODD_CLASS
+            self._weights *= (apart > -1) * (2 - apart).clip(0, 1)
             self.usual = float(np.average(medians, weights=self._weights))
             own = (medians - self.usual) * self._images / (self._images + 2)
             self.offsets = np.maximum(np.maximum(OWN_SHARE * own, -MOST_TIGHTER), own - MOST_SHORT)
