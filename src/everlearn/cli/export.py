@@ -42,7 +42,7 @@ def export(
         return
     say(f"Wrote {out}: {format_bytes(report.bytes)}, {precision}, opset {opset}.")
     say(
-        f"On {report.images} {'made-up ' * report.made_up}images, ONNX Runtime gives the float32 "
-        f'learner\'s label for {report.agreement:.1%} and its "unknown" for {report.unknown_agreement:.1%}. '
-        f"Scores differ by at most {report.largest_difference:.1e}."
+        f"On {report.images} {'made-up ' * report.made_up}images, ONNX Runtime gives the learner's "
+        f'label for {report.agreement:.1%} and its "unknown" for {report.unknown_agreement:.1%}. '
+        f"Scores differ by at most {report.largest_difference:.1e} from the learner's in float32."
     )
