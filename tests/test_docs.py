@@ -54,7 +54,7 @@ def shop(backbone, tmp_path, monkeypatch):
         (["docs/usage.md"], ["green", "red", "kiwi fruit", "lime"]),
         (
             ["docs/teaching.md", "docs/export.md", "docs/deploying.md"],
-            ["green", "red", "blue", "kiwi fruit"],
+            ["green", "red", "blue", "kiwi fruit", "kiwi"],
         ),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from conftest import COMMAND, everlearn
 from PIL import Image
 
-from everlearn.cli.demo import _write_digits
+from everlearn.bench.digits import digit_images, write_images
 from everlearn.runtime.units import MIB, parse_bytes
 
 WATCH_PEAK = """
@@ -26,14 +26,17 @@ def imports_of(*words):
 
 
 def test_two_tasks_of_real_images_from_folders_to_predictions(tmp_path):
-    first, second, *_ = _write_digits(tmp_path)
-    model, test = tmp_path / "digits.safetensors", tmp_path / "test"
+    first, second, test = (tmp_path / name for name in ("first", "second", "test"))
+    model, digits = tmp_path / "digits.safetensors", digit_images()
+    for name, task in {"zero": first, "one": first, "two": second, "three": second}.items():
+        write_images(digits[name][:48], task / name)
+        write_images(digits[name][-20:], test / name)
     everlearn("learn", model, first, "--method", "cps", "--size", 56, "--epochs", 5)
     assert json.loads(everlearn("eval", model, test, "--json").stdout)["accuracy"] > 0.9
     everlearn("learn", model, second, "--epochs", 5)
     lines = everlearn("predict", model, test / "zero", test / "three", "--json").stdout.splitlines()
     right = [f"/{line['label']}/" in line["path"] for line in map(json.loads, lines)]
-    assert len(right) == 20
+    assert len(right) == 40
     assert np.mean(right) > 0.5  # chance is a quarter
 
 

@@ -12,7 +12,7 @@ from everlearn.encoders.weights import Weights
 
 # In a narrower one, rounding the rows takes as long as the products save.
 LEAST_WIDTH = 128
-# Of each pooled token to its float32 twin. Backbones that keep their accuracy measured over 0.985.
+# Of each pooled token to its float32 twin. The default backbone measured 0.997.
 LEAST_COSINE = 0.975
 VERDICTS = {True: b"suits int8", False: b"needs float32"}
 
