@@ -249,10 +249,9 @@ def evaluate(
     for image, label in zip(given.images, given.labels, strict=True):
         wanted.add([image] if label in known else [], label)
     given = with_frames(wanted, model.reader, progress, every_class=False)
-    taught = list(zip(given.images, given.labels, strict=True))
-    predictions = predict(model, [image for image, _ in taught], top=top, progress=progress)
-    pairs = zip(taught, predictions, strict=True)
-    answers = [(truth, each) for (_, truth), each in pairs if each.label is not None]
+    predictions = predict(model, given.images, top=top, progress=progress)
+    pairs = zip(given.labels, predictions, strict=True)
+    answers = [(truth, each) for truth, each in pairs if each.label is not None]
     skipped = [Skipped(at.path, at.error) for at in predictions if at.error] + given.skipped
     report_skipped(skipped, len(answers) + len(skipped), strict=strict)
     return Evaluation.of(answers, untaught, skipped)

@@ -184,9 +184,7 @@ class SteadyLinear(nn.Module):
 
 def steadied(vit: ViT) -> ViT:
     """Changed in place. In int8, a query's last digits would be rounded into other answers."""
-    for name, layer in list(vit.last_block.named_children()):
-        if isinstance(layer, nn.Linear):
-            setattr(vit.last_block, name, SteadyLinear(layer))
+    _swap_linears(vit.last_block, SteadyLinear)
     # The threads then change only digits that float32 drops.
     vit.last_block.product = lambda left, right: (left.double() @ right.double()).float()
     return vit
@@ -215,10 +213,14 @@ class OneDnnLinear(nn.Module):
 def on_onednn(vit: ViT) -> ViT:
     """Changed in place, on the same weights."""
     for block in vit.blocks:
-        for name, layer in list(block.named_children()):
-            if isinstance(layer, nn.Linear):
-                setattr(block, name, OneDnnLinear(layer))
+        _swap_linears(block, OneDnnLinear)
     return vit
+
+
+def _swap_linears(block: nn.Module, kind: Callable[[nn.Linear], nn.Module]) -> None:
+    for name, layer in list(block.named_children()):
+        if isinstance(layer, nn.Linear):
+            setattr(block, name, kind(layer))
 
 
 @cache

@@ -12,10 +12,9 @@ from everlearn.images.filetypes import is_clip, looks_like_image
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled, Pixels
 from everlearn.results import OnProgress, Skipped
-from everlearn.video.frames import VideoFault, clip_frames, picture
+from everlearn.video.frames import VideoFault, clip_frames, picture, spaced
 
 MOST_FRAMES, FEWEST_FRAMES = 40, 8
-SECONDS_APART = 0.1
 SIDE = 32
 NOISE = 2
 """Thumbnails that differ by less, in levels, show the same scene."""
@@ -52,12 +51,10 @@ def with_frames(
 
 def varied_frames(path: Path, reader: Reader) -> list[bytes]:
     """As JPEGs. However long the clip, no more are ever held."""
-    picked, due = _Varied(), 0.0
-    for time, frame in clip_frames(path):
-        if time >= due:
-            due = time + SECONDS_APART - 1e-3
-            pixels = picture(frame, reader.size, reader.region)
-            picked.offer(pixels, thumbnail(pixels, reader))
+    picked = _Varied()
+    for _, frame in spaced(clip_frames(path)):
+        pixels = picture(frame, reader.size, reader.region)
+        picked.offer(pixels, thumbnail(pixels, reader))
     return picked.frames()
 
 

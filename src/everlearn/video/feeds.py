@@ -14,11 +14,18 @@ from everlearn.errors import EverlearnError, require
 from everlearn.images.find import existing
 from everlearn.images.sources import ImageLike, as_source, is_one_image
 from everlearn.names import without_secrets
-from everlearn.video.frames import VideoFault, clip_frames, opened, pyav, timed_frames
+from everlearn.video.frames import (
+    SECONDS_APART,
+    VideoFault,
+    clip_frames,
+    opened,
+    pyav,
+    spaced,
+    timed_frames,
+)
 
 Camera = str | int | os.PathLike[str] | Iterable[ImageLike]
 
-SECONDS_APART = 0.1
 URL = re.compile(r"(rtsps?|https?)://.*", re.I | re.S)
 DEVICE = re.compile(r"\d{1,2}|/dev/.+|video=.+")
 OPEN_SECONDS, SILENT_SECONDS, GRACE_SECONDS = 10, 5, 1
@@ -71,12 +78,9 @@ def _given(frames: Iterable[ImageLike]) -> Generator[Look, None, None]:
 
 
 def _recorded(frames: Iterator[tuple[float, Any]], name: str) -> Generator[Look, None, None]:
-    due = 0.0
     try:
-        for seconds, frame in frames:
-            if seconds >= due:
-                due = seconds + SECONDS_APART - 1e-3
-                yield Look(seconds, frame)
+        for seconds, frame in spaced(frames):
+            yield Look(seconds, frame)
     except VideoFault as fault:
         raise EverlearnError(f"Cannot watch {name}: {fault}. Check the clip.") from None
 

@@ -16,6 +16,7 @@ from everlearn.images.views import WHOLE, Region
 
 # Named, because FFmpeg also reads playlists, which could lead it to any other file or address.
 CLIP_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,h264,hevc,mjpeg"
+SECONDS_APART = 0.1
 HEADROOM = 1.5
 MOST_MISSING_SECONDS = 1
 USUAL_RATE = 25
@@ -93,6 +94,15 @@ def _stated_seconds(container: Any, stream: Any, start: float) -> float:
         return float(container.duration or 0) / 1e6 - start
     end = re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", stream.metadata.get("DURATION", ""))  # Matroska's
     return 3600 * int(end[1]) + 60 * int(end[2]) + float(end[3]) - start if end else 0
+
+
+def spaced(frames: Iterator[tuple[float, Any]]) -> Iterator[tuple[float, Any]]:
+    """Those of a recording that are worth looking at, since neighbours hardly differ."""
+    due = 0.0
+    for time, frame in frames:
+        if time >= due:
+            due = time + SECONDS_APART - 1e-3
+            yield time, frame
 
 
 def picture(frame: Any, size: int, region: Region | None) -> Pixels:
