@@ -94,9 +94,10 @@ def test_a_backbone_that_trains_takes_the_gradients_of_its_own_library(tmp_path,
         gradient = getattr(vit.blocks[0].contract, ours).grad
         assert_close(gradient, theirs[first + name].grad, atol=1e-5, rtol=1e-3)
 
-    learner, task = Learner(tmp_path / "vit", method="ft"), tinted([1, 2], 3)
+    hasty = {"training.rate": 5e-5}
+    learner, task = Learner(tmp_path / "vit", method="ft", settings=hasty), tinted([1, 2], 3)
     learner.learn(task, epochs=1)
-    assert "training.rate=2e-05" in caplog.text
+    assert "training.rate=5e-06" in caplog.text
     learner.rename("1", "one")
     learner.save(tmp_path / "model")
     assert Learner.load(tmp_path / "model").predict(task[0]) == learner.predict(task[0])

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,3 +91,37 @@ def test_ranpac_is_ridge_regression_on_all_tasks_with_the_last_ones_best_ridge(m
     expected = Ridge(best, fit_intercept=False).fit(rows, targets).predict(rows)
     assert_close(head(features), torch.tensor(expected).float(), atol=1e-4, rtol=1e-4)
     assert head.projection.std().item() == pytest.approx(1, abs=0.05)
+
+
+def test_lwf_keeps_far_more_than_ft(backbone):
+    kept = {}
+    for method in ("ft", "lwf"):
+        learner = Learner(backbone, method=method)
+        for classes in (range(4), range(4, 8)):
+            learner.learn(tinted(classes, 16))
+        kept[method] = learner.evaluate(tinted(range(4), 10, seed=1)).accuracy
+    assert kept["lwf"] > kept["ft"] + 0.3
+
+
+def test_the_head_has_a_rate_of_its_own(backbone, vit, tensors_of):
+    """Adam's first step moves each weight by its rate."""
+    found = []
+    for rate in (0.01, 0.03):
+        settings = {"training.rate": 1e-4, "training.head_rate": rate}
+        (learner := Learner(backbone, method="ft", settings=settings)).learn(
+            tinted([1, 2], 3), epochs=1
+        )
+        found.append(tensors_of(learner))
+    assert (found[0]["head.bias"] - found[1]["head.bias"]).abs().max() == pytest.approx(
+        0.02, rel=0.01
+    )
+    moved = found[0]["backbone.norm.bias"] - vit.state_dict()["norm.bias"]
+    assert moved.abs().max() == pytest.approx(1e-4, rel=0.01)
+
+
+@pytest.mark.parametrize("method", ["ft", "er", "lwf", "joint"])
+def test_the_defaults_get_no_warning_on_dinov2(method, caplog):
+    Learner(Path(__file__).parent / "data" / "dinov2", method=method).learn(
+        tinted([1, 2], 3), epochs=1
+    )
+    assert "destroy" not in caplog.text

@@ -6,16 +6,22 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from PIL import Image
 
 from everlearn import EverlearnError, Learner
 from everlearn.bench import launching, probes, scores
 from everlearn.bench import run as one_run
+from everlearn.bench.expanding import experiment_of
 from everlearn.bench.report import page
 from everlearn.loaded import LoadedModel
+from everlearn.recipes.catalogue import recipe_of
+from everlearn.store.epochs import EpochFile
 from everlearn.store.model_file import ModelFiles
 
 MATRIX = [[0.6], [0.9, 0.8], [0.5, 0.7, 0.9]]
@@ -273,3 +279,113 @@ def test_an_experiment_that_is_not_utf_8_is_told_so(encoding, run, tmp_path):
     (file := tmp_path / "mine.toml").write_text('title = "Café"', encoding)
     status, _, noted = run("bench", "--experiment", file, "--dry-run")
     assert (status, "not UTF-8, as TOML must be" in noted) == (2, True)
+
+
+def test_a_table_is_headed_by_its_data_and_a_published_figure_needs_its_own(bench, quick, tmp_path):
+    words = ("--experiment", "cps-comparison", "--method", "cps", "--epochs", 1, "--seeds", 0)
+    _, results, said = bench(*words, "--size", 32, "--tasks", 2, "--images", 3)
+    name = Path(results["runs"][0]["protocol"]["data"]).name
+    heading = f"{name}, up to 3 training images a class, 2 tasks, with the settings of"
+    assert [line.startswith(heading) for line in said.splitlines() if "CUB" in line[-9:]] == [True]
+    assert [cell["published"] for cell in results["summary"]] == [{}] * 3
+    for file in ("results.csv", "results.md", "results.tex", "report.html"):
+        text = (tmp_path / "out" / file).read_text("utf-8")
+        assert (heading in text, "66.89" in text) == (True, False)
+
+
+def test_naming_a_columns_data_runs_that_column_alone():
+    def cells(name, **given):
+        found = experiment_of(name, ["cps"], given).cells
+        return [(cell.heading, cell.published.get("acc")) for cell in found]
+
+    assert cells("cps-comparison", data="cifar100") == [("CIFAR-100, 10 tasks", 66.89)]
+    assert cells("cps-comparison", data="cifar100", classes=20)[0][1] is None
+    assert cells("cps-ablation")[-1] == ("ImageNet-R, 10 tasks", 49.28)
+    assert cells("cps-ablation", data="cifar100")[-1] == ("CIFAR-100, 10 tasks", None)
+
+
+def test_the_papers_experiments_keep_the_papers_settings():
+    for cell in experiment_of("os-table-1", ["ft", "er", "lwf", "joint"], {}).cells:
+        training, images = cell.runs[0].recipe.training, cell.runs[0].recipe.images
+        assert (training.rate, training.head_rate) == (5e-5, 0)
+        assert images.training_filter == images.test_filter == "bilinear"
+    images = experiment_of("cps-comparison", ["cps"], {}).cells[0].runs[0].recipe.images
+    assert (images.training_filter, images.test_filter) == ("bilinear", "bicubic")
+
+
+def test_another_image_of_the_same_size_repeats_a_run(bench, quick, data_set, tmp_path):
+    data = shutil.copytree(data_set, tmp_path / "data")
+    Image.new("RGB", (32, 32), "red").save(file := data / "train" / "c0" / "odd.bmp")
+    assert "finished before" not in bench(data=data)[2]
+    assert "finished before" in bench(data=data)[2]
+    stat = file.stat()
+    Image.new("RGB", (32, 32), "blue").save(file)
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert "finished before" not in bench(data=data)[2]
+
+
+def test_a_final_model_is_kept_if_asked_for(bench, quick, data_set, tmp_path):
+    assert bench()[0] == 0
+    assert not list(tmp_path.glob("out/runs/*/model.safetensors"))
+    [run] = bench("--keep-models")[1]["runs"]
+    learner = Learner.load(tmp_path / "out" / "runs" / run["id"] / "model.safetensors")
+    assert (len(learner.classes), learner.info().tasks) == (5, 2)
+    assert "finished before" in bench("--keep-models")[2]
+
+
+def test_the_use_of_a_pool_is_reported(bench, quick):
+    methods = "l2p,dual-prompt,os-prompt,c-prompt,slda"
+    _, results, said = bench("--method", methods, "--epochs", 1, "--set", "prompts.second_block=2")
+    shapes = [{len(block) for block in run["pool_use"]} for run in results["runs"]]
+    assert shapes == [{30}, {2}, {20}, {2}, set()]
+    assert all(sum(at) == pytest.approx(1) for run in results["runs"] for at in run["pool_use"])
+    assert "Pool in use (%)" in said
+    use, recipe = [[0.172] * 5 + [0.0056] * 25], recipe_of("l2p")
+    assert probes.collapse(use, recipe) == ["5 of 30 prompts take 86% of the choices."]
+    assert probes.collapse([[1 / 30] * 30], recipe) == []
+
+
+def test_a_task_that_is_cut_short_goes_on_from_its_last_epoch(bench, quick, tmp_path, monkeypatch):
+    words, write, epochs = ("--method", "cps", "--epochs", 4), EpochFile.write, []
+    [unbroken] = bench(*words, out=tmp_path / "unbroken")[1]["runs"]
+
+    def counted(file, arrays):
+        write(file, arrays)
+        epochs.append(int(arrays["epochs"]))
+        if len(epochs) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(EpochFile, "write", counted)
+    monkeypatch.setattr(one_run, "EPOCHS_APART", 0)
+    assert bench(*words)[0] == 130
+    _, results, said = bench(*words)
+    [run] = results["runs"]
+    assert (epochs, run["matrix"]) == ([1, 2, 3, 4] * 2, unbroken["matrix"])
+    assert "Task 1 was resumed" in said
+    assert results["summary"][0]["seconds"]["mean"] == run["tasks"][1]["seconds"]
+
+
+def test_slurms_forms_of_time_and_a_suspended_job(tmp_path):
+    forms = {"90": 90, "1:30": 2, "2:00:00": 120, "1-2": 1560, "1-0:30": 1470, "0-0:0:1": 1}
+    assert {form: launching.minutes_of(form) for form in forms} == forms
+    with pytest.raises(EverlearnError, match="cannot be '2h'"):
+        launching.minutes_of("2h")
+    paths = SimpleNamespace(result_pickle=tmp_path / "none")
+    for state, ended in (("SUSPENDED", False), ("FAILED", True)):
+        assert (
+            launching._has_ended(SimpleNamespace(done=lambda: True, paths=paths, state=state))
+            == ended
+        )
+
+
+def test_a_copy_of_a_public_set_may_be_a_folder_of_its_name(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("cifar100").mkdir()
+    asked = []
+    monkeypatch.setattr(
+        "everlearn.cli.bench._list_runs", lambda experiment, *_: asked.append(experiment)
+    )
+    words = ("--experiment", "cps-comparison", "--method", "cps", "--seeds", 0, "--dry-run")
+    assert run("bench", "cifar100", "--copy", "cifar100", *words)[0] == 0
+    [(_, only)] = asked[0].runs.values()
+    assert (only.protocol.data, only.settings["training.epochs"]) == ("cifar100", 20)

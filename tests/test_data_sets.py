@@ -220,7 +220,7 @@ def test_domainnet_goes_by_class_or_by_domain(host):
 
 def test_the_digits_are_as_many_as_a_dry_run_is_told(host):
     data = read("digits")
-    assert (len(data.classes), len(data.train), len(data.test)) == NAMED["digits"][1:4]
+    assert (len(data.classes), len(data.train), len(data.test)) == NAMED["digits"][2:5]
     assert classes(tasks("digits"))[:2] == [["zero", "one"], ["two", "three"]]
 
 

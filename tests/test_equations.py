@@ -194,9 +194,8 @@ def test_lwf_distils_the_model_from_before_the_task(third_task, known):
         assert len(before) == 4
         assert not torch.allclose(now[:4], before)
         target, shares = (before.detach() / 2).exp(), (now[:4] / 2).exp()
-        expected += (
-            cross_entropy(now, label) - target / target.sum() @ (shares / shares.sum()).log()
-        )
+        distilled = -target / target.sum() @ (shares / shares.sum()).log()
+        expected += cross_entropy(now[4:], label - 4) + distilled
     assert_same_loss(ours, expected / 4, [encoder.vit.embed.positions])
 
 

@@ -17,6 +17,7 @@ from everlearn.bench.expanding import experiment_of
 from everlearn.bench.layers import listed
 from everlearn.bench.report import page
 from everlearn.recipes.catalogue import recipe_of
+from everlearn.recipes.settings import configured
 
 # Those with a kind of figure of their own. Drawing is slow, so the others go without.
 DRAWN = {"os-figure-6": "sweep-lines", "os-figure-2": "drift", "os-figure-4": "batch_latency"}
@@ -64,9 +65,8 @@ def test_every_experiment_runs_in_miniature(name, run, miniature, light_runs, mo
     assert ("  published" in said) == any(cell["published"] for cell in results["summary"])
     assert name not in DRAWN or list(root.glob(f"report-figures/*-{DRAWN[name]}.pdf"))
     if name == "os-table-9":
-        for cell in results["summary"]:
-            ours = cell["training_flops_ratio"]["mean"]
-            assert ours == pytest.approx(cell["published"]["training_flops_ratio"], abs=0.05)
+        ours = [cell["training_flops_ratio"]["mean"] for cell in results["summary"]]
+        assert ours == pytest.approx([1, 1.33, 1, 1, 1, 0.67, 1], abs=0.05)  # as published
     if name == "os-figure-2":
         [], [by_block] = results["runs"][0]["drift"]
         assert (len(by_block), min(by_block) > 0) == (12, True)
@@ -121,6 +121,8 @@ def test_passes_are_counted_by_hand():
     sizes = [(10, 1), (10, 1)]
     assert passes(recipe_of("slda"), sizes) == 20 + 3
     assert passes(recipe_of("cps"), sizes) == pytest.approx(20 * (8 * 2.2 + 12 * 2) + 3 * 2)
+    on_trial = configured(recipe_of("auto"), {"prompts": "shared", "tokens.drop": 0.5})
+    assert passes(on_trial, sizes) == 20 * 2 + 16 * 10 * (2 * 0.5) + 3
 
 
 def test_the_documented_file_works(tmp_path):

@@ -11,10 +11,11 @@ import pytest
 import torch
 from conftest import everlearn
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
 from everlearn.bench.report import page
-from everlearn.extend import CrossEntropy, add_method
+from everlearn.extend import CrossEntropy, Objective, add_method
 from everlearn.recipes.catalogue import METHODS
 
 ROOT = Path(__file__).parent.parent
@@ -91,3 +92,51 @@ def test_an_added_method_must_fit_in_a_model_file():
 
     with pytest.raises(SettingError, match=r"cannot hold loss\.blocks"):
         add_method("new", "", like="coda", loss=Listed())
+
+
+def test_a_named_file_needs_no_package_and_an_edit_to_its_helper_repeats_the_run(
+    backbone, data_set, tmp_path
+):
+    code = LOSS.replace("self.weight * drift", "scaled(self.weight) * drift")
+    (tmp_path / "mine.py").write_text(f"from helpers.scale import scaled\n{code}")
+    (tmp_path / "helpers").mkdir()
+
+    def noted(factor):
+        (tmp_path / "helpers" / "scale.py").write_text(f"scaled = lambda weight: {factor} * weight")
+        words = ["bench", data_set, "--method", "anchored", "--backbone", backbone, "--epochs", 3]
+        return everlearn("--import", tmp_path / "mine.py", *words, "--out", tmp_path / "out").stderr
+
+    assert ["finished before" in noted(factor) for factor in (1, 1, 22)] == [False, True, False]
+
+
+@pytest.mark.parametrize("like", ["os-prompt", "ft"])
+def test_the_example_loss_works_with_no_query_pass(like, backbone, photos):
+    with patch.dict(METHODS):
+        exec(LOSS.replace('like="cps"', f'like="{like}"'), {})
+        assert Learner(backbone, method="anchored").learn(photos / "first", epochs=1).images == 16
+
+
+def test_a_loss_reaches_the_previous_model(backbone, photos):
+    seen = []
+
+    class Looking(Objective):
+        def __call__(self, vit, examples):
+            seen.append((self.previous(examples), examples.pixels))
+            return super().__call__(vit, examples)
+
+    @dataclass(frozen=True)
+    class Look(CrossEntropy):
+        name: ClassVar[str] = "look"
+
+        def build(self, classifier, task):
+            return Looking(classifier, task)
+
+    with patch.dict(METHODS):
+        add_method("looking", "", like="coda", loss=Look())
+        (learner := Learner(backbone, method="looking")).learn(photos / "first", epochs=1)
+        assert {old for old, _ in seen} == {None}
+        before = learner._loaded.method.encoder
+        learner.learn(photos / "second", epochs=2)
+    old, pixels = seen[-1]
+    assert_close(old.features, before.tokens(pixels)[:, 0])
+    assert_close(old.logits, before.network.head(old.features))

@@ -6,6 +6,7 @@ import torch
 from conftest import picture, seen
 from PIL import Image, ImageOps
 from torchvision import transforms
+from torchvision.transforms import functional
 
 from everlearn.images import reader
 from everlearn.images.decode import decode, decoding_bytes
@@ -77,3 +78,18 @@ def test_the_reader_keeps_order_and_stays_only_a_little_ahead():
         assert (view == level).all()
         assert len(taken) <= level + 1 + reader.AHEAD
     assert len(taken) == 100
+
+
+def test_bilinear_views_are_torchvisions():
+    image, views = (
+        picture(32, 32),
+        Views(test="whole", training_filter="bilinear", test_filter="bilinear"),
+    )
+    for seed in range(20):
+        crop = views.for_training(np.random.default_rng(seed), 32, 32)
+        left, top, right, bottom = crop.box
+        theirs = functional.resized_crop(image, top, left, bottom - top, right - left, [224, 224])
+        theirs = functional.hflip(theirs) if crop.mirrored else theirs
+        assert np.array_equal(decode(image, lambda *_, crop=crop: crop, 224), theirs)
+    ours = decode(image, lambda *size: views.for_testing(224, *size), 224)
+    assert np.array_equal(ours, functional.resize(image, 224))

@@ -10,7 +10,7 @@ from everlearn.bench.data.named import NAMED
 from everlearn.bench.data.splits import HELD_OUT
 from everlearn.bench.data.tasks import cut, read_data, task_count
 from everlearn.bench.options import Protocol, Run
-from everlearn.encoders.locate import DEFAULT_BACKBONE
+from everlearn.encoders.locate import DEFAULT_BACKBONE, PAPER_BACKBONES
 from everlearn.encoders.weights import RANDOM_SHAPES
 from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
@@ -60,6 +60,9 @@ def _seconds_a_pass(
     backbone: str, size: int | None, device: str, precision: str, *, frozen: bool
 ) -> float:
     """By a method that makes one plain pass, on the runtime that the run will use."""
+    # timm's weights for one shape differ only in the tag after the dot.
+    shapes = {full.partition(".")[0]: short for short, full in PAPER_BACKBONES.items()}
+    backbone = shapes.get(backbone.partition(".")[0], backbone)
     loaded = LoadedModel.new(
         runtime := Runtime(choose_device(device), precision=precision),
         backbone=backbone,

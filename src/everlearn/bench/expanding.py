@@ -7,11 +7,13 @@ from pathlib import Path
 import msgspec
 
 from everlearn.bench.data.named import NAMED
+from everlearn.bench.data.tasks import described
 from everlearn.bench.experiment import Cell, Experiment
 from everlearn.bench.layers import (
     EXPERIMENTS,
     FileKeys,
     Layer,
+    Line,
     SweepKeys,
     layer_of,
     lines_of,
@@ -28,6 +30,8 @@ from everlearn.recipes.catalogue import DEFAULT_METHOD, all_methods
 SHOWN_AXES = 2
 # These change no result.
 INCIDENTAL = {"copy", "encoding", "device", "strict", "final_only"}
+# With any of these changed, a published figure would stand beside data that is not its own.
+CUTS = {"data", "by", "tasks", "classes", "images", "test_images", "validation", "stop_after"}
 
 
 def experiment_of(name: str | None, methods: Sequence[str], given: Layer) -> Experiment:
@@ -59,13 +63,17 @@ def _built(
         if absent := [at for at in methods if at not in {row.method for row in chosen}]:
             chosen += lines_of([{"method": method} for method in absent], base, folder).values()
         asked, taken, cells, changed = set[str](), set[str](), [], set[str]()
-        for row, (place, column) in product(chosen, enumerate(columns.values())):
+        for row, (place, column) in product(chosen, _columns_for(given, base, columns)):
             own = merged(base, column.layer, row.layer)
             open_choices = INCIDENTAL if "data" in own else {*INCIDENTAL, "data"}
             changed |= {key for key in given if given[key] != own.get(key)} - open_choices
+            same_data = not any(
+                given[key] != own.get(key) for key in given.keys() & CUTS - open_choices
+            )
             for point, runs in _points(merged(own, with_epochs_set(given)), asked, taken).items():
-                published = {} if point else row.published(place, len(columns))
-                cells.append(Cell(row.name, column.name, point, runs, published))
+                published = row.published(place, len(columns)) if same_data and not point else {}
+                heading = _heading(runs[0].protocol, column.name, same_data=same_data)
+                cells.append(Cell(row.name, column.name, point, runs, published, heading))
     except msgspec.ValidationError as error:
         reason = str(error).replace("`", "").replace("$.", "")
         raise SettingError(f"A value in {source} is wrong: {reason}.") from error
@@ -79,6 +87,22 @@ def _built(
     changes = [f"{key} {_text(given[key])}" for key in sorted(changed)] if folder else []
     about = (page.title, page.note, page.published_in, page.show, page.relative_to)
     return Experiment(*about, cells, changes)
+
+
+def _columns_for(given: Layer, base: Layer, columns: dict[str, Line]) -> list[tuple[int, Line]]:
+    """With their places. If some are for the data that was given, the others are left out."""
+    every = list(enumerate(columns.values()))
+    own = [at for at in every if merged(base, at[1].layer).get("data") == given.get("data")]
+    return own if own and "data" in given else every
+
+
+def _heading(protocol: Protocol, column: str, *, same_data: bool) -> str:
+    data = described(protocol)
+    if not column or column in data.split(", "):
+        return data
+    return (
+        f"{data}: {column}" if same_data else f"{data}, with the settings of the column “{column}”"
+    )
 
 
 def _points(

@@ -14,6 +14,8 @@ class Cell:
     """The swept settings and their values."""
     runs: list[Run]
     published: dict[str, float]
+    heading: str
+    """Of its table: the data that it runs on, and its column."""
 
     @property
     def label(self) -> str:

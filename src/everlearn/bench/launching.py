@@ -1,7 +1,9 @@
 """Where runs are carried out. Each way yields a run's folder once that run has ended."""
 
 import logging
+import math
 import os
+import re
 import subprocess
 import sys
 import time
@@ -17,6 +19,9 @@ from everlearn.runtime.runtime import Runtime
 
 POLL_SECONDS = 0.1
 SLURM_POLL_SECONDS = 2
+UNDER_WAY = re.compile(
+    "CONFIGURING|REQUEUE|RESIZING|RESV_DEL|SIGNALING|STAGE_OUT|STOPPED|SUSPENDED"
+)
 SLURM_DEFAULTS = {"job_name": "everlearn", "time": 24 * 60, "cpus_per_task": 4, "mem": "16G"}
 
 Pending = Sequence[tuple[RunFolder, Job]]
@@ -93,6 +98,7 @@ def on_slurm(options: Mapping[str, str], pending: Pending) -> Ended:
         for name, value in options.items()
     }
     parameters = {name: given.pop(name, usual) for name, usual in SLURM_DEFAULTS.items()}
+    parameters["time"] = minutes_of(str(parameters["time"]))
     if given.keys() & {"mem_per_cpu", "mem_per_gpu"}:
         del parameters["mem"]
     try:
@@ -108,7 +114,7 @@ def on_slurm(options: Mapping[str, str], pending: Pending) -> Ended:
     try:
         while jobs:
             time.sleep(SLURM_POLL_SECONDS)
-            for folder in [folder for folder, job in jobs.items() if job.done()]:
+            for folder in [folder for folder, job in jobs.items() if _has_ended(job)]:
                 if (failure := jobs.pop(folder).exception()) is not None:
                     folder.fail(f"Its job failed: {cause_of(failure)}. See {logs}.")
                 yield folder
@@ -117,8 +123,26 @@ def on_slurm(options: Mapping[str, str], pending: Pending) -> Ended:
             job.cancel(check=False)
 
 
+def minutes_of(limit: str) -> int:
+    """Slurm's forms of a time limit, since submitit takes only whole minutes."""
+    days, dash, rest = limit.rpartition("-")
+    parts = rest.split(":")
+    require(
+        len(parts) <= 3 and all(map(str.isdecimal, [*parts, *[days] * bool(dash)])),
+        f"--slurm time cannot be {limit!r}. Give minutes, H:MM:SS or D-H.",
+    )
+    units = (3600, 60, 1) if dash or len(parts) == 3 else (60, 1)
+    seconds = sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
+    return int(days or 0) * 24 * 60 + math.ceil(seconds / 60)
+
+
+def _has_ended(job: Any) -> bool:
+    """submitit takes every state that it does not know for an end."""
+    return job.done() and (job.paths.result_pickle.exists() or not UNDER_WAY.match(job.state))
+
+
 class _Requeued:
-    """A job that is preempted or runs out of time is queued again, and resumes at its last task."""
+    """A job that is preempted or runs out of time is queued again, and resumes."""
 
     def __call__(self, folder: RunFolder) -> None:
         logging.basicConfig(level=logging.INFO)

@@ -1,4 +1,4 @@
-"""Looking into a model as it is benchmarked: its latency, drift, and the patches that it keeps."""
+"""Looking into a model as it is benchmarked: latency, drift, a pool's use and the patches kept."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +14,13 @@ from everlearn.images.sources import Pixels
 from everlearn.keyed import Key
 from everlearn.loaded import LoadedModel
 from everlearn.predicting import predict
+from everlearn.recipes.recipe import Recipe
 from everlearn.runtime.machine import median_seconds
 from everlearn.streams import chunks
 
-BATCH = 32
+BATCH, POOL_IMAGES = 32, 200
+# A pool has collapsed if the few prompts that one image takes get this share of all choices.
+COLLAPSED = 2 / 3
 DRIFT_IMAGES, DRAWN_IMAGES, DRAWN_SIDE = 32, 6, 224
 
 
@@ -29,6 +32,33 @@ def inference(loaded: LoadedModel, paths: Sequence[str], *, batches: bool) -> In
     one = median_seconds(lambda: predict(loaded, [view]), device, repeats=9)
     many = median_seconds(lambda: predict(loaded, [view] * BATCH), device, 3) if batches else None
     return Inference(flops, one, many)
+
+
+def pool_use(loaded: LoadedModel, paths: Sequence[str]) -> list[list[float]]:
+    """For each block with a pool, each prompt's share of the choices."""
+    if loaded.recipe.query is None:
+        return []
+    import torch
+
+    encoder, images = _on_torch(loaded), []
+    network, vit = encoder.network, encoder.vit
+    for view in _views(loaded, paths, min(POOL_IMAGES, len(paths))):
+        with torch.no_grad():
+            queries = network.queries_of(vit, encoder.pixels([view]))
+            images.append([block[0].cpu().numpy() for block in network.prompts.use(queries)])
+    sums = (np.sum(block, axis=0) for block in zip(*images, strict=True))
+    return [(each / each.sum()).tolist() for each in sums]
+
+
+def collapse(use: list[list[float]], recipe: Recipe) -> list[str]:
+    """A warning, if a few prompts take nearly all the choices."""
+    few = getattr(recipe.prompts, "chosen", 1)
+    if not use or 3 * few > len(use[0]):
+        return []
+    share = np.mean([sum(sorted(block)[-few:]) for block in use])
+    return [f"{few} of {len(use[0])} prompts take {share:.0%} of the choices."] * bool(
+        share > COLLAPSED
+    )
 
 
 def class_tokens(loaded: LoadedModel, paths: Sequence[str]) -> np.ndarray:

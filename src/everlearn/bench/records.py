@@ -27,6 +27,8 @@ class TaskCost(Struct):
     energy_joules: float | None
     energy_meter: str | None
     prompts: str | None
+    resumed: bool = False
+    """Whether it went on from an earlier try's epochs, so that its time and energy are too low."""
 
 
 class Inference(Struct):
@@ -37,13 +39,15 @@ class Inference(Struct):
 
 class Result(Struct):
     inputs: str
-    """A hash of the tasks' files, the weights, everlearn's version and any added code."""
+    """A hash of the tasks' images, the weights, everlearn's version and any added code."""
     environment: dict[str, Any]
     tasks: list[TaskCost] = msgspec.field(default_factory=list)
     matrix: list[list[float]] = msgspec.field(default_factory=list)
     """A row of accuracies after each task. With `final_only`, the last row alone."""
     drift: list[list[list[float]]] = msgspec.field(default_factory=list)
     """After each task: for each earlier one, the cosine distance of its class tokens, by block."""
+    pool_use: list[list[float]] = msgspec.field(default_factory=list)
+    """For each block with a pool, each prompt's share of the choices on test images."""
     warnings: list[str] = msgspec.field(default_factory=list)
     """Those that put its figures in doubt."""
     inference: Inference | None = None
@@ -60,6 +64,7 @@ class Job(Struct):
     tasks: int
     inputs: str
     shares_machine: bool
+    keep_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,10 @@ class RunFolder:
     def finished(self, inputs: str | None) -> Result | None:
         result = self.result(inputs)
         return result if result and result.inference else None
+
+    def done(self, job: Job) -> Result | None:
+        """A run whose model is now wanted, and was not kept, has to be repeated."""
+        return self.finished(job.inputs) if self.model.exists() or not job.keep_model else None
 
     def keep(self, record: Job | Result) -> None:
         write_json(self.path / f"{type(record).__name__.lower()}.json", record)

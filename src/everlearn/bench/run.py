@@ -1,4 +1,4 @@
-"""One run of the class-incremental protocol. It resumes at its last task."""
+"""One run of the class-incremental protocol. It resumes at its last epoch."""
 
 import logging
 from collections.abc import Iterator
@@ -26,7 +26,11 @@ from everlearn.runtime.machine import hardware, versions
 from everlearn.runtime.processes import is_main, world_size
 from everlearn.runtime.runtime import Runtime
 from everlearn.store.atomic import locked_by_main
+from everlearn.store.epochs import drop_epoch
 from everlearn.store.model_file import ModelFiles
+
+# Seconds between the epochs that are kept, so that writing them adds little to a task's cost.
+EPOCHS_APART = 60
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +40,7 @@ def carry_out(folder: RunFolder, job: Job, progress: OnProgress = no_progress) -
     # A stopped sweep's process or cluster job may still be at work on it.
     with locked_by_main(folder.path / "run"):
         try:
-            if not folder.finished(job.inputs):
+            if not folder.done(job):
                 with _sorted_warnings() as warnings:
                     _Runner(folder, job, progress, warnings).finish()
         except Exception as error:
@@ -90,11 +94,11 @@ class _Runner:
             result.warnings = list(dict.fromkeys(result.warnings + self.warnings))
             if not self.run.protocol.final_only:
                 result.matrix.append(self._accuracies(step[-1]))
+            self.loaded = self.loaded.without((), purge=True)
             if is_main():
                 if "drift" in self.run.probes:
                     result.drift.append(self._drift(step))
                 self.folder.keep(result)  # before the model, whose tasks say how much of it counts
-                self.loaded = self.loaded.without((), purge=True)
                 self.files.write(self.folder.model, self.loaded.model)
             place = f"{self.job.label}: task {step[-1]} of {len(numbers)}"
             found = (
@@ -112,9 +116,12 @@ class _Runner:
             key = Key(self.run.seed, 0)
             probes.draw_patches(self.loaded, paths, key, self.folder.patches)
         batches = "batch-latency" in self.run.probes
+        every = listed_images(self.job.lists, "test", *range(1, self.job.tasks + 1))[0]
+        self.result.pool_use = probes.pool_use(self.loaded, every)
+        self.result.warnings += probes.collapse(self.result.pool_use, self.run.recipe)
         self.result.inference = probes.inference(self.loaded, paths, batches=batches)
         self.folder.keep(self.result)
-        self._tidy()
+        self._tidy(keep_model=self.job.keep_model)
 
     def _resumed(self) -> tuple[LoadedModel, Result] | None:
         if (result := self.folder.result(self.job.inputs)) is None:
@@ -123,7 +130,7 @@ class _Runner:
             model = self.files.read(self.folder.model)
         except EverlearnError:  # absent or damaged; any other failure must not cost the model
             return None
-        done = len(model.card.history)
+        done = model.card.tasks
         del result.tasks[done:], result.matrix[done:], result.drift[done:]
         result.environment["shares_machine"] |= self.job.shares_machine
         log.info("%s: resuming after task %d.", self.job.label, done)
@@ -131,7 +138,8 @@ class _Runner:
 
     def _begun(self) -> tuple[LoadedModel, Result]:
         if is_main():
-            self._tidy()  # a model from other inputs must never be taken for this run's
+            # A model from other inputs must never be taken for this run's.
+            self._tidy(keep_model=False)
         run, backbone = self.run, self.run.backbone or DEFAULT_BACKBONE
         loaded = LoadedModel.new(
             self.runtime, backbone=backbone, method=run.method, size=run.size, settings=run.settings
@@ -148,32 +156,50 @@ class _Runner:
             "hardware": hardware(self.runtime),
             "versions": versions(),
         }
-        return loaded, Result(self.job.inputs, environment)
+        result = Result(self.job.inputs, environment)
+        if is_main():
+            if self.folder.result(self.job.inputs) is None:
+                drop_epoch(self.folder.model)  # it may be of added code that has been edited since
+            self.folder.keep(result)
+        return loaded, result
 
-    def _tidy(self) -> None:
-        for file in (self.folder.model, *self.folder.path.glob("[0-9]*.npy")):
+    def _tidy(self, *, keep_model: bool) -> None:
+        for file in (*[self.folder.model] * (not keep_model), *self.folder.path.glob("[0-9]*.npy")):
             file.unlink(missing_ok=True)
 
     def _learn(self, tasks: list[int]) -> TaskCost:
         seen = planned = 0
+        first_epoch = ""
 
         def watch(activity: str, done: int, total: int) -> None:
-            nonlocal seen, planned
+            nonlocal seen, planned, first_epoch
             if activity == CHECKING:
                 planned = multiply_adds()  # planning passes blank images through the backbone
             elif activity.startswith(EPOCH):
-                seen = total
+                seen, first_epoch = total, first_epoch or activity
             self.progress(activity, done, total)
 
         given, run = find_labelled(listed_images(self.job.lists, "train", *tasks)), self.run
+        file = self.folder.model if is_main() else None
         self.runtime.device.reset_peak()
         with counting(self.loaded.method.classifier.encoder) as multiply_adds:
             self.loaded, report = learn_task(
-                self.loaded, given, seed=run.seed, strict=run.strict, progress=watch
+                self.loaded,
+                given,
+                seed=run.seed,
+                strict=run.strict,
+                file=file,
+                epochs_apart=EPOCHS_APART,
+                progress=watch,
             )
             own = (multiply_adds() - planned, report.peak_memory_bytes)
         counts, peaks = zip(*self.runtime.group.all_gather(own), strict=True)
         networks = {run.settings.get(name) for name in ("prompts.query", "loss.reference")}
+        trained = self.loaded.model.info().history[-1].epochs
+        resumed = bool(trained) and not first_epoch.startswith(f"{EPOCH} 1/")
+        if resumed:
+            message = "Task %d was resumed, and is left out of the time and energy."
+            log.warning(message, tasks[-1], extra=CAVEAT)
         # A meter cannot tell runs on one machine apart, nor see other processes' devices.
         alone = not self.job.shares_machine and world_size() == 1
         return TaskCost(
@@ -182,10 +208,11 @@ class _Runner:
             images_seen=seen or report.images,
             seconds=report.seconds,
             peak_memory_bytes=max(peaks),
-            flops=sum(counts) if networks <= {None, BACKBONE, OWN} else None,
+            flops=sum(counts) if networks <= {None, BACKBONE, OWN} and not resumed else None,
             energy_joules=report.energy_joules if alone else None,
             energy_meter=report.energy_meter if alone else None,
             prompts=report.prompts,
+            resumed=resumed,
         )
 
     def _accuracies(self, tasks: int) -> list[float]:

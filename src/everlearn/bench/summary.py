@@ -45,6 +45,12 @@ class Summary:
         return Figure(fmean(values) / unit, stdev(values) / unit if len(values) > 1 else None)
 
     @property
+    def shown(self) -> list[str]:
+        """The measures in its tables. A pool that has collapsed must not go unseen."""
+        pools = any(each.pool_use for each in self.results.values())
+        return list(dict.fromkeys([*self.experiment.show, *["pool"] * pools]))
+
+    @property
     def caveats(self) -> list[str]:
         """What a reader must know before quoting the figures."""
         experiment, caveats = self.experiment, []
@@ -93,6 +99,7 @@ class Summary:
         return {
             "row": cell.row,
             "column": cell.column,
+            "heading": cell.heading,
             "method": cell.runs[0].method,
             "sweep": dict(cell.point),
             "seeds": len(self.by_seed(cell)),

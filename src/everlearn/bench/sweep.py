@@ -1,13 +1,13 @@
 """All the runs of an experiment: those not yet finished are carried out, and each is kept."""
 
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cache, lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
+from everlearn.bench.added import added_files
 from everlearn.bench.data.tasks import cut, read_data, write_lists
 from everlearn.bench.digests import digest, file_digest
 from everlearn.bench.experiment import Experiment
@@ -18,7 +18,6 @@ from everlearn.bench.summary import Summary
 from everlearn.encoders.locate import DEFAULT_BACKBONE, locate
 from everlearn.encoders.weights import refusing
 from everlearn.errors import require
-from everlearn.recipes.recipe import Recipe
 from everlearn.results import OnProgress
 from everlearn.runtime.processes import is_main
 from everlearn.runtime.runtime import Runtime
@@ -27,13 +26,19 @@ log = logging.getLogger(__name__)
 
 
 def jobs_of(
-    experiment: Experiment, out: Path, progress: OnProgress, *, shares_machine: bool
+    experiment: Experiment,
+    out: Path,
+    progress: OnProgress,
+    *,
+    shares_machine: bool,
+    keep_models: bool,
 ) -> dict[RunFolder, Job]:
     """Data and weights are fetched here, so that what every run would fail on is found once."""
     data, weights = lru_cache(4)(partial(read_data, progress=progress)), cache(_weights_digest)
+    image = cache(_image_digest)
 
     @cache
-    def lists(protocol: Protocol, seed: int) -> tuple[Path, int]:
+    def lists(protocol: Protocol, seed: int) -> tuple[Path, int, str]:
         data_folder = Path(protocol.data)
         read = [data_folder / "train", data_folder / "test"]
         require(
@@ -41,16 +46,26 @@ def jobs_of(
             f"{out} is among the data, and would be read as a class. Give --out another place.",
         )
         tasks = cut(data(protocol), protocol, seed)
-        return write_lists(tasks, out), len(tasks)
+        # By their content, so that a run also resumes where its data has another place.
+        images = [[(image(at.path), at.label) for at in split] for task in tasks for split in task]
+        return write_lists(tasks, out), len(tasks), digest(images)
 
     jobs = {}
     for label, run in experiment.runs.values():
         # A cluster's submitting machine need not have the device, so that is left to the run.
         Runtime(memory=run.memory, precision=run.precision)
-        folder, tasks = lists(run.protocol, run.seed if run.protocol.shuffle else 0)
+        folder, tasks, images = lists(run.protocol, run.seed if run.protocol.shuffle else 0)
         backbone = weights(run.backbone or DEFAULT_BACKBONE)
-        inputs = digest([folder.name, backbone, version("everlearn"), *_added_code(run.recipe)])
-        jobs[RunFolder.of(out, run)] = Job(run, label, str(folder), tasks, inputs, shares_machine)
+        code = [file_digest(file, "sha256") for file in added_files(run.recipe)]
+        jobs[RunFolder.of(out, run)] = Job(
+            run=run,
+            label=label,
+            lists=str(folder),
+            tasks=tasks,
+            inputs=digest([images, backbone, version("everlearn"), *code]),
+            shares_machine=shares_machine,
+            keep_model=keep_models,
+        )
     return jobs
 
 
@@ -58,7 +73,7 @@ def sweep(
     experiment: Experiment, jobs: dict[RunFolder, Job], launch: Launcher
 ) -> Iterator[Summary]:
     """How things stand at the start, and after each run. One that failed before is tried again."""
-    finished = {folder: folder.finished(job.inputs) for folder, job in jobs.items()}
+    finished = {folder: folder.done(job) for folder, job in jobs.items()}
     pending = [(folder, jobs[folder]) for folder, result in finished.items() if result is None]
     results = {jobs[folder].run.id: result for folder, result in finished.items() if result}
     failures: dict[str, str] = {}
@@ -73,7 +88,7 @@ def sweep(
     with closing(launch(pending)) as ended:
         for folder in ended:
             job = jobs[folder]
-            if result := folder.finished(job.inputs):
+            if result := folder.done(job):
                 results[job.run.id] = result
             elif is_main():
                 failures[job.run.id] = folder.cause_of_failure()
@@ -88,9 +103,8 @@ def _weights_digest(backbone: str) -> str:
     return file_digest(weights, "sha256")
 
 
-def _added_code(recipe: Recipe) -> list[str]:
-    """The hashes of the files that its parts from outside are in, so that an edit runs it again."""
-    modules = {type(part).__module__ for part in vars(recipe).values()}
-    added = (sys.modules[name] for name in sorted(modules) if not name.startswith("everlearn."))
-    files = filter(None, (getattr(module, "__file__", None) for module in added))
-    return [file_digest(Path(file), "sha256") for file in files]
+def _image_digest(path: str) -> str:
+    try:
+        return file_digest(Path(path), "sha256")[:16]
+    except OSError:
+        return ""  # a run reports it

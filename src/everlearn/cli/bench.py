@@ -75,6 +75,9 @@ def bench(
     memory: options.Memory = None,
     precision: Annotated[str | None, _text("auto, float32, int8 or bfloat16.", "NAME")] = None,
     device: Annotated[str | None, _text("auto, cpu, cuda or cuda:N.", "NAME")] = None,
+    keep_models: Annotated[
+        bool, Option("--keep-models", help="Keep each run's final model in its folder.")
+    ] = False,
     jobs: Annotated[int, _count("Runs at a time here, which then share the machine.")] = 1,
     slurm: Annotated[
         list[str] | None,
@@ -86,13 +89,15 @@ def bench(
 
     Writes results.json, report.html and tables into DIR. The same command resumes a sweep.
     """
+    from everlearn.bench.data.named import NAMED
     from everlearn.bench.expanding import experiment_of
     from everlearn.bench.layers import listed
 
     if listing:
         return say_json(listed()) if json else say_table(list(listed().items()))
     given = {
-        **{"data": _place(data), "copy": _place(copy), "backbone": _place(backbone)},
+        "data": data if copy and data in NAMED else _place(data),
+        **{"copy": _place(copy), "backbone": _place(backbone)},
         **{"tasks": tasks, "by": by, "seeds": _seeds(seeds), "shuffle": shuffle},
         **{"classes": classes, "images": images, "test_images": test_images},
         **{"validation": validation or None, "final_only": final_only or None},
@@ -104,7 +109,7 @@ def bench(
     chosen = experiment_of(experiment, _items(method), given)
     if dry_run:
         return _list_runs(chosen, out, json)
-    summary = _sweep(chosen, out, jobs, slurm)
+    summary = _sweep(chosen, out, jobs, slurm, keep_models)
     if is_main():
         _say_results(summary, out, json)
     return None
@@ -154,7 +159,9 @@ def _list_runs(experiment: "Experiment", out: Path, json: bool) -> None:
     say(f"{count} to go, in roughly {timedelta(0, left)} on this machine, one at a time.")
 
 
-def _sweep(experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | None) -> "Summary":
+def _sweep(
+    experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | None, keep_models: bool
+) -> "Summary":
     with needing("bench", "A report"):
         from everlearn.bench.report.page import write_report
     from everlearn.bench.launching import launcher_for
@@ -171,7 +178,9 @@ def _sweep(experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | No
         if is_main():
             outputs.require_room()
         with show_progress(unit="bytes") as progress:
-            planned = jobs_of(experiment, out, progress, shares_machine=shared)
+            planned = jobs_of(
+                experiment, out, progress, shares_machine=shared, keep_models=keep_models
+            )
         for summary in sweep(experiment, planned, launch):
             if is_main():
                 outputs.write("results.json", text_bytes(json_text(summary.as_json())))
@@ -188,9 +197,7 @@ def _say_results(summary: "Summary", out: Path, json: bool) -> None:
     else:
         say(caption(summary))
         for table in tables_of(summary):
-            say()
-            if table.name:
-                say(table.name)
+            say("", table.name)
             say_table([table.headings, *table.rows])
         say()
         say(f"The report is {out / 'report.html'}.")

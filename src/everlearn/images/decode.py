@@ -11,8 +11,8 @@ from PIL import ExifTags, Image, ImageOps
 from everlearn.images.colour import in_srgb, plain
 from everlearn.images.levels import Range, in_8_bits, is_deep
 from everlearn.images.opening import UnreadableImage, copy_of, opened
-from everlearn.images.sources import Pixels, Source
-from everlearn.images.views import Region, View, Views, region_box
+from everlearn.images.sources import Pixels, Source, Whole
+from everlearn.images.views import Filter, Region, View, Views, region_box
 
 # JPEGs are reduced while decoding, but to no less than this many times the final size,
 # which keeps the result close to that of a full decode.
@@ -34,7 +34,7 @@ DEEP_COLOUR_COPIES = 5
 JPEG_START, JPEG_SCAN, JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
-def decode(source: Source, view: View, size: int, levels: Range | None = None) -> Pixels:
+def decode(source: Whole, view: View, size: int, levels: Range | None = None) -> Pixels:
     """The view of an upright image, as `size` by `size` pixels."""
     view = cache(view)  # it may be random, and a second try must take the same crop
     try:
@@ -45,7 +45,7 @@ def decode(source: Source, view: View, size: int, levels: Range | None = None) -
     return _decode(whole, view, size, levels)
 
 
-def _decode(source: Source, view: View, size: int, levels: Range | None) -> Pixels:
+def _decode(source: Whole, view: View, size: int, levels: Range | None) -> Pixels:
     with opened(source) as image:
         image = copy_of(image) if image is source else image
         profile = image.info.get("icc_profile")
@@ -63,11 +63,22 @@ def _decode(source: Source, view: View, size: int, levels: Range | None) -> Pixe
         if orientation in UPRIGHT:
             image = image.transpose(UPRIGHT[orientation])
         box = (left * x, top * y, min(right * x, image.width), min(bottom * y, image.height))
-        square = in_srgb(image.resize((size, size), Image.Resampling.BICUBIC, box), profile)
+        square = in_srgb(_resized(image, size, box, crop.filter), profile)
         return np.asarray(square.transpose(UPRIGHT[2]) if crop.mirrored else square)
 
 
-def upright(source: Source) -> Pixels:
+def _resized(image: Image.Image, size: int, box: Region, filter: Filter) -> Image.Image:
+    if filter == "bicubic":
+        return image.resize((size, size), Image.Resampling.BICUBIC, box)
+    # Cut out first, as the papers' programs do, or the pixels around it would blend in.
+    left, top, right, bottom = box
+    x, y = int(left), int(top)
+    cut = image.crop((x, y, math.ceil(right), math.ceil(bottom)))
+    within = (left - x, top - y, right - x, bottom - y)
+    return cut.resize((size, size), Image.Resampling.BILINEAR, within)
+
+
+def upright(source: Whole) -> Pixels:
     """The whole image at its own size."""
     with opened(source) as image:
         image = copy_of(image) if image is source else image
@@ -75,7 +86,7 @@ def upright(source: Source) -> Pixels:
 
 
 def decoding_bytes(
-    source: Source, views: Views, size: int, *, training: bool, region: Region | None = None
+    source: Whole, views: Views, size: int, *, training: bool, region: Region | None = None
 ) -> int:
     """An upper estimate of the memory that `decode` takes, from the image's header alone."""
     with opened(source) as image:
@@ -102,7 +113,7 @@ def lasting_bytes(source: Source) -> int:
     return 0
 
 
-def _with_end_marker(source: Source) -> bytes | None:
+def _with_end_marker(source: Whole) -> bytes | None:
     """A JPEG that lacks only the two bytes of that marker, as some cameras send it, made whole.
 
     The decoder fills in a cut one as soon as it meets the marker. So the file is tried with two

@@ -1,7 +1,8 @@
 """From what a user gives (folders, list files, images in memory) to images and their labels."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
@@ -17,7 +18,15 @@ from everlearn.images.layout import class_folders, one_class
 from everlearn.images.levels import is_deep
 from everlearn.images.lists import read_list
 from everlearn.images.opening import UnreadableImage, copy_of, opened
-from everlearn.images.sources import ImageLike, Labelled, Source, Tensor, as_source, is_one_image
+from everlearn.images.sources import (
+    ImageLike,
+    Item,
+    Labelled,
+    Source,
+    Tensor,
+    as_source,
+    is_one_image,
+)
 from everlearn.names import class_name, without_secrets
 
 Images = ImageLike | Iterable[ImageLike]
@@ -29,6 +38,7 @@ Data = (
     | tuple[Iterable[ImageLike], Labels]
     | Iterable[tuple[ImageLike, Label]]
     | Mapping[Any, Label]
+    | Sized
     | Labelled
 )
 
@@ -98,6 +108,9 @@ def _taken(image: object, giver: object) -> Source:
 
 
 def _pairs(data: Any) -> Iterator[tuple[Source, object]]:
+    if _is_data_set(data):
+        yield from _items(data)
+        return
     require(not is_one_image(data), FORMS)
     if _is_pair(data) and not is_one_image(data[0]) and not _are_two_pairs(data):
         second = data[1][0] if isinstance(data[1], list | tuple) and data[1] else 0
@@ -107,6 +120,25 @@ def _pairs(data: Any) -> Iterator[tuple[Source, object]]:
     for pair in data.items() if isinstance(data, Mapping) else data:
         require(_is_pair(pair), FORMS)
         yield _taken(pair[0], data), pair[1]
+
+
+def _is_data_set(data: Any) -> bool:
+    """Such as torch's, which makes each pair as it is asked for."""
+    held = (list, tuple, str, bytes, Mapping, np.ndarray, Tensor)
+    return isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, held)
+
+
+def _items(data: Any) -> Iterator[tuple[Source, object]]:
+    """One pass finds the labels, and keeps no image."""
+    lock = threading.Lock()
+    for place in range(len(data)):
+        try:
+            pair = data[place]
+        except (LookupError, NotImplementedError) as error:
+            raise SettingError(FORMS) from error
+        require(_is_pair(pair), FORMS)
+        image = as_source(pair[0])
+        yield image if isinstance(image, Path) else Item(data, place, lock), pair[1]
 
 
 def _paired(images: Any, labels: Any) -> Iterable[tuple[Source, object]]:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from everlearn.errors import EverlearnError
 from everlearn.images.opening import is_negative, opened
-from everlearn.images.sources import Source, as_bytes
+from everlearn.images.sources import Whole, as_bytes
 
 Range = tuple[int, int]
 """The values that become black and white."""
@@ -42,7 +42,7 @@ class Span(NamedTuple):
     high: int
 
 
-def in_8_bits(source: Source, image: Image.Image, levels: Range | None) -> Image.Image:
+def in_8_bits(source: Whole, image: Image.Image, levels: Range | None) -> Image.Image:
     """With no range, grey is judged by its own brightest pixels, and colour keeps its top bits."""
     if image.mode == "F":
         grey = as_bytes(np.asarray(image))
@@ -70,7 +70,7 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or bool(tiles and DEEP_COLOUR.search(str(tiles[0].args)))
 
 
-def span_of(source: Source) -> Span | None:
+def span_of(source: Whole) -> Span | None:
     """None unless it is deep."""
     with opened(source) as image:
         if not (is_deep(image) and (image is not source or image.mode.startswith("I"))):
@@ -111,7 +111,7 @@ def _sample(values: NDArray[Any]) -> NDArray[Any]:
     return values[::rows, ::columns]
 
 
-def _values(source: Source, image: Image.Image) -> NDArray[Any]:
+def _values(source: Whole, image: Image.Image) -> NDArray[Any]:
     """[height, width] or [height, width, 3]"""
     if not image.mode.startswith("I"):
         values = np.asarray(image)[..., :3].astype(np.uint16)
@@ -124,7 +124,7 @@ def _values(source: Source, image: Image.Image) -> NDArray[Any]:
     return TOP - values if is_negative(image) else values
 
 
-def _low_bytes(source: Source) -> NDArray[np.uint8]:
+def _low_bytes(source: Whole) -> NDArray[np.uint8]:
     """Pillow keeps each colour sample's high byte. Told the other byte order, it keeps these."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 

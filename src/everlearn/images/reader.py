@@ -11,7 +11,7 @@ import numpy as np
 from everlearn.images.decode import decode, decoding_bytes, lasting_bytes
 from everlearn.images.levels import Range, Span, range_for, span_of
 from everlearn.images.opening import UnreadableImage
-from everlearn.images.sources import Pixels, Source
+from everlearn.images.sources import Pixels, Source, whole
 from everlearn.images.views import Region, View, Views, within
 from everlearn.results import Skipped
 from everlearn.streams import Job, Result, map_ahead
@@ -30,7 +30,7 @@ class Reader:
     def memory(self, sources: Sequence[Source], *, training: bool) -> int:
         """The most bytes that reading these images can hold at once."""
         largest = 0
-        for source in sources:
+        for source in map(whole, sources):
             with suppress(UnreadableImage):  # reported when its turn comes
                 needed = decoding_bytes(
                     source, self.views, self.size, training=training, region=self.region
@@ -48,13 +48,13 @@ class Reader:
 
         def span(source: Source) -> Span | None:
             with suppress(UnreadableImage):  # reported when its turn comes
-                return span_of(source)
+                return span_of(whole(source))
             return None
 
         return range_for(filter(None, self._ahead(span, sources)))
 
     def decode(self, source: Source, view: View) -> Pixels:
-        return decode(source, within(self.region, view), self.size, self.levels)
+        return decode(whole(source), within(self.region, view), self.size, self.levels)
 
     def test_views(
         self, sources: Iterable[Source], skipped: dict[int, Skipped]

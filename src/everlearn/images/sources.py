@@ -1,7 +1,8 @@
 """The forms in which an image can be given."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, runtime_checkable
@@ -34,7 +35,20 @@ class Tensor(Protocol):
 Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
 ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | NDArray[Any] | Tensor
-Source = Path | bytes | Image.Image | NDArray[Any]
+Whole = Path | bytes | Image.Image | NDArray[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """The image of one pair in a data set, which is asked for it each time that it is needed."""
+
+    pairs: Any
+    place: int
+    lock: AbstractContextManager[Any]
+    """A data set need not be safe for threads, and may fill the same array again."""
+
+
+Source = Whole | Item
 
 
 @dataclass
@@ -53,8 +67,13 @@ class Labelled:
         self.labels += other.labels
         self.skipped += other.skipped
 
+    def only(self, classes: Container[str]) -> "Labelled":
+        kept = [at for at, label in enumerate(self.labels) if label in classes]
+        images, labels = [self.images[at] for at in kept], [self.labels[at] for at in kept]
+        return Labelled(images, labels, self.skipped)
 
-def as_source(image: object) -> Source:
+
+def as_source(image: object) -> Whole:
     if isinstance(image, str | os.PathLike):
         return Path(image)
     if isinstance(image, bytes | bytearray | memoryview):
@@ -71,6 +90,14 @@ def as_source(image: object) -> Source:
         "An image must be a path, a file or its bytes, a PIL image, or an RGB array or tensor, "
         f"not {type(image).__name__}."
     )
+
+
+def whole(source: Source) -> Whole:
+    if not isinstance(source, Item):
+        return source
+    with source.lock:
+        image = as_source(source.pairs[source.place][0])
+        return image.copy() if isinstance(image, np.ndarray) else image
 
 
 def is_one_image(given: Any) -> bool:

@@ -21,12 +21,15 @@ Region = tuple[float, float, float, float]
 """Left, top, right and bottom, as shares of the upright frame."""
 WHOLE: Region = (0, 0, 1, 1)
 
+Filter = Literal["bicubic", "bilinear"]
+
 
 @dataclass(frozen=True)
 class Crop:
     box: tuple[float, float, float, float]
     """Left, top, right and bottom in the upright image."""
     mirrored: bool = False
+    filter: Filter = "bicubic"
 
 
 View = Callable[[int, int], Crop]
@@ -65,7 +68,7 @@ def within(region: Region | None, view: View) -> View:
     def of_region(width: int, height: int) -> Crop:
         x, y, across, down = region_box(region, width, height)
         left, top, right, bottom = (crop := view(across, down)).box
-        return Crop((x + left, y + top, x + right, y + bottom), crop.mirrored)
+        return replace(crop, box=(x + left, y + top, x + right, y + bottom))
 
     return of_region
 
@@ -77,6 +80,8 @@ class Views:
     normalisation: Literal["backbone", "none"] = "backbone"
     least_area: Annotated[float, Meta(gt=0, le=1)] = 0.08
     test: Literal["centre", "whole"] = "centre"
+    training_filter: Filter = "bicubic"
+    test_filter: Filter = "bicubic"
     range: str = "auto"
     """Of the values of 16-bit images: found once for the model, for each image, or LOW:HIGH."""
 
@@ -107,22 +112,23 @@ class Views:
         else:  # a thin image: its middle, as wide as allowed
             across, down = min(width, round(height * WIDEST)), min(height, round(width * WIDEST))
             left, top = (width - across) // 2, (height - down) // 2
-        return Crop((left, top, left + across, top + down), mirrored)
+        return Crop((left, top, left + across, top + down), mirrored, self.training_filter)
 
     def for_variation(self, rng: np.random.Generator, width: int, height: int) -> Crop:
         """A mild crop to count beside the test view. Never mirrored: left may differ from right."""
         mild = replace(self, least_area=max(self.least_area, VARIATION_AREA))
         if self.test == "centre":
-            return Crop(mild.for_training(rng, width, height).box)
+            return Crop(mild.for_training(rng, width, height).box, filter=self.test_filter)
         # Of the frame's own shape, so that it is squeezed as the whole frame is.
         left, top, right, bottom = mild.for_training(rng, SQUARE, SQUARE).box
         across, down = width / SQUARE, height / SQUARE
-        return Crop((left * across, top * down, right * across, bottom * down))
+        box = left * across, top * down, right * across, bottom * down
+        return Crop(box, filter=self.test_filter)
 
     def for_testing(self, size: int, width: int, height: int) -> Crop:
         """The whole image, or its centre once the short side is resized to 8/7 of the size."""
         if self.test == "whole":
-            return Crop((0, 0, width, height))
+            return Crop((0, 0, width, height), filter=self.test_filter)
         short = round(size / CENTRE_SHARE)
 
         def span(side: int) -> tuple[float, float]:
@@ -131,7 +137,7 @@ class Views:
             return start * side / resized, (start + size) * side / resized
 
         (left, right), (top, bottom) = span(width), span(height)
-        return Crop((left, top, right, bottom))
+        return Crop((left, top, right, bottom), filter=self.test_filter)
 
     def least_side(self, width: int, height: int, *, training: bool) -> float:
         """The shortest side that a crop can have, which bounds how large an image is decoded."""

@@ -4,12 +4,12 @@ from everlearn.card import Card
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Classifier, Method
 from everlearn.methods.frozen import Frozen
-from everlearn.methods.trial import PREFIXES, OnTrial, Trial
+from everlearn.methods.trial import OnTrial, Trial
 from everlearn.model import HASHES, Arrays
 from everlearn.recipes.combinations import check_combination
 from everlearn.recipes.parts import Projection, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
-from everlearn.stats.head import StatisticsHead
+from everlearn.stats.head import PREFIXES, StatisticsHead
 
 
 def build_method(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone) -> Method:
@@ -31,7 +31,7 @@ def _frozen(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbon
         backbone.shape,
     )
     on_trial = arrays is not None and PREFIXES in arrays
-    if not isinstance(prompts, Shared) or (card.history and not on_trial):
+    if not isinstance(prompts, Shared) or (card.tasks and not on_trial):
         return Frozen(Classifier(backbone.frozen_encoder(recipe), head))
     may_train = not on_trial or prompts.later_share > 0
     plain = Classifier(backbone.frozen_encoder(recipe, may_train=may_train), head)

@@ -20,13 +20,19 @@ from everlearn.recipes.recipe import Recipe
 from everlearn.results import Verdict
 from everlearn.runtime.runtime import Plan
 from everlearn.stats.cross_validation import FOLDS, UNSEEN
-from everlearn.stats.head import StatisticsHead, keep_classes
+from everlearn.stats.head import (
+    LEAD,
+    PLAIN_HEAD,
+    PREFIXES,
+    TRIAL_HEAD,
+    StatisticsHead,
+    keep_classes,
+)
 from everlearn.task import Task, Work
 
 if TYPE_CHECKING:
     from everlearn.methods.gradient import PromptTraining
 
-PREFIXES, LEAD, HEAD = "trial.prefixes", "trial.lead", "trial.head"
 FEWEST_TO_JUDGE = 10
 # Features under trained prompts were seen to need less whitening than plain ones, until there are
 # a few images for each feature.
@@ -62,7 +68,7 @@ class Trial(NamedTuple):
         if prefixes.shape != shape or prefixes.dtype != np.float32 or lead.ndim:
             raise ValueError(f"tensor {PREFIXES} is not float32 of shape {shape}")
         empty = PromptedHead.beside(plain.head)
-        head = empty.restored(arrays, len(plain.head.moments.counts), HEAD)
+        head = empty.restored(arrays, len(plain.head.moments.counts), TRIAL_HEAD)
         return cls(Classifier(plain.encoder.with_prefixes(prefixes), head), prefixes, float(lead))
 
 
@@ -79,7 +85,9 @@ class OnTrial:
 
     @property
     def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
-        both = {"head": self.plain} | ({HEAD: self.trial.classifier} if self.trial else {})
+        both = {PLAIN_HEAD: self.plain} | (
+            {TRIAL_HEAD: self.trial.classifier} if self.trial else {}
+        )
         return dict(sorted(both.items(), key=lambda pair: pair[1] is not self.classifier))
 
     def arrays(self) -> Arrays:
@@ -149,4 +157,4 @@ class OnTrial:
 
 
 def _arrays(head: StatisticsHead, prefixes: Floats, lead: float) -> dict[str, Floats]:
-    return head.arrays(HEAD) | {PREFIXES: prefixes, LEAD: np.array(lead, np.float32)}
+    return head.arrays(TRIAL_HEAD) | {PREFIXES: prefixes, LEAD: np.array(lead, np.float32)}

@@ -1,7 +1,9 @@
 """The parts that a method trains, and how an image passes through them and the backbone."""
 
 import copy
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +25,19 @@ from everlearn.task import Task
 ALL_PATCHES = AllPatches()
 
 
-class Input(NamedTuple):
+@dataclass
+class Input:
     """Images made ready for any number of prompted passes."""
 
     tokens: Tensor
-    query: Tensor | None
+    fixed_query: Tensor | None
+    """None unless the prompts take one for all blocks."""
+    plain_pass: Callable[[], Encoding]
+
+    @property
+    def query(self) -> Tensor:
+        """For a loss. A method that has no query pass runs one here, once."""
+        return self.plain_pass().class_token if self.fixed_query is None else self.fixed_query
 
 
 class Pass(NamedTuple):
@@ -87,7 +97,7 @@ class Network(nn.Module):
         if not prompted:
             return self._encode(vit, vit.embed(pixels), Prompts(), Queries(None))
         given = self.input(vit, pixels)
-        return self._encode(vit, given.tokens, self.prompts, Queries(given.query))
+        return self._encode(vit, given.tokens, self.prompts, Queries(given.fixed_query))
 
     def input(
         self, vit: ViT, pixels: Tensor, sampler: Sampler = ALL_PATCHES, noise: Tensor | None = None
@@ -95,20 +105,24 @@ class Network(nn.Module):
         """One embedding serves the query and the prompted pass."""
         query = None if self.other is None else self.other(pixels)
         asks_vit = query is None and self.recipe.query not in (None, OWN)
-        tokens, plain = vit.embed(pixels), None
-        if asks_vit or sampler.needs_query:
-            with torch.no_grad():
-                plain = self._as_read(vit(tokens))
-            query = plain.class_token if asks_vit else query
+        tokens = vit.embed(pixels)
+        plain_pass = cache(torch.no_grad()(lambda: self._as_read(vit(tokens))))
+        query = plain_pass().class_token if asks_vit else query
         with torch.no_grad():
-            kept = sampler.kept(plain, noise)
-        return Input(
-            tokens if kept is None else keep_patches(tokens, vit.shape.special, kept), query
-        )
+            kept = sampler.kept(plain_pass() if sampler.needs_query else None, noise)
+        plain_pass.cache_clear()  # its patches would be held through the whole step
+        sampled = tokens if kept is None else keep_patches(tokens, vit.shape.special, kept)
+        return Input(sampled, query, plain_pass)
+
+    def queries_of(self, vit: ViT, pixels: Tensor) -> Queries:
+        """What these images choose their prompts by, at inference."""
+        given = self.input(vit, pixels)
+        self._encode(vit, given.tokens, self.prompts, queries := Queries(given.fixed_query))
+        return queries
 
     def prompted(self, vit: ViT, given: Input, tasks: Tensor | None = None) -> Pass:
         """`tasks` is given in training alone. Without it, each image chooses by its query."""
-        queries = Queries(given.query, tasks)
+        queries = Queries(given.fixed_query, tasks)
         encoding = self._encode(vit, given.tokens, self.prompts, queries)
         return Pass(self.head.read(encoding), queries)
 

@@ -71,6 +71,14 @@ class CodaPool(Prompts):
 
         return prefix
 
+    def use(self, queries: Queries) -> list[Tensor]:
+        keys = self.joined("keys")
+        attention = self.joined("attention") if self.settings.attention else torch.ones_like(keys)
+        return [
+            F.cosine_similarity(query[:, None] * attention[block], keys[block], dim=-1).abs()
+            for block, query in queries.asked.items()
+        ]
+
     def penalty(self) -> Tensor | None:
         """μ·mean((XXᵀ − I)²) for each of the three matrices, averaged over blocks."""
         if not self.settings.orthogonality:
@@ -116,6 +124,10 @@ class L2PPool(Prompts):
             return halves.transpose(1, 2).flatten(1).unflatten(1, (-1, tokens.shape[-1]))
 
         return prefix
+
+    def use(self, queries: Queries) -> list[Tensor]:
+        pairs = zip(queries.asked.values(), self.keys, strict=True)
+        return [_nearest(query, keys, self.settings.chosen) for query, keys in pairs]
 
     def key_loss(self, queries: Queries, labels: Tensor, batch: int) -> Tensor:
         scores = (cosines(query, self.keys[block]) for block, query in queries.asked.items())
@@ -169,6 +181,9 @@ class DualPool(Prompts):
             return current[block].expand(tokens.shape[0], -1, -1)
 
         return prefix
+
+    def use(self, queries: Queries) -> list[Tensor]:
+        return [_nearest(*pair, 1) for pair in zip(queries.asked.values(), self.keys, strict=True)]
 
     def key_loss(self, queries: Queries, labels: Tensor, batch: int) -> Tensor:
         pairs = zip(queries.asked.values(), self.keys[:, CURRENT:], strict=True)
@@ -238,6 +253,11 @@ class TaskTokens(Prompts):
         sets = torch.where(current, self.tokens[CURRENT], self.tokens.detach()[tasks])
         return {0: sets[:, 0], self.settings.second_block - 1: sets[:, 1]}
 
+    def use(self, queries: Queries) -> list[Tensor]:
+        assert queries.fixed is not None
+        tasks = F.one_hot(self.routes.tasks, len(self.tokens)).float()
+        return [_nearest(queries.fixed, self.routes.keys, 1) @ tasks]
+
     def key_loss(self, queries: Queries, labels: Tensor, batch: int) -> Tensor:
         """Cross-entropy of the cosines to all keys. Only the current task's learn from it."""
         assert queries.fixed is not None
@@ -254,6 +274,11 @@ POOLS = {Coda: CodaPool, L2P: L2PPool, Dual: DualPool, Consistent: TaskTokens}
 def cosines(query: Tensor, keys: Tensor) -> Tensor:
     """[B, D] and [M, D] -> [B, M]. Only the keys can learn from it."""
     return F.normalize(query.detach(), dim=-1) @ F.normalize(keys, dim=-1).T
+
+
+def _nearest(query: Tensor, keys: Tensor, count: int) -> Tensor:
+    """[B, M], with 1 for each of the keys that an image chooses."""
+    return F.one_hot(cosines(query, keys).topk(count).indices, len(keys)).sum(dim=1).float()
 
 
 def pull(chosen: Sequence[Tensor], batch: int, over_blocks: OverBlocks) -> Tensor:

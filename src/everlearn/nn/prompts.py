@@ -57,6 +57,10 @@ class Prompts(nn.Module):
     def forward(self, queries: Queries) -> Prefixes:
         return no_prefixes
 
+    def use(self, queries: Queries) -> list[Tensor]:
+        """After a pass: for each block with a pool, how much each image took of each prompt."""
+        return []
+
     def joining(self, queries: Queries) -> Mapping[int, Tensor]:
         """Ordinary tokens [B, J, D] to add before a block, by its index."""
         return {}

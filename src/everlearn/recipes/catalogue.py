@@ -1,12 +1,16 @@
 """The methods by name."""
 
 import logging
+import os
+import sys
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import NamedTuple
 
-from everlearn.errors import cause_of, require
+from everlearn.errors import EverlearnError, cause_of, require
 from everlearn.images.views import Views
 from everlearn.recipes.parts import (
     L2P,
@@ -18,6 +22,7 @@ from everlearn.recipes.parts import (
     Distillation,
     Dual,
     Linear,
+    MaskedLinear,
     Merged,
     Projection,
     QueryPool,
@@ -27,6 +32,8 @@ from everlearn.recipes.parts import (
     Uniform,
 )
 from everlearn.recipes.recipe import Recipe, Training
+
+IMPORT_VARIABLE = "EVERLEARN_IMPORT"
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +45,8 @@ class Entry(NamedTuple):
 
 TRIAL_TOKENS = Uniform(drop=0.6)
 _ONE_STAGE = Coda(query=OWN, attention=False)
-_FINE_TUNING = Recipe(head=Linear(), training=Training(rate=5e-5, backbone=True))
+# The papers' 5e-5 for every weight destroys DINOv2's features, and leaves a new head untrained.
+_FINE_TUNING = Recipe(head=Linear(), training=Training(rate=5e-6, head_rate=0.01, backbone=True))
 
 DEFAULT_METHOD = "auto"
 METHODS = {
@@ -86,7 +94,8 @@ METHODS = {
         replace(_FINE_TUNING, replay=Reservoir()),
     ),
     "lwf": Entry(
-        "Fine-tuning that distils the previous model.", replace(_FINE_TUNING, loss=Distillation())
+        "Fine-tuning that distils the previous model.",
+        replace(_FINE_TUNING, head=MaskedLinear(), loss=Distillation()),
     ),
     "joint": Entry(
         "The upper bound: fine-tuning on all classes as one task.",
@@ -108,7 +117,7 @@ METHODS = {
 
 
 def all_methods() -> dict[str, Entry]:
-    """With those that installed packages add."""
+    """With those that installed packages add, and the files that the user has named."""
     _import_extensions()
     return METHODS
 
@@ -119,8 +128,27 @@ def recipe_of(method: str) -> Recipe:
     return known[method].recipe
 
 
+def import_file(file: Path) -> None:
+    """Run a file that adds methods. As for a script, the modules beside it can be imported."""
+    require(file.is_file() and file.suffix == ".py", f"There is no Python file at {file}.")
+    sys.path.append(str(file.parent))
+    try:
+        found = import_module(file.stem).__file__
+    except Exception as error:
+        raise EverlearnError(
+            f"Cannot import {file}: {type(error).__name__}: {cause_of(error)}. Run it with Python "
+            "to see where."
+        ) from error
+    require(
+        found is not None and file.samefile(found),
+        f"Python has another module named {file.stem}. Give {file} another name.",
+    )
+
+
 @cache
 def _import_extensions() -> None:
+    for name in filter(None, os.environ.get(IMPORT_VARIABLE, "").split(os.pathsep)):
+        import_file(Path(name))
     for entry in entry_points(group="everlearn.methods"):
         try:
             entry.load()

@@ -36,6 +36,8 @@ class Training:
     batch: Annotated[int, Meta(ge=1, le=4096)] = 16
     partial_batch: Literal["keep", "drop"] = "keep"
     rate: Annotated[float, Meta(gt=0, le=10)] = 1e-3
+    head_rate: Annotated[float, Meta(ge=0, le=10)] = 0
+    """0 is the same as `rate`."""
     schedule: Literal["quarter-cosine", "delayed", "half-cosine"] = "quarter-cosine"
     clip: Annotated[float, Meta(ge=0)] = 1.0
     prompt_share: Annotated[float, Meta(ge=0, le=1)] = 1.0
@@ -111,6 +113,8 @@ class Recipe:
     def learning_passes(self, *, task: int, images: float) -> float:
         """What it costs to learn that task, in plain passes of one image."""
         views = 0 if isinstance(self.head, Linear) else max(self.head.views, 1)
+        if self.is_frozen and isinstance(self.prompts, Shared):
+            views = 2  # prompts on trial see each image once, and so does the plain head
         total, own = images * views * self.predicting_passes(), self.for_task(task)
         images = min(images, own.training.epoch_images or images)
         images *= 2 if task > 1 and isinstance(self.replay, Reservoir) else 1

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,8 +20,10 @@ log = logging.getLogger(__name__)
 class EpochFile:
     """`task` is a hash of all that decides the result, so that no other task takes this up."""
 
-    def __init__(self, model: Path, task: str) -> None:
+    def __init__(self, model: Path, task: str, *, apart: float = 0) -> None:
+        """An epoch is kept only if it ends so many seconds `apart` from the last that was."""
         self.path, self.task, self.writable = beside(model, SUFFIX), task, True
+        self._apart, self._last = apart, time.monotonic()
 
     def read(self) -> Arrays | None:
         if not self.path.exists():
@@ -34,8 +37,9 @@ class EpochFile:
 
     def write(self, arrays: Arrays) -> None:
         try:
-            if self.writable:
+            if self.writable and time.monotonic() - self._last >= self._apart:
                 write_checked(self.path, {TASK_KEY: self.task}, arrays)
+                self._last = time.monotonic()
         except EverlearnError as error:  # the model itself is smaller, and may still fit
             self.writable = False
             log.warning("This task could not resume if interrupted. %s", error)

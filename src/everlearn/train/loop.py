@@ -27,7 +27,7 @@ from everlearn.task import LastEpoch, Task, Work
 from everlearn.train.losses import Examples, build_objective
 from everlearn.train.optimisers import Optimiser
 
-HIGHEST_SAFE_RATE = 2e-5
+HIGHEST_SAFE_RATE = 5e-6
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,12 @@ class Trainer:
         self.stored: list[Pixels] = [] if replay is None else list(replay.images.numpy())
         self.labels = [*task.labels, *([] if replay is None else replay.labels.tolist())]
         self.objective = build_objective(recipe.loss, encoder, task)
-        self.optimiser = Optimiser(recipe.optimiser, recipe.training.clip)
+        training, parts = recipe.training, self.network.trained()
+        factor = training.head_rate / training.rate or 1
+        factors: dict[Tensor, float] = dict.fromkeys(parts["head"], factor)
+        self.optimiser = Optimiser(recipe.optimiser, training.clip, factors)
         self._reused: dict[int, Tensor] = {}
         self._loss_sum = torch.zeros((), device=self.engine.device)  # read once an epoch
-        parts = self.network.trained()
         self.stages = [
             stage for stage in recipe.stages() if any(parts[name] for name in stage.trained)
         ]

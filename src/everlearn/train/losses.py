@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,15 @@ class Examples:
         return [self.key.rng(purpose, self.epoch, image) for image in self.images]
 
 
+class Previous(NamedTuple):
+    """What the model from before the task makes of some images."""
+
+    features: Tensor
+    """[B, D], the class token."""
+    logits: Tensor | None
+    """[B, known classes], if it has a linear head."""
+
+
 class Objective:
     """A loss for one task. Calling it gives the mean over a micro-batch, and changes nothing."""
 
@@ -47,6 +56,7 @@ class Objective:
 
     def __init__(self, encoder: TorchEncoder, task: Task) -> None:
         self.network, self.engine, self.task = encoder.network, encoder.engine, task
+        self._previous = encoder.previous if task.known else None
         self.device, self.shape = encoder.engine.device, encoder.vit.shape
         self.classes = torch.tensor(task.classes, device=self.device)
         self.weights: list[Tensor] = []
@@ -68,6 +78,15 @@ class Objective:
         tasks = torch.full((len(given.tokens),), CURRENT, device=self.device)
         return self.network.prompted(vit, given, tasks)
 
+    @torch.no_grad()
+    def previous(self, examples: Examples) -> Previous | None:
+        """None while no class is known."""
+        if (old := self._previous) is None:
+            return None
+        features = old.network.encode(old.vit, examples.pixels).class_token
+        head = old.network.head
+        return Previous(features, head(features) if isinstance(head, LinearHead) else None)
+
     def usual_loss(self, seen: Pass, examples: Examples) -> Tensor:
         keys = self.network.prompts.key_loss(seen.queries, examples.labels, examples.batch)
         return self.head.loss(seen.features, examples.labels, self.classes) + keys
@@ -84,14 +103,13 @@ class _Distilled(Objective):
 
     def __init__(self, encoder: TorchEncoder, task: Task, settings: Distillation) -> None:
         super().__init__(encoder, task)
-        assert encoder.previous is not None
-        self.settings, self.previous = settings, encoder.previous
+        self.settings = settings
 
     def __call__(self, vit: ViT, examples: Examples) -> Tensor:
-        old, temperature = self.previous, self.settings.temperature
-        with torch.no_grad():
-            encoding = old.network.encode(old.vit, examples.pixels)
-            targets = old.network.head(encoding.class_token) / temperature
+        old, temperature = self.previous(examples), self.settings.temperature
+        assert old is not None
+        assert old.logits is not None
+        targets = old.logits / temperature
         seen = self.run(vit, self.input(vit, examples))
         logits = self.head(seen.features)[:, : self.task.known] / temperature
         term = F.cross_entropy(logits, targets.softmax(dim=-1))

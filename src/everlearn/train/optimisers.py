@@ -41,8 +41,11 @@ def _sgd(rule: Sgd, weight: Tensor, gradient: Tensor, state: _State, rate: float
 class Optimiser:
     """A weight gets memory of its own at its first update, so copies of a model can share all."""
 
-    def __init__(self, rule: Adam | Sgd, clip: float) -> None:
-        self.rule, self.clip = rule, clip
+    def __init__(
+        self, rule: Adam | Sgd, clip: float, factors: Mapping[Tensor, float] | None = None
+    ) -> None:
+        """`factors` are for the weights whose rate is a multiple of the others'."""
+        self.rule, self.clip, self._factors = rule, clip, factors or {}
         self._update = partial(_sgd, rule) if isinstance(rule, Sgd) else _adam
         self.states: dict[Tensor, _State] = {}
 
@@ -61,7 +64,7 @@ class Optimiser:
                 moments = [torch.zeros_like(weight) for _ in range(self.rule.moments)]
                 self.states[weight] = _State(moments)
             self.states[weight].steps += 1
-            self._update(weight, gradient, self.states[weight], rate)
+            self._update(weight, gradient, self.states[weight], rate * self._factors.get(weight, 1))
             weight.grad = None
 
     def arrays(self, weights: Sequence[Tensor]) -> dict[str, NDArray[Any]]:

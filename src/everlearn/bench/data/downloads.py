@@ -15,6 +15,7 @@ from everlearn.results import OnProgress
 from everlearn.store.atomic import beside, locked
 
 CACHE_VARIABLE = "EVERLEARN_DATA"
+RETRIES = 2
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +104,10 @@ class Store:
         bar = _Bar(f"downloading {remote.name}", self.progress)
         try:
             downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**20, timeout=30)
-            given = (remote.url, remote.checksum, remote.name, self.cache)
-            return Path(pooch.retrieve(*given, downloader=downloader))
+            self.cache.mkdir(parents=True, exist_ok=True)
+            registry, urls = {remote.name: remote.checksum}, {remote.name: remote.url}
+            files = pooch.Pooch(self.cache, "", registry, urls, retry_if_failed=RETRIES)
+            return Path(files.fetch(remote.name, downloader=downloader))
         except (OSError, ValueError) as error:
             raise EverlearnError(
                 f"Cannot download {remote.url}: {cause_of(error)[:200]}. Try again, or fetch it "

@@ -32,6 +32,15 @@ def read_named(name: str, copy: str | None, progress: OnProgress) -> DataSet:
 
 
 def _cifar100(store: Store) -> DataSet:
+    if store.copy and (store.copy / "train").is_dir():  # as image files
+        data = read_folder(str(store.copy), by_domain=False)
+        if (sizes := (len(data.classes), len(data.train), len(data.test))) != NAMED["cifar100"][
+            2:5
+        ]:
+            raise ValueError(
+                "it has {} classes, with {} training and {} test images".format(*sizes)
+            )
+        return data
     source = store.folder(REMOTES["cifar-100-binary.tar.gz"], REMOTES["cifar-100-python.tar.gz"])
     files = [(str(each), each.stat().st_size) for each in sorted(source.glob("t*"))]
     folder = store.made(f"images-{digest(files)}", partial(write_cifar, source))
@@ -102,6 +111,7 @@ def _pairs(file: Path) -> list[tuple[str, str]]:
 
 
 class Named(NamedTuple):
+    title: str
     read: Callable[[Store], DataSet]
     # Its size, for a dry run, which downloads nothing. DomainNet's is rounded.
     classes: int
@@ -111,9 +121,9 @@ class Named(NamedTuple):
 
 
 NAMED = {
-    "cifar100": Named(_cifar100, 100, 50_000, 10_000),
-    "imagenet-r": Named(_imagenet_r, 200, 24_000, 6_000),
-    "cub200": Named(_cub200, 200, 5_994, 5_794),
-    "domainnet": Named(_domainnet, 345, 289_000, 125_000, len(DOMAINS)),
-    "digits": Named(_digits, 10, 1_297, 500),
+    "cifar100": Named("CIFAR-100", _cifar100, 100, 50_000, 10_000),
+    "imagenet-r": Named("ImageNet-R", _imagenet_r, 200, 24_000, 6_000),
+    "cub200": Named("CUB-200", _cub200, 200, 5_994, 5_794),
+    "domainnet": Named("DomainNet", _domainnet, 345, 289_000, 125_000, len(DOMAINS)),
+    "digits": Named("Handwritten digits", _digits, 10, 1_297, 500),
 }

@@ -1,7 +1,6 @@
 """Cutting a data set into tasks, and the lists by which a run reads one task at a time."""
 
 import json
-import os
 import random
 from collections.abc import Sequence
 from itertools import groupby
@@ -53,6 +52,22 @@ def read_data(protocol: Protocol, progress: OnProgress) -> DataSet:
     )
 
 
+def described(protocol: Protocol) -> str:
+    """The data, with all that cuts it."""
+    name = protocol.data
+    cuts = [
+        (protocol.classes, "the first {} classes"),
+        (protocol.images, "up to {} training images a class"),
+        (protocol.test_images, "up to {} test images a class"),
+        (protocol.validation, "validation images"),
+        (protocol.tasks, "{} tasks" if protocol.tasks != 1 else "one task"),
+        (protocol.by == "domain", "by domain"),
+        (protocol.stop_after, "stopped after task {}"),
+    ]
+    whole = NAMED[name].title if name in NAMED else Path(name).name
+    return ", ".join([whole, *(text.format(count) for count, text in cuts if count)])
+
+
 def task_count(protocol: Protocol, groups: int) -> int:
     """Of so many classes or domains. The papers' methods need two classes a task."""
     usual = groups if protocol.by == "domain" else max(1, min(USUAL_TASKS, groups // 2))
@@ -84,14 +99,13 @@ def cut(data: DataSet, protocol: Protocol, seed: int) -> list[TaskImages]:
 
 
 def write_lists(tasks: Sequence[TaskImages], out: Path) -> Path:
-    """Their folder, which is named by what they list and by those files' sizes."""
+    """Their folder, which is named by what they list."""
     lists = {
         f"{number}-{split}.json": [each[:2] for each in examples]
         for number, task in enumerate(tasks, 1)
         for split, examples in task._asdict().items()
     }
-    sizes = [_size(path) for pairs in lists.values() for path, _ in pairs]
-    folder = out.absolute() / "tasks" / digest([lists, sizes])
+    folder = out.absolute() / "tasks" / digest(lists)
     for name, pairs in lists.items():
         if not (folder / name).exists():
             write_json(folder / name, pairs, indent=None)
@@ -103,10 +117,3 @@ def listed_images(folder: str, split: str, *numbers: int) -> tuple[list[str], li
     files = (Path(folder, f"{number}-{split}.json") for number in numbers)
     pairs = [pair for file in files for pair in json.loads(file.read_bytes())]
     return [path for path, _ in pairs], [label for _, label in pairs]
-
-
-def _size(path: str) -> int:
-    try:
-        return os.stat(path).st_size  # noqa: PTH116 (there may be half a million)
-    except OSError:
-        return 0  # a run reports it

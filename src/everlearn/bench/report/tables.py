@@ -33,13 +33,13 @@ def columns_of(summary: Summary) -> dict[str, list[Cell]]:
 
 
 def tables_of(summary: Summary) -> list[Table]:
-    return [_table(summary, name, cells) for name, cells in columns_of(summary).items()]
+    return [_table(summary, cells) for cells in columns_of(summary).values()]
 
 
-def _table(summary: Summary, name: str, cells: Sequence[Cell]) -> Table:
+def _table(summary: Summary, cells: Sequence[Cell]) -> Table:
     seeds = [len(summary.by_seed(cell)) for cell in cells]
     columns = [["Method", *(cell.label for cell in cells)], ["Seeds", *map(str, seeds)]]
-    for key in summary.experiment.show:
+    for key in summary.shown:
         measure = measure_of(key)
         columns.append([measure.heading, *(_text(summary, cell, key) for cell in cells)])
         if any(key in cell.published for cell in cells):
@@ -47,7 +47,8 @@ def _table(summary: Summary, name: str, cells: Sequence[Cell]) -> Table:
             figures = ("-" if each is None else f"{each:.{measure.decimals}f}" for each in given)
             columns.append([PUBLISHED, *figures])
     headings, *rows = map(list, zip(*columns, strict=True))
-    return Table(name, headings, rows)
+    # A row may have data of its own.
+    return Table("; ".join(dict.fromkeys(cell.heading for cell in cells)), headings, rows)
 
 
 def _text(summary: Summary, cell: Cell, key: str) -> str:
@@ -75,7 +76,7 @@ def caption(summary: Summary) -> str:
 
 def as_csv(summary: Summary) -> str:
     """Bare numbers in the units of the headings, and an empty cell where there is none."""
-    text, keys = io.StringIO(), summary.experiment.show
+    text, keys = io.StringIO(), summary.shown
     writer = csv.writer(text, lineterminator="\n")
     kinds = ("", " deviation", f" {PUBLISHED}")
     headings = [measure_of(key).heading + kind for key in keys for kind in kinds]
@@ -86,7 +87,7 @@ def as_csv(summary: Summary) -> str:
             ours = summary.figure(cell, key) or (None, None)
             figures += [each and round(each * measure_of(key).scale, 4) for each in ours]
             figures.append(cell.published.get(key))
-        names = [_no_formula(each) for each in (cell.label, cell.column)]
+        names = [_no_formula(each) for each in (cell.label, cell.heading)]
         writer.writerow([*names, len(summary.by_seed(cell)), *figures, " ".join(summary.caveats)])
     return text.getvalue()
 
@@ -105,7 +106,7 @@ def as_markdown(summary: Summary) -> str:
     parts = [plain(caption(summary))]
     for table in tables_of(summary):
         rule = "|---|" + "--:|" * (len(table.headings) - 1)
-        parts += [f"**{plain(table.name)}**"] if table.name else []
+        parts.append(f"**{plain(table.name)}**")
         parts.append("\n".join([line(table.headings), rule, *map(line, table.rows)]))
     return "\n\n".join(parts) + "\n"
 
@@ -119,7 +120,7 @@ def as_latex(summary: Summary) -> str:
 
     lines = [r"% Needs \usepackage{booktabs}."]
     for table in tables_of(summary):
-        named = f"{caption(summary)} {table.name}." if table.name else caption(summary)
+        named = f"{caption(summary)} {table.name}."
         lines += [r"\begin{table*}", r"\centering\small", rf"\caption{{{plain(named)}}}"]
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}", r"\toprule"]
         lines += [line(table.headings), r"\midrule", *map(line, table.rows), r"\bottomrule"]
