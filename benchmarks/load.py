@@ -20,6 +20,8 @@ import httpx
 import numpy as np
 import psutil
 
+from everlearn import Learner
+
 CLIENTS = 16
 
 
@@ -66,9 +68,10 @@ def under_load(connect, files, expected, work):
         return verdicts, times
 
     with ThreadPoolExecutor(CLIENTS) as pool:
-        start, running = time.perf_counter(), [pool.submit(predict, file) for file in files]
+        running = [pool.submit(predict, file) for file in files]
         try:
-            ready.wait()
+            ready.wait()  # for each client's first answer, so that starting up is not timed
+            start = time.perf_counter()
             job, seconds = work(), time.perf_counter() - start
         finally:
             over.set()
@@ -80,12 +83,25 @@ def under_load(connect, files, expected, work):
     return {
         **{"job": job, "seconds": round(seconds, 1)},
         **{verdict: counts[verdict] for verdict in ("old", "new", "wrong")},
-        "per_second": round(len(times) / (time.perf_counter() - start), 1),
+        "per_second": round((len(times) - CLIENTS) / (time.perf_counter() - start), 1),
         "latency_ms": {share: round(1000 * np.percentile(times, share)) for share in (50, 95, 99)},
     }
 
 
-def measure(args, address, server):
+def bulk_rate(model, files):
+    """The library's, in this process."""
+    learner = Learner.load(model)
+    learner.predict(files[:CLIENTS])
+    start = time.perf_counter()
+    learner.predict(files)
+    return round(len(files) / (time.perf_counter() - start), 1)
+
+
+def peak_mib(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
+
+
+def measure(args, address, server, model):
     def connect():
         return httpx.Client(base_url=address, trust_env=False, timeout=120)
 
@@ -100,6 +116,10 @@ def measure(args, address, server):
         for work in [lambda: time.sleep(args.idle)] + [lambda: teach(client, [last])] * args.rounds:
             client.post("/undo")
             figures = under_load(connect, files, expected, work)
+            if figures["job"] is None:
+                figures["bulk_per_second"] = bulk_rate(model, everything * 3)
+            if psutil.LINUX:
+                figures["peak_mib"] = peak_mib(server.pid)
             resident = psutil.Process(server.pid).memory_info().rss // 2**20
             print(json.dumps(figures | {"resident_mib": resident}), flush=True)
 
@@ -116,6 +136,6 @@ if __name__ == "__main__":
         command = [sys.executable, "-m", "everlearn", "serve", f"{folder}/model", "--port", "0"]
         with subprocess.Popen(command + others, stdout=subprocess.PIPE, text=True) as server:
             try:
-                measure(arguments, server.stdout.readline().split()[-1], server)
+                measure(arguments, server.stdout.readline().split()[-1], server, f"{folder}/model")
             finally:
                 server.terminate()

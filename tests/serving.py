@@ -7,12 +7,12 @@ import time
 from contextlib import contextmanager
 
 import httpx
-import uvicorn
 from conftest import tinted
 from PIL import Image
 
 from everlearn.loaded import LoadedModel
 from everlearn.runtime.runtime import Runtime
+from everlearn.serve.connections import server_of
 from everlearn.serve.routes import service
 from everlearn.serve.served import Served
 
@@ -45,8 +45,8 @@ class Client(httpx.Client):
     def labels(self, files):
         return [each["label"] for each in self.predict(files).json()["predictions"]]
 
-    def start(self, files, label):
-        return self.post("/learn", files=form(files), data={"label": label})
+    def start(self, files, label, **fields):
+        return self.post("/learn", files=form(files), data={"label": label, **fields})
 
     def ended(self, started):
         assert started.status_code == 202, started.text
@@ -65,11 +65,12 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def serving(path, backbone, token=None, method="auto", settings=None):
+def serving(path, backbone, token=None, method="auto", settings=None, port=0):
     new = LoadedModel.new(Runtime(), backbone=str(backbone), method=method, settings=settings)
     app = service(Served(path, new, None), token)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    server = server_of(app)
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
         try:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,11 +16,13 @@ import numpy as np
 import pytest
 from conftest import COMMAND, tinted
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 from serving import Client, form, pictures, serving, until
 
 from everlearn import EverlearnError, Learner
 from everlearn.loaded import LoadedModel
-from everlearn.serve import guard, jobs, served
+from everlearn.serve import connections, guard, jobs, served
+from everlearn.serve.pictures import Answerer, Question
 from everlearn.store.atomic import locked
 
 ONE, TWO, THREE = pictures(1), pictures(2), pictures(4)
@@ -55,7 +58,7 @@ def gate(client, monkeypatch):
 
 
 def uploads(path):
-    return [file for file in path.parent.glob(".*.uploads/**/*") if file.is_file()]
+    return [file for file in path.parent.glob(".*.uploads/*/*") if file.name.isdigit()]
 
 
 def test_it_answers_as_the_saved_model_does(client, path):
@@ -85,7 +88,8 @@ def test_the_old_model_answers_until_the_new_one_is_saved(client, gate, path):
     started = client.start([*THREE, b"broken"], "three")
     until(lambda: client.get("/jobs").json()[-1]["activity"] == "checking images")
     assert (started.status_code, len(uploads(path))) == (202, 4)
-    assert client.get("/health").json() == {"class_count": 2, "learning": True, "problem": None}
+    health = {"class_count": 2, "learning": True, "problem": None}
+    assert client.get("/health").json() == health | {"version": Learner.load(path).version}
     assert "three" not in client.labels(THREE)
     assert client.post("/undo").status_code == 409
     gate.set()
@@ -188,7 +192,7 @@ def test_with_a_token_only_the_page_itself_is_open(path, backbone):
     with serving(path, backbone, TOKEN) as client:
         right = {"Authorization": f"Bearer {TOKEN}", "Host": "camera.example"}
         described = client.get("/openapi.json", headers=right).json()["paths"]
-        assert len(described) == 9
+        assert len(described) == 12
         for route, methods in described.items():
             for method in methods:
                 for wrong in (b"", b"Bearer", b"Bearer \xe9", f"Basic {TOKEN}".encode()):
@@ -247,18 +251,198 @@ def test_it_is_never_open_to_others_without_a_good_token(run, path, words, advic
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-def test_uploads_go_at_the_next_start_after_a_kill(path, backbone):
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
+def test_accepted_tasks_are_finished_in_order_after_a_restart(path, backbone, ending):
     words = [COMMAND, "serve", path, "--backbone", backbone, "--port", "0"]
-    with locked(path), subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with locked(path), subprocess.Popen(words, **pipes) as server:
         try:
             address = server.stdout.readline().split()[-1]
             with Client(base_url=address, trust_env=False, timeout=60) as client:
-                assert client.start(ONE, "one").status_code == 202
+                lessons = {"unwanted": ONE, "one": ONE, "two": TWO, "three": THREE}
+                started = [client.start(files, name, id=name) for name, files in lessons.items()]
+                client.delete("/jobs/unwanted")
         finally:
-            server.kill()
-    assert len(uploads(path)) == 3
+            server.send_signal(getattr(signal, ending))
+        noted = server.communicate()[1]
+    assert ("3 task(s) will be finished" in noted) == (ending == "SIGTERM")
     with serving(path, backbone) as client:
-        assert (uploads(path), client.teach(ONE, "one")["state"]) == ([], "done")
+        assert [client.ended(each)["state"] for each in started[1:]] == ["done"] * 3
+        assert (client.classes(), uploads(path)) == (["one", "two", "three"], [])
+
+
+def test_a_task_that_was_saved_just_before_a_crash_is_not_learned_again(
+    path, backbone, monkeypatch
+):
+    options = {"method": "ranpac", "settings": {"head.width": 50}}  # which counts a photo each time
+    with monkeypatch.context() as crash, serving(path, backbone, **options) as client:
+        crash.setattr(jobs.Spooled, "remove", lambda _: None)
+        job = client.ended(started := client.start(ONE + TWO, list("aaabbb")))
+    with serving(path, backbone) as client:
+        assert client.ended(started)["report"] == job["report"]
+        assert (client.get("/classes").json()["images"], uploads(path)) == ({"a": 3, "b": 3}, [])
+
+
+def test_a_task_that_keeps_killing_the_server_is_given_up(path, backbone, monkeypatch):
+    def killed(*_, **__):
+        raise SystemExit
+
+    with monkeypatch.context() as crash:
+        crash.setattr(jobs, "learn_task", killed)
+        for attempt in range(jobs.MOST_CRASHES):
+            with serving(path, backbone) as client:
+                started = started if attempt else client.start(ONE, "one")  # noqa: F821
+                until(lambda client=client: client.get("/jobs").json()[0]["activity"])
+    with serving(path, backbone) as client:
+        assert "cut off 3 times" in client.ended(started)["error"]
+        assert uploads(path) == []
+
+
+def test_a_task_sent_twice_is_one_and_a_cancel_may_overtake_its_upload(client):
+    first = client.ended(client.start(THREE, "three", id="mine"))
+    assert (first["id"], first["labels"]) == ("mine", {"three": 3})
+    assert client.start(THREE, "three", id="mine").json() == first
+    assert client.start(ONE, "three", id="mine").status_code == 409
+    assert client.delete("/jobs/late").status_code == 404
+    assert client.ended(client.start(ONE, "late", id="late"))["state"] == "cancelled"
+    assert client.classes() == ["one", "two", "three"]
+
+
+def test_a_task_follows_a_rename_and_a_twin_is_refused_at_once(client):
+    seen = client.get("/health").json()["version"]
+    client.post("/rename", json={"old": "one", "new": "uno"})
+    job = client.ended(client.start(THREE, "one", version=seen))
+    known = client.get("/classes").json()
+    assert (known["images"], known["version"]) == ({"uno": 6, "two": 3}, job["version"])
+    assert client.start(THREE, "UNO").status_code == 409
+
+
+def test_a_second_server_takes_up_the_tasks_of_the_first_when_that_stops(path, backbone):
+    with ExitStack() as first, ExitStack() as held:
+        held.enter_context(locked(path))
+        first.enter_context(serving(path, backbone)).start(ONE, "one")
+        with serving(path, backbone) as second:
+            first.close()
+            held.close()
+            until(lambda: second.classes() == ["one"])
+
+
+def test_a_change_for_a_stale_version_is_refused(client):
+    seen = client.get("/classes").json()["version"]
+    client.teach(THREE + ONE[:1] + pictures(1, 1, seed=4), ["three"] * 3 + ["one"] * 2)
+    changes = {"/undo": {}, "/rename": {"old": "one", "new": "1"}, "/forget": {"classes": ["one"]}}
+    for route, change in changes.items():
+        assert client.post(route, json=change | {"version": seen}).status_code == 409
+    known = client.get("/classes").json()
+    assert known["undo_images"] == {"one": 1, "three": 3}
+    assert client.predict(ONE).json()["version"] == known["version"] != seen
+    assert client.post("/undo", json={"version": known["version"]}).json()["version"] == seen
+
+
+def test_every_route_names_a_key_or_parameter_that_it_does_not_know(client, path):
+    before, described = path.read_bytes(), client.get("/openapi.json").json()["paths"]
+    answers = [
+        client.request(method, route, params={"prge": 1})
+        for route, methods in described.items()
+        for method in methods
+    ]
+    answers += [
+        client.post("/forget", json={"prge": ["one"], "purge": True}),
+        client.post("/forget", json={"classes": ["one"], "prge": True}),
+        client.post("/rename", json={"old": "one", "new": "1", "prge": True}),
+        client.post("/undo", json={"prge": 1}),
+        client.start(THREE, "three", prge=1),
+        client.post("/predict", files=form(ONE), data={"prge": 1}),
+    ]
+    for answer in answers:
+        assert (answer.status_code, "prge" in answer.json()["detail"]) == (422, True), answer.url
+    assert client.post("/undo", data={"version": "old"}).status_code == 422
+    assert path.read_bytes() == before
+
+
+def test_a_raw_body_is_predicted_with_top_among_and_region(client, path):
+    wide = Image.new("RGB", (64, 32))
+    for left, file in ((0, ONE[0]), (32, TWO[0])):
+        wide.paste(Image.open(io.BytesIO(file)), (left, 0))
+    wide.save(body := io.BytesIO(), "PNG")
+    as_curl = {"Content-Type": "application/x-www-form-urlencoded"}
+
+    def top(**params):
+        answer = client.post("/predict", content=body.getvalue(), params=params, headers=as_curl)
+        return [each["label"] for each in answer.json()["predictions"][0]["top"]]
+
+    for attention in (False, True):
+        assert top(top=2, region="0,0,0.5,1", attention=attention) == ["one", "two"]
+        assert top(top=2, region="0.5,0,1,1", attention=attention) == ["two", "one"]
+        assert top(top=2, region="0.5,0,1,1", among=["one"], attention=attention) == ["one"]
+    for wrong in ({"top": 0}, {"region": "1,2"}):
+        assert client.post("/predict", content=ONE[0], params=wrong).status_code == 422
+    assert client.post("/predict").status_code == 422
+
+
+def test_requests_that_wait_together_each_get_their_own_answer_or_refusal(model):
+    shared = served.Served(model, Learner.load(model)._loaded, None)
+    answerer, question, busy = (
+        Answerer(shared),
+        Question(None, None, None, False),
+        threading.Event(),
+    )
+    Image.new("1", (15000, 15000)).save(vast := io.BytesIO(), "PNG")
+    answerer._worker.submit(busy.wait)
+    files = [ONE[0], vast.getvalue(), b"broken", TWO[0]]
+    futures = [answerer.submit([(f"{at}", data)], question) for at, data in enumerate(files)]
+    busy.set()
+    assert futures.pop(1).exception().status_code == 413
+    found = [each.result().predictions[0] for each in futures]
+    expected = Learner.load(model).predict([ONE[0], b"broken", TWO[0]])
+    assert [(at.path, at.score) for at in found] == list(
+        zip("023", [at.score for at in expected], strict=True)
+    )
+
+
+def test_names_that_are_known_near_new_or_invisible(client):
+    client.teach(THREE + pictures(1, seed=1), ["Screw 1-12"] * 3 + ["Cucumber"] * 3)
+
+    def spelling(name):
+        found = client.get("/spelling", params={"name": name}).json()
+        return found["same"], found["near"]
+
+    assert spelling("cucumber ") == ("Cucumber", [])
+    assert spelling("Cucumbr") == (None, ["Cucumber"])
+    assert spelling("Screw 11-2")[0] is None
+    assert spelling("Leek") == (None, [])
+    for unseen in ("\u200b", "\u3164\ufe0f", "\u2800 \u00ad"):
+        assert client.start(ONE, unseen).status_code == 422
+        assert client.post("/rename", json={"old": "one", "new": unseen}).status_code == 422
+    assert client.get("/lookalikes").json()["lookalikes"]["Cucumber"] == "one"
+    joined = client.post("/rename", json={"old": "Cucumber", "new": "one", "merge": True})
+    assert joined.json()["images"]["one"] == 6
+    assert "one" not in client.get("/lookalikes").json()["lookalikes"]
+
+
+def test_prometheus_gets_counts_and_latency(client):
+    unknowns = sum(at["unknown"] for at in client.predict([*THREE, b""]).json()["predictions"])
+    client.predict(ONE * 6)
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    found = {(at.name, *at.labels.values()): at.value for each in families for at in each.samples}
+    assert found[("everlearn_answers_total",)] == 3
+    assert found[("everlearn_unknowns_total",)] == unknowns > 0
+    assert found[("everlearn_failures_total",)] == 3  # with the fixture's, before any class
+    assert (
+        found[("everlearn_latency_seconds_count",)] == found["everlearn_tasks_total", "done"] == 1
+    )
+    assert found["everlearn_model_info", client.get("/health").json()["version"]] == 1
+
+
+def test_connections_that_say_nothing_keep_nobody_out_and_are_closed(client, monkeypatch):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 3)
+    with ExitStack() as stack:
+        place = ("127.0.0.1", client.base_url.port)
+        silent = [stack.enter_context(socket.create_connection(place, 30)) for _ in range(300)]
+        silent[-1].sendall(b"GET /health HTTP/1.1\r\n")
+        with Client(base_url=client.base_url, trust_env=False) as another:
+            assert another.get("/health").status_code == 200
+        assert {each.recv(1) for each in silent} == {b""}
 
 
 def test_sixteen_clients_get_their_own_answers_throughout_a_job(backbone, tmp_path):

@@ -12,7 +12,6 @@ from everlearn.cli.terminal import note, say
 from everlearn.errors import EverlearnError, cause_of, needing, require
 
 SHORTEST_TOKEN = 16
-MOST_CONNECTIONS = 256
 
 
 def serve(
@@ -48,9 +47,10 @@ def serve(
     """
     with needing("serve", "Serving"):
         import python_multipart  # noqa: F401 (FastAPI would ask for it only later)
-        import uvicorn
 
+        from everlearn.serve.connections import server_of
         from everlearn.serve.guard import is_loopback
+        from everlearn.serve.routes import service
     require_not_exported(model)
     require(
         token is not None or is_loopback(host),
@@ -61,7 +61,6 @@ def serve(
         token is None or (len(token) >= SHORTEST_TOKEN and all("!" <= at <= "~" for at in token)),
         f"A token needs at least {SHORTEST_TOKEN} characters: ASCII letters, digits and signs.",
     )
-    from everlearn.serve.routes import service
     from everlearn.serve.served import Served
     from everlearn.store.model_file import ModelFiles
 
@@ -76,17 +75,8 @@ def serve(
         served = Served(model, loaded, backbone, region)
         del loaded  # or it would outlive the models that follow it
         served.current()
-        config = uvicorn.Config(
-            service(served, token),
-            log_level="warning",
-            ws="none",
-            proxy_headers=False,
-            limit_concurrency=MOST_CONNECTIONS,
-            timeout_graceful_shutdown=5,
-            ssl_certfile=certificate,
-        )
         try:
-            config.load()
+            server = server_of(service(served, token), certificate)
         except OSError as error:
             raise EverlearnError(
                 f"Cannot use {certificate}: {cause_of(error)}. Give it a certificate and key."
@@ -96,7 +86,7 @@ def serve(
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving {model} at {'https' if certificate else 'http'}://{address}/")
         try:
-            uvicorn.Server(config).run([listener])
+            server.run([listener])
         except KeyboardInterrupt:
             note("Stopped.")
 

@@ -1,26 +1,29 @@
-"""Tasks that are learned in the background, one at a time, and the uploads that they wait with."""
+"""Tasks that are learned in the background, one at a time. An accepted one survives a restart."""
 
 import logging
-import secrets
-import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Literal
 
 from everlearn.errors import EverlearnError, cause_of
+from everlearn.history import renamed_since
 from everlearn.images.sources import Labelled
 from everlearn.learning import learn_task
 from everlearn.loaded import LoadedModel
 from everlearn.results import Skipped, TaskReport
 from everlearn.runtime.device import release_freed_memory
 from everlearn.serve.served import Served
+from everlearn.serve.spool import Order, Spooled, left_in
 from everlearn.store.atomic import Busy, beside, locked
 
-MOST_WAITING, MOST_REMEMBERED = 4, 50
+MOST_WAITING, MOST_REMEMBERED, MOST_CRASHES = 4, 50, 3
+CLAIM_SECONDS = 0.5
+
+Ending = Literal["done", "failed", "cancelled"]
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +32,23 @@ class Full(EverlearnError):
     """There is no room for another job now."""
 
 
-class _Cancelled(Exception):
+class _Interrupted(Exception):
     """Raised into a task, which then leaves the model as it was."""
-
-
-class Upload(NamedTuple):
-    name: str
-    """The client's, which is only ever reported back."""
-    content: IO[bytes]
-    label: str
 
 
 @dataclass
 class Job:
     id: str
+    labels: dict[str, int]
+    """How many images of each it was sent."""
     state: Literal["waiting", "running", "done", "failed", "cancelled"] = "waiting"
     activity: str | None = None
     done: int = 0
     total: int = 0
     report: TaskReport | None = None
     error: str | None = None
+    version: str | None = None
+    """The one that it made."""
 
     @property
     def open(self) -> bool:
@@ -56,15 +56,21 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, served: Served) -> None:
-        self._served, self._uploads = served, beside(served.path, "uploads")
+    def __init__(self, served: Served, on_end: Callable[[Ending], object]) -> None:
+        self._served, self._spool, self._on_end = served, beside(served.path, "uploads"), on_end
         self._jobs: dict[str, Job] = {}
-        self._cancelled: set[str] = set()
-        self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(1, "everlearn-job")
-        self._claimed, self._claim = False, ExitStack()
+        self._spooled: dict[str, Spooled] = {}
+        """Those of the open jobs that have not been cancelled."""
+        self._barred = deque[str](maxlen=MOST_REMEMBERED)
+        """Ids that were cancelled while their upload was still on its way."""
+        self._lock, self._worker = threading.RLock(), ThreadPoolExecutor(1, "everlearn-job")
+        self._digests: dict[str, str] = {}
+        self._claim, self._claimed, self._unclaimed = ExitStack(), threading.Event(), ""
+        self._stopping = threading.Event()
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        self._worker.submit(self._await_claim)  # a lock belongs to the thread that took it
         try:
             self._require_claim()
         except EverlearnError as error:
@@ -72,116 +78,172 @@ class Jobs:
         try:
             yield
         finally:
-            for job in self.all():
-                self.cancel(job)
+            self._stopping.set()
             self._worker.submit(self._claim.close)
             self._worker.shutdown()
-
-    def _require_claim(self) -> None:
-        """Be the one server that keeps uploads for this model, and clear what a crash left."""
-
-        def claim() -> None:
-            if not self._claimed:
-                self._claim.enter_context(locked(beside(self._served.path, "server"), patience=0))
-                shutil.rmtree(self._uploads, ignore_errors=True)
-                self._claimed = True
-
-        try:
-            if not self._claimed:
-                self._worker.submit(claim).result()  # a lock belongs to the thread that took it
-        except Busy as error:
-            raise EverlearnError("Another server learns for this model. Use that one.") from error
+            if self._spooled:
+                log.info("%d task(s) will be finished at the next start.", len(self._spooled))
 
     def all(self) -> list[Job]:
         with self._lock:
             return list(self._jobs.values())
 
-    def start(self, uploads: Sequence[Upload], epochs: int | None, seed: int) -> Job:
+    def find(self, id: str) -> Job | None:
+        return self._jobs.get(id)
+
+    def start(self, order: Order, contents: Iterable[IO[bytes]]) -> Job:
+        """An id that is known gives its job, so a client that heard no answer may send again."""
         self._require_claim()
-        job = self._admitted()
-        files = {self._uploads / job.id / f"{at}": each for at, each in enumerate(uploads)}
+        spooled = Spooled.new(self._spool, order)
         try:
-            self._uploads.mkdir(mode=0o700, exist_ok=True)
-            (self._uploads / job.id).mkdir()
-            for file, upload in files.items():
-                with file.open("wb") as written:
-                    shutil.copyfileobj(upload.content, written)
+            spooled.write_images(contents)
+            with self._lock:
+                if (job := self._jobs.get(order.id)) is None:
+                    return self._admitted(spooled)
         except OSError as error:
-            if job.id in self._cancelled:  # which removed its folder
-                self._end(job, "cancelled")
-                return job
-            job.error = f"Cannot keep the images: {cause_of(error)}. Free some space."
-            self._end(job, "failed")
-            raise EverlearnError(job.error) from error
-        self._worker.submit(self._run, job, files, epochs, seed)
+            raise EverlearnError(
+                f"Cannot keep the images: {cause_of(error)}. Free some space."
+            ) from error
+        finally:
+            if self._spooled.get(order.id) is not spooled:
+                spooled.remove()
+        if self._digests.get(order.id) != order.digest:
+            raise EverlearnError(f"Another task has the id {order.id}. Give each its own.")
         return job
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, id: str) -> Job | None:
         """A running one stops at its next step, or ends as done if it is being saved."""
         with self._lock:
-            if job.open:
-                self._cancelled.add(job.id)
-            unstarted = job.state == "waiting"
-        if unstarted:
-            self._end(job, "cancelled")
-
-    def _admitted(self) -> Job:
-        with self._lock:
-            ended = [job.id for job in self._jobs.values() if not job.open]
-            if len(self._jobs) - len(ended) >= MOST_WAITING:
-                raise Full(f"{MOST_WAITING} tasks are under way. Try again when one has ended.")
-            for name in ended[: 1 - MOST_REMEMBERED]:
-                del self._jobs[name]
-                self._cancelled.discard(name)
-            job = Job(secrets.token_hex(8))
-            self._jobs[job.id] = job
+            if (job := self._jobs.get(id)) is None:
+                self._barred.append(id)
+            elif spooled := self._spooled.pop(id, None):
+                spooled.withdraw()
+                if job.state == "waiting":
+                    self._end(job, spooled, "cancelled")
             return job
 
-    def _run(self, job: Job, files: dict[Path, Upload], epochs: int | None, seed: int) -> None:
+    def _await_claim(self) -> None:
+        """Be the one server that keeps uploads for this model, and take up what the last left."""
+        while not self._claimed.is_set():
+            try:
+                self._claim.enter_context(locked(beside(self._served.path, "server"), patience=0))
+            except EverlearnError as error:
+                other = "Another server learns for this model. Use that one."
+                self._unclaimed = other if isinstance(error, Busy) else str(error)
+                if self._stopping.wait(CLAIM_SECONDS):
+                    return
+                continue
+            if left := left_in(self._spool):
+                log.info("Taking up %d task(s) that an earlier run accepted.", len(left))
+            for spooled in left:
+                self._queue(spooled)
+            self._claimed.set()
+
+    def _require_claim(self) -> None:
+        if not self._claimed.wait(4 * CLAIM_SECONDS):
+            raise EverlearnError(self._unclaimed or "The server is still starting. Try again.")
+
+    def _admitted(self, spooled: Spooled) -> Job:
+        order, ended = spooled.order, [job.id for job in self._jobs.values() if not job.open]
+        if order.id in self._barred:
+            self._end(job := self._entered(order), spooled, "cancelled")
+            return job
+        if len(self._jobs) - len(ended) >= MOST_WAITING:
+            raise Full(f"{MOST_WAITING} tasks are under way. Try again when one has ended.")
+        for name in ended[: 1 - MOST_REMEMBERED]:
+            del self._jobs[name], self._digests[name]
+        order.place = 1 + max((each.order.place for each in self._spooled.values()), default=0)
+        spooled.write_order()
+        return self._queue(spooled)
+
+    def _entered(self, order: Order) -> Job:
+        self._digests[order.id] = order.digest
+        job = self._jobs[order.id] = Job(order.id, dict(Counter(order.labels)))
+        return job
+
+    def _queue(self, spooled: Spooled) -> Job:
         with self._lock:
-            if job.id in self._cancelled or not job.open:
-                self._end(job, "cancelled")
+            job, self._spooled[spooled.order.id] = self._entered(spooled.order), spooled
+        self._worker.submit(self._run, job, spooled)
+        return job
+
+    def _run(self, job: Job, spooled: Spooled) -> None:
+        with self._lock:
+            if self._stopping.is_set() or not job.open:
                 return
             job.state = "running"
-        names = {str(file): upload.name for file, upload in files.items()}
+        names = dict(zip(map(str, spooled.files), spooled.order.names, strict=True))
         try:
-            report = self._learn(job, files, epochs, seed)
-            skipped = [Skipped(names[str(each.path)], each.reason) for each in report.skipped]
+            report = self._already_saved(spooled.order) or self._learn(job, spooled)
+            skipped = [Skipped(names.get(str(at.path)), at.reason) for at in report.skipped]
+            job.version = spooled.order.result and spooled.order.result[0]
             job.report = replace(report, skipped=skipped)
-            self._end(job, "done")
-        except _Cancelled:
-            self._end(job, "cancelled")
+            self._end(job, spooled, "done")
+        except _Interrupted:
+            spooled.order.crashes = 0
+            with suppress(EverlearnError):
+                if not self._noted(spooled):
+                    self._end(job, spooled, "cancelled")
         except Exception as error:  # whatever it is, the client must hear that the job has ended
-            if not isinstance(error, EverlearnError):
-                log.exception("A task failed: %s.", cause_of(error))
             job.error = str(error)
             for path in sorted(names, key=len, reverse=True):
                 job.error = job.error.replace(path, names[path])
-            self._end(job, "failed")
+            unforeseen = not isinstance(error, EverlearnError)
+            log.warning("The task %s failed. %s", job.id, job.error, exc_info=unforeseen)
+            self._end(job, spooled, "failed")
         release_freed_memory()
 
-    def _learn(
-        self, job: Job, files: dict[Path, Upload], epochs: int | None, seed: int
-    ) -> TaskReport:
+    def _already_saved(self, order: Order) -> TaskReport | None:
+        if order.result is None:
+            return None
+        (version, report), history = order.result, self._served.current().card.history
+        return report if any(entry.version == version for entry in history) else None
+
+    def _learn(self, job: Job, spooled: Spooled) -> TaskReport:
+        order = spooled.order
+        if order.crashes >= MOST_CRASHES:
+            raise EverlearnError(
+                f"The server was cut off {MOST_CRASHES} times in this task, perhaps for lack of "
+                "memory. Send fewer or smaller images."
+            )
+        order.crashes, order.result = order.crashes + 1, None
+        self._noted(spooled)
+
         def progress(activity: str, done: int, total: int) -> None:
-            if job.id in self._cancelled:
-                raise _Cancelled
+            if self._stopping.is_set() or job.id not in self._spooled:
+                raise _Interrupted
             job.activity, job.done, job.total = activity, done, total
 
-        given, reports = Labelled(list(files), [upload.label for upload in files.values()]), []
-
-        def learn(loaded: LoadedModel) -> LoadedModel:
-            loaded, report = learn_task(loaded, given, epochs=epochs, seed=seed, progress=progress)
-            progress("saving", len(files), len(files))
-            reports.append(report)
+        def learn(old: LoadedModel) -> LoadedModel:
+            labels = renamed_since(old.card.history, order.version, order.labels)
+            loaded, report = learn_task(
+                old.within(order.region),
+                Labelled([*spooled.files], labels),
+                epochs=order.epochs,
+                seed=order.seed,
+                progress=progress,
+            )
+            progress("saving", len(order.names), len(order.names))
+            order.result = loaded.version, report
+            self._noted(spooled)
             return loaded
 
-        while not reports:
-            progress("waiting for the model", 0, len(files))
+        while order.result is None:
+            progress("waiting for the model", 0, len(order.names))
             with suppress(Busy):  # the command line is changing it
                 self._served.change(learn)
-        return reports[0]
+        return order.result[1]
 
-    def _end(self, job: Job, state: Literal["done", "failed", "cancelled"]) -> None:
-        shutil.rmtree(self._uploads / job.id, ignore_errors=True)
-        job.state = state
+    def _noted(self, spooled: Spooled) -> bool:
+        """Write down how far it has come, unless it has been cancelled."""
+        with self._lock:
+            if wanted := spooled.order.id in self._spooled:
+                spooled.write_order()
+            return wanted
+
+    def _end(self, job: Job, spooled: Spooled, state: Ending) -> None:
+        with self._lock:
+            self._spooled.pop(job.id, None)
+            spooled.remove()
+            job.state = state
+        self._on_end(state)

@@ -12,6 +12,7 @@ from pathlib import Path
 from everlearn.errors import EverlearnError
 from everlearn.images.views import region_of
 from everlearn.loaded import LoadedModel
+from everlearn.model import Model
 from everlearn.runtime.device import release_freed_memory
 from everlearn.store.atomic import locked, stamp_of
 from everlearn.store.model_file import ModelFiles
@@ -44,15 +45,24 @@ class Served:
                 self._seen, self._tried = stamp, time.monotonic()
             return self._loaded.within(self._region)
 
-    def change(self, change: Callable[[LoadedModel], LoadedModel]) -> None:
-        """Save what that makes of the model. Raises `Busy` if another writer has it."""
+    def change(
+        self, change: Callable[[LoadedModel], LoadedModel], version: str | None = None
+    ) -> Model:
+        """Save what that makes of the model, which must have this version if one is given.
+
+        Raises `Busy` if another writer has it.
+        """
         with locked(self.path, PATIENCE):
             with self._lock:
                 loaded, files = self.current(retry=True), self._files
                 if self.problem and self.path.exists():
                     raise EverlearnError(self.problem)
+            if version not in (None, loaded.version):
+                raise EverlearnError(
+                    "The model has changed meanwhile, so nothing was done. Look at it again first."
+                )
             files.write(self.path, change(loaded).model)
-        self.current()
+            return self.current().model
 
     def _reopen(self) -> None:
         try:

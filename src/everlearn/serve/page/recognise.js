@@ -1,17 +1,22 @@
-// Predictions for a photo or the live camera, and correcting them.
+// Answers for a photo or the live camera, and correcting them.
 
-import { call, upload } from "./api.js";
-import { Camera } from "./camera.js";
-import { classes, spelt } from "./known.js";
-import { teach } from "./teach.js";
-import { $, ask, pause, pick, tell } from "./ui.js";
+import { Camera, jpeg, region } from "./camera.js";
+import { call, change, device, NoAnswer, onChange, version } from "./device.js";
+import { ask } from "./dialog.js";
+import { meant, suggestions } from "./names.js";
+import { tellFailure } from "./notices.js";
+import * as photos from "./photos.js";
+import * as task from "./task.js";
+import { $, button, element, pause, pick, quoted, write } from "./ui.js";
 
-const [PAUSE_MS, RETRY_MS] = [150, 3000];
+const [PAUSE_MS, RETRY_MS] = [150, 2000];
 const GRID_SIDE = 480;
-let picture = null; // the one that the answer shown is for
+let picture = null; // { file, box }: the still, or the frame that the answer shown is for
+let asked = null; // the version and connection under which the still was last asked about
+let [correcting, corrected] = []; // the file being taught, and the last as { file, name, version }
 let turn = 0; // so that a late answer never replaces a newer one
 
-export const camera = new Camera($("live"), $("recognise-camera"), {
+export const camera = new Camera($("recognise"), {
   onPhotos: look,
   onChange() {
     clear();
@@ -21,57 +26,110 @@ export const camera = new Camera($("live"), $("recognise-camera"), {
 
 function clear() {
   turn += 1;
+  picture = asked = null;
   URL.revokeObjectURL($("still").src);
-  $("still").hidden = $("answer").hidden = $("patches").hidden = true;
-  $("stage").hidden = !camera.on;
-  $("invitation").hidden = camera.on;
+  $("still").hidden = true;
+  hideAnswer();
+  update();
 }
 
-export async function look([file]) {
-  if (!file) return;
+function hideAnswer() {
+  $("answer").hidden = $("patches").hidden = true;
+}
+
+export async function look(files) {
+  const [file] = await photos.onlyPhotos(files);
+  if (file) holdStill({ file });
+}
+
+function holdStill(still) {
   camera.stop();
-  tell();
-  $("still").src = URL.createObjectURL(file);
-  $("still").hidden = $("stage").hidden = false;
-  $("invitation").hidden = true;
-  return predict(file, turn);
+  picture = still;
+  Object.assign($("still"), { src: URL.createObjectURL(still.file), hidden: false });
+  update();
 }
 
-async function watch(mine) {
-  while (mine === turn) {
+// A still is asked about again whenever the model has changed, or the device is back.
+function update() {
+  const taught = device.known?.classes.length;
+  invite();
+  for (const each of $("corrections").querySelectorAll("button")) each.disabled = task.busy();
+  const now = `${version()} ${device.connection}`;
+  if (camera.on || !picture || now === asked) return;
+  [asked, turn] = [now, turn + 1];
+  hideAnswer();
+  if (taught && device.connection === "open") askAbout(picture, turn);
+}
+
+async function askAbout(still, own) {
+  invite("Looking…");
+  try {
+    await predict(still, own);
+  } catch (error) {
+    if (error.status !== 429) tellUnlessLost(error);
+    else if (await pause(RETRY_MS).then(() => own === turn)) return askAbout(still, own);
+  }
+  if (own === turn) invite();
+}
+
+function invite(text) {
+  const idle = !camera.on && !picture && "Show it something, and it will say what it is.";
+  write($("invitation"), text ?? (device.known?.classes.length === 0 ? "Teach it something first." : idle));
+}
+
+const tellUnlessLost = (error) => error instanceof NoAnswer || tellFailure(error);
+
+async function watch(own) {
+  while (own === turn) {
     try {
-      if (!document.hidden) await predict(await camera.frame(), mine);
+      if (device.known?.classes.length === 0) hideAnswer();
+      // An answer must not move from under a finger, nor behind a question about it.
+      else if (!document.hidden && !$("corrections").matches(":active"))
+        await predict({ file: await camera.frame(), box: region }, own);
     } catch (error) {
-      if (mine !== turn) return;
-      tell(error.message, true);
-      $("answer").hidden = $("patches").hidden = true;
+      if (own !== turn) return;
+      hideAnswer();
+      if (error.status !== 429) tellUnlessLost(error);
       await pause(RETRY_MS);
-      if (mine === turn) tell();
     }
     await pause(PAUSE_MS);
   }
 }
 
-// What was taught or forgotten since may have changed the answer.
-export function lookAgain() {
-  if (picture && !$("answer").hidden) return classes.length ? look([picture]) : clear();
-}
-
-async function predict(photo, mine) {
-  const answer = await call("predict?attention=true", "POST", upload([photo]));
-  if (mine !== turn) return;
-  const [{ label, score, unknown, attention }] = answer.predictions;
-  picture = photo;
-  $("label").textContent = unknown ? "Unknown" : label;
+async function predict(shown, own) {
+  const query = new URLSearchParams({ attention: true, top: 3, ...(shown.box && { region: shown.box }) });
+  const answer = await call(`predict?${query}`, { method: "POST", body: shown.file });
+  if (own !== turn || (camera.on && $("corrections").matches(":active"))) return;
+  const [{ label, score, unknown, top, attention }] = answer.predictions;
+  const taught = device.known.classes.length;
+  picture = shown;
+  write($("label"), unknown ? "Unknown" : label);
   $("detail").textContent = unknown
-    ? `Not like anything taught. The nearest is “${label}”.`
-    : classes.length > 1
-      ? `${Math.floor(Math.min(100 * score, 99))}% sure`
+    ? `Not like anything taught. The nearest is ${quoted(label)}.`
+    : taught > 1
+      ? `${percent(score)} sure, if it is one of the ${taught} things taught`
       : "The only thing taught so far";
-  $("correct").textContent = unknown ? "Teach this picture" : "Wrong? Teach this picture";
+  offer(top);
   $("answer").hidden = false;
   draw(attention);
-  return unknown ? null : label;
+}
+
+const percent = (score) => `${Math.floor(Math.min(100 * score, 99))}%`;
+
+// The buttons stay and only their words change, so that the live camera does not take the focus.
+// Nor do the same three change places from frame to frame.
+function offer(top) {
+  const buttons = $("top").children;
+  const place = ({ label }) => [...buttons].findIndex((each) => each.value === label);
+  if (camera.on && top.every((each) => place(each) >= 0)) top.sort((a, b) => place(a) - place(b));
+  while (buttons.length < top.length) $("top").append(button("", null, { disabled: task.busy() }));
+  while (buttons.length > top.length) $("top").lastChild.remove();
+  top.forEach(({ label, score }, place) => {
+    buttons[place].replaceChildren(element("span", {}, label), element("small", {}, percent(score)));
+    buttons[place].value = label;
+    buttons[place].ariaLabel = `Teach it as ${label}`;
+    buttons[place].onclick = () => correct(picture, label);
+  });
 }
 
 // Patches stay bright as far as the model attends to them.
@@ -97,16 +155,36 @@ function draw(attention) {
   );
 }
 
+async function correct({ file, box }, name) {
+  const last = corrected?.file === file && corrected.version === version() && corrected;
+  if (last && last.name !== name) {
+    const detail = `It was just taught as ${quoted(last.name)}. That will be taken back.`;
+    if (!(await ask(`Teach it as ${quoted(name)} instead?`, [["Teach", true]], { detail }))) return;
+    await change("undo", last.version);
+  }
+  correcting = file;
+  if (box) {
+    const whole = await createImageBitmap(file);
+    file = await jpeg(whole, whole.width, whole.height, box);
+  }
+  if (!task.busy()) await task.teach([photos.add(file, { cropped: Boolean(box), gathered: false })], name);
+  correcting = null;
+}
+
+onChange(update);
+task.events.addEventListener("change", update);
+task.events.addEventListener("learned", ({ detail }) => {
+  if (detail.version) corrected = { file: correcting, ...detail };
+});
 $("looking").onchange = () => ($("patches").hidden = !$("looking").checked);
 $("recognise-choose").onclick = async () => look(await pick({}));
 $("correct").onclick = async () => {
   const wrong = picture;
-  if (camera.on) await look([wrong]); // hold it still
-  const typed = await ask("What is this really?", "Teach", { value: "", names: true });
-  if (!typed) return;
-  const [name, mine] = [spelt(typed), turn];
-  if (!(await teach([wrong], name))) return;
-  const now = await predict(wrong, mine);
-  if (now !== undefined && now !== name)
-    tell(`Learned, but one picture was not enough. Add more photos of “${name}” under Teach.`);
+  if (camera.on) holdStill(wrong);
+  const name = await ask("What is this really?", [["Teach"]], {
+    typed: "",
+    suggest: suggestions,
+    accept: (typed) => meant(typed, { confirmNew: true }),
+  });
+  if (name) await correct(wrong, name);
 };

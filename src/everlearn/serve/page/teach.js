@@ -1,108 +1,97 @@
-// Gathering photos, and following a task as it is learned.
+// Gathering photos of one thing, and naming it.
 
-import { call, upload } from "./api.js";
-import { Camera } from "./camera.js";
-import { refresh, spelt } from "./known.js";
-import { $, counted, element, pause, pick, tell } from "./ui.js";
+import { Camera, region } from "./camera.js";
+import { device, onChange, photosOf } from "./device.js";
+import { ask } from "./dialog.js";
+import { meant, spellingOf, suggestions } from "./names.js";
+import * as photos from "./photos.js";
+import * as task from "./task.js";
+import { $, button, counted, pause, pick, quoted, write } from "./ui.js";
 
-const POLL_MS = 300;
-const photos = new Map(); // to their thumbnails
-export let busy = false;
+const [HOLD_MS, MOST_IN_A_HOLD] = [300, 60];
+let submitting = false;
+let hold = null; // while the button is down
 
-export const camera = new Camera($("teach-video"), $("teach-camera"), {
+export const camera = new Camera($("teach"), {
   onPhotos: add,
   onChange: () => ($("snap").hidden = !camera.on),
 });
 
-export function add(files) {
-  for (const file of files) {
-    const image = element("img", { src: URL.createObjectURL(file), alt: file.name ?? "Photo" });
-    const button = element("button", { title: "Remove", onclick: () => remove(file) }, image);
-    photos.set(file, $("photos").appendChild(element("li", {}, button)));
-  }
+export async function add(files) {
+  for (const file of await photos.onlyPhotos(files)) photos.add(file);
+}
+
+async function snap() {
+  const [cropped, frame] = [Boolean(region), await camera.frame(region)];
+  if (frame) photos.add(frame, { cropped });
+}
+
+async function snapWhileHeld() {
+  const own = (hold = {});
+  for (let taken = 0; hold === own && camera.on && taken < MOST_IN_A_HOLD; taken++)
+    await Promise.all([snap(), pause(HOLD_MS)]);
+}
+
+export function update() {
+  const [count, typed] = [photos.gathered().length, $("name").value.trim()];
+  sessionStorage.name = $("name").value;
+  $("start").disabled = task.busy() || !count || !typed;
+  $("start").textContent = count ? `Teach ${counted(count, "photo")}` : "Teach";
+  $("gathered").hidden = !count;
+  $("gathered").inert = task.busy(); // they are the task's until it ends
+  const names = count || typed ? suggestions(typed).filter((name) => name !== typed) : [];
+  if (names.join("\n") !== [...$("names").children].map((each) => each.textContent).join("\n"))
+    $("names").replaceChildren(...names.map((name) => button(name, () => setName(name))));
+}
+
+async function showStanding() {
+  const typed = $("name").value.trim();
+  const found = typed && (await spellingOf(typed).catch(() => null));
+  if (typed !== $("name").value.trim()) return;
+  const known = found?.same && `${quoted(found.same)} is known, from ${counted(photosOf(found.same), "photo")}.`;
+  write($("standing"), found && (known || `${quoted(typed)} is a new name.`));
+}
+
+function setName(name) {
+  $("name").value = name;
   update();
+  showStanding();
 }
 
-function remove(file) {
-  const thumbnail = photos.get(file);
-  if (!thumbnail) return;
-  URL.revokeObjectURL(thumbnail.querySelector("img").src);
-  thumbnail.remove();
-  photos.delete(file);
-  update();
-}
-
-function update() {
-  $("start").disabled = busy || !photos.size || !$("name").value.trim();
-  $("start").textContent = photos.size ? `Teach ${counted(photos.size, "photo")}` : "Teach";
-  $("correct").disabled = busy;
-}
-
-// Resolves to whether they were learned.
-export function teach(files, name) {
-  const sending = new AbortController();
-  $("cancel").onclick = () => sending.abort();
-  return follow(call("learn", "POST", upload(files, name), sending.signal), `“${name}”`);
-}
-
-export async function follow(started, what) {
-  const show = (text, share) => {
-    $("activity").textContent = text;
-    if (share === undefined) $("progress").removeAttribute("value");
-    else $("progress").value = share;
-  };
-  busy = true;
-  $("job").hidden = false;
-  $("job").scrollIntoView({ block: "nearest" });
-  tell();
-  update();
-  show("Sending the photos…");
-  try {
-    let job = await started;
-    $("cancel").onclick = () => call(`jobs/${job.id}`, "DELETE");
-    while (["waiting", "running"].includes(job.state)) {
-      if (job.unheard) show("Waiting for the device to answer…");
-      else if (!job.done) show("Getting ready…");
-      else if (job.activity === "checking images") show("Checking the photos…");
-      else show(`Learning ${what}…`, job.done / job.total);
-      await pause(POLL_MS);
-      job = await call(`jobs/${job.id}`).catch((error) => {
-        if (error.status === 404) throw new Error("The device restarted. Please teach it again.");
-        return { ...job, unheard: true }; // a phone's connection comes and goes, and the task goes on
-      });
-    }
-    await refresh().catch(() => {}); // the task's end must be told either way
-    conclude(job, what);
-    return job.state === "done";
-  } finally {
-    busy = false;
-    $("job").hidden = true;
-    update();
-  }
-}
-
-function conclude({ state, report, error }, what) {
-  if (state === "failed") return tell(`Nothing was learned. ${error}`, true);
-  if (state === "cancelled") return tell("Cancelled. Nothing was changed.");
-  if (!report.images) return tell("These photos were taught before. Nothing was changed.");
-  const lines = [`Learned ${what} from ${counted(report.images, "photo")}.`];
-  if (report.skipped.length)
-    lines.push(`Could not read ${report.skipped.map((each) => each.path).join(", ")}.`);
-  for (const { taken_for } of report.confusions.slice(0, 2))
-    lines.push(`It looks much like “${taken_for}”: add photos that show the difference.`);
-  tell(lines.join(" "));
-}
-
-$("name").oninput = update;
-$("snap").onclick = async () => add([await camera.frame()]);
+onChange(update);
+onChange(() => device.connection === "open" && showStanding());
+task.events.addEventListener("change", update);
+task.events.addEventListener("learned", ({ detail }) => $("name").value === detail.name && setName(""));
+$("name").value = sessionStorage.name ?? "";
+$("name").oninput = () => (update(), showStanding());
 $("teach-choose").onclick = async () => add(await pick({ multiple: "" }));
+$("remove-all").onclick = async () => {
+  const all = photos.gathered();
+  if (await ask(`Remove ${counted(all.length, "photo")}?`, [["Remove", true]])) all.forEach(photos.remove);
+};
+
+const isPress = (event) => [" ", "Enter"].includes(event.key);
+$("snap").onpointerdown = (event) => event.button || snapWhileHeld();
+$("snap").onkeydown = (event) => {
+  if (!isPress(event)) return;
+  event.preventDefault();
+  if (!event.repeat) snapWhileHeld();
+};
+$("snap").onkeyup = (event) => {
+  if (isPress(event)) event.preventDefault(); // or Firefox would click as well
+  hold = null;
+};
+$("snap").onpointerup = $("snap").onpointerleave = $("snap").onblur = () => (hold = null);
+$("snap").onclick = (event) => event.detail || snap(); // from a screen reader, with no press
+$("snap").oncontextmenu = (event) => event.preventDefault(); // which a long touch would open
+
 $("lesson").onsubmit = async (event) => {
   event.preventDefault();
-  const [files, typed] = [[...photos.keys()], $("name").value];
+  if (submitting) return;
+  submitting = true;
+  const name = await meant($("name").value.trim()).finally(() => (submitting = false));
+  if (!name) return;
+  setName(name);
   camera.stop();
-  if (await teach(files, spelt(typed.trim()))) {
-    if ($("name").value === typed) $("name").value = "";
-    files.forEach(remove);
-  }
+  await task.teach(photos.gathered(), name);
 };
-update();

@@ -8,31 +8,28 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
+export const button = (text, onclick, properties) =>
+  element("button", { type: "button", onclick, ...properties }, text);
+
+// Hides the element if there is no text. The same text is left alone, or it would be read out again.
+export function write(target, text) {
+  if (target.textContent !== (text || "")) target.textContent = text || "";
+  target.hidden = !text;
+}
+
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+// The isolates keep a name in Arabic or Hebrew from turning the sentence around it.
+export const quoted = (name) => (/[\u0590-\u08ff\u202a-\u202e]/.test(name) ? `“\u2068${name}\u2069”` : `“${name}”`);
+
+export const few = (texts) =>
+  texts.slice(0, 3).join(", ") + (texts.length > 3 ? ` and ${texts.length - 3} more` : "");
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-export function tell(text = "", bad = false) {
-  Object.assign($("message"), { textContent: text, hidden: !text, className: bad ? "bad" : "" });
-  if (text) $("message").scrollIntoView({ block: "nearest" });
-}
-
-// Resolves to the text typed, to true if none was asked for, or to null if dismissed.
-export function ask(question, action, { value, names = false, secret = false } = {}) {
-  const [dialog, reply, typed] = [$("dialog"), $("reply"), value !== undefined];
-  $("question").textContent = question;
-  $("confirm").textContent = action;
-  Object.assign(reply, { hidden: !typed, required: typed, value: value ?? "" });
-  reply.type = secret ? "password" : "text";
-  reply.setAttribute("list", names ? "names" : "");
-  $("dismiss").onclick = () => dialog.close();
-  dialog.returnValue = "";
-  dialog.showModal();
-  reply.select();
-  return new Promise((resolve) => {
-    dialog.onclose = () => resolve(dialog.returnValue ? !typed || reply.value.trim() || null : null);
-  });
-}
+// crypto.randomUUID is not there on plain HTTP.
+export const newId = () =>
+  Array.from(crypto.getRandomValues(new Uint32Array(3)), (each) => each.toString(36)).join("");
 
 export function pick(properties) {
   const input = element("input", { type: "file", accept: "image/*", hidden: true });
@@ -45,4 +42,13 @@ export function pick(properties) {
     };
     input.click();
   });
+}
+
+// For a moment no button takes a tap, or the second half of a double tap would land on whatever
+// the first has put under the finger.
+let settling;
+export function settle() {
+  document.body.classList.add("settling");
+  clearTimeout(settling);
+  settling = setTimeout(() => document.body.classList.remove("settling"), 500);
 }
