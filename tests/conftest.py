@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tracemalloc
 from functools import cache, partial
 from pathlib import Path
 
@@ -151,6 +152,23 @@ def contents(path):
     """Of a model file, whose header comes in another order each time that it is written."""
     metadata, arrays = read_checked(path)
     return metadata, {name: array.tobytes() for name, array in arrays.items()}
+
+
+def traced_peak_bytes(work):
+    """Of Python's objects and NumPy's arrays.
+
+    The lesser of two runs counts. Now and then Python rebuilds its table of interned strings, which
+    takes megabytes, and the moment depends on everything that the process has done before.
+    """
+    peaks = []
+    for _ in range(2):
+        tracemalloc.start()
+        try:
+            work()
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    return min(peaks)
 
 
 def write_backbone(folder, tensors, **config):

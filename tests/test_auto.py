@@ -183,7 +183,7 @@ def test_the_file_grows_with_classes_and_by_a_short_hash_an_image(backbone, tmp_
         learner.learn(tinted(classes, count))
         learner.save(path)
         sizes.append(path.stat().st_size)
-    a_class, a_record, an_image = (128 + 64 + 1) * 4 + 30, 400, 24  # a class has a name too
+    a_class, a_record, an_image = (128 + 64 + 1) * 4 + 130, 400, 24  # with its name and key
     assert sizes[2] - sizes[1] < a_class + a_record + 200 * an_image
     assert sizes[4] - sizes[2] < 21 * a_class + 3 * a_record + 42 * an_image
 

@@ -52,7 +52,7 @@ def test_output_for_people(run, model, photos, tmp_path):
     data = write_colours(tmp_path / "data", ["blue", "yellow"])
     (data / "blue").rename(data / "[red]\x1b[2J")
     assert "New classes: [red]\\x1b[2J, yellow." in run("learn", model, data)[1]
-    assert "4: green, red, [red]\\x1b[2J, yellow" in run("info", model)[1]
+    assert "[red]\\x1b[2J (8), yellow (8)" in run("info", model)[1]
 
 
 def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):

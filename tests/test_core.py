@@ -57,6 +57,8 @@ def test_a_model_lives_its_whole_life(method, backbone, photos, tmp_path):
     assert result("forget", model, "lime", "red")["classes"] == ["blue", "yellow"]
     assert len(result("undo", model)["classes"]) == len(COLOURS)
     assert result("info", model)["tasks"] == 2
+    assert "red" not in result("rename", model, "red", "blue", "--merge")["classes"]
+    assert result("merge", tmp_path / "merged", model)["images"]["blue"] == 16
 
 
 def test_the_demo_runs(tmp_path):

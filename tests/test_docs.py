@@ -68,6 +68,15 @@ def test_the_examples_run(pages, classes, shop, run):
     assert Learner.load("shop.safetensors").classes == classes
 
 
+def test_the_fleet_examples_run(shop, run):
+    """Its two scripts are run in `test_fleet.py`."""
+    for words in commands("docs/fleet.md"):
+        status, _, noted = run(*words) if "$round" not in words else (0, "", "")
+        assert status == 0, (words, noted)
+    exec(blocks("docs/fleet.md", "python")[0], {})
+    assert Learner.load("both.safetensors").classes == ["green", "red", "blue", "yellow"]
+
+
 def test_the_camera_examples_run(shop, run, capsys):
     film(Path("empty.mp4"), shots("green", 20))
     film(Path("car.mp4"), shots("red", 20))

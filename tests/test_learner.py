@@ -1,5 +1,6 @@
 """What `Learner` does alike for every method."""
 
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,6 +10,7 @@ from conftest import same, tinted, write_colours
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
+from everlearn.images.find import find_labelled
 from everlearn.recipes.catalogue import METHODS
 
 
@@ -123,3 +125,27 @@ def test_an_evaluation_says_how_many_are_called_unknown(backbone):
     learner.learn(tinted(range(3), 8))
     unknown = sum(each.unknown for each in learner.predict(field[0]))
     assert 0 < learner.evaluate(field).unknown == unknown / 30
+
+
+@pytest.mark.parametrize("method", ["auto", "cps"])
+def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(method, backbone, tensors_of):
+    images, labels = tinted([1, 2], 60)
+    alive, most = weakref.WeakSet(), [0]
+
+    class Pairs(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(images)
+
+        def __getitem__(self, place):
+            alive.add(tensor := torch.tensor(images[place]).permute(2, 0, 1) / 255)
+            most[0] = max(most[0], len(alive))
+            return tensor, torch.tensor(int(labels[place]))
+
+    lazy, held = (Learner(backbone, method=method) for _ in range(2))
+    given = find_labelled(Pairs())
+    assert not any(isinstance(image, np.ndarray) for image in given.images)
+    lazy.learn(Pairs(), epochs=3)
+    held.learn(images, labels, epochs=3)
+    assert same(tensors_of(lazy), tensors_of(held))
+    assert lazy.evaluate(Pairs()) == held.evaluate(images, labels)
+    assert most[0] < 20

@@ -3,12 +3,11 @@ import json
 import os
 import random
 import shutil
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import tinted, write_backbone
+from conftest import tinted, traced_peak_bytes, write_backbone
 from safetensors import safe_open
 
 from everlearn import EverlearnError, Learner
@@ -43,7 +42,7 @@ def test_the_file_holds_a_card_and_the_learned_tensors_alone(cps_model, backbone
     assert card["preprocessing"] == {"size": 32, **scaling, "range": None, "region": None}
     assert card["precision"] == "auto"
     assert (card["backbone"]["name"], len(card["backbone"]["sha256"])) == (str(backbone), 64)
-    assert card["history"][0]["classes"] == {"green": 8, "red": 8}
+    assert card["history"][0]["images"] == {at["keys"][0]: 8 for at in card["origins"]}
 
 
 def test_normalisation_can_be_left_out_as_in_the_papers(backbone, tmp_path):
@@ -266,12 +265,7 @@ def test_a_card_cannot_ask_for_more_memory_than_its_tensors_take(method, card, b
     Learner(backbone, method=method).save(tmp_path / "model")
     rewrite(tmp_path / "model", card)
     assert live_peak_bytes(refused, "cpu") < 2 * MIB
-    tracemalloc.start()  # which sees NumPy's arrays
-    try:
-        refused()
-        assert tracemalloc.get_traced_memory()[1] < 2 * MIB
-    finally:
-        tracemalloc.stop()
+    assert traced_peak_bytes(refused) < 2 * MIB
 
 
 def test_a_loaded_model_no_longer_depends_on_its_file(model, photos):

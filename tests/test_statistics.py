@@ -132,7 +132,7 @@ def test_scores_and_the_unknown_rate_hold_on_fresh_images(settings):
     assert 0.3 < accuracy < 0.9
     assert float(scores.mean()) == pytest.approx(accuracy, abs=0.05)
     # The limits allow for real images lying nearer than held-out ones did. These hardly do.
-    assert 0.025 < float(unknown.mean()) < 0.1
+    assert 0.015 < float(unknown.mean()) < 0.1
 
 
 def test_a_large_task_holds_only_a_sample_and_loses_nothing(monkeypatch):

@@ -18,11 +18,11 @@ from everlearn.bench.layers import OPTIONS, FileKeys
 from everlearn.bench.measures import MEASURES
 from everlearn.bench.profile import Profile
 from everlearn.bench.records import Result
-from everlearn.card import TaskRecord
 from everlearn.cli.app import app
 from everlearn.export.writing import ExportReport
 from everlearn.recipes.catalogue import METHODS
 from everlearn.recipes.settings import CHOSEN, configured, kinds_of, settings_of
+from everlearn.results import TaskRecord
 from everlearn.serve.routes import service
 from everlearn.serve.served import Served
 from everlearn.store.export_metadata import INPUT, Metadata
@@ -78,6 +78,7 @@ def routes(served):
         """Of the schema that it refers to, whose name is not promised."""
         for name in re.findall(r"#/components/schemas/(\w+)", json.dumps(part)):
             yield from described["components"]["schemas"][name]["properties"]
+        yield from re.findall(r'"properties": {"(\w+)"', json.dumps(part))  # or of its own
 
     for path, verbs in described["paths"].items():
         for verb, route in verbs.items():

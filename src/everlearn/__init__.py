@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from everlearn.errors import EverlearnError, SettingError
+from everlearn.errors import CheckFailed, EverlearnError, SettingError
 from everlearn.results import (
     CalibrationReport,
     Candidate,
+    CheckReport,
     Evaluation,
     Event,
+    ModelInfo,
     Prediction,
     TaskReport,
 )
@@ -20,10 +22,13 @@ if TYPE_CHECKING:
 __all__ = [
     "CalibrationReport",
     "Candidate",
+    "CheckFailed",
+    "CheckReport",
     "Evaluation",
     "Event",
     "EverlearnError",
     "Learner",
+    "ModelInfo",
     "Prediction",
     "Predictor",
     "SettingError",

@@ -78,9 +78,9 @@ def calibrate(
         assert head.limits is not None
         rates[each] = np.array(before), scores.to_answer > head.limits[scores.answers]
         arrays |= head.arrays(each)
-    calibrated = loaded.changed_to(loaded.model.changed("calibrating", loaded.card, arrays))
+    model = loaded.model.calibrated(arrays, rate=float(rate), images=int(known.sum()))
     was, now = rates[name]
-    return calibrated, CalibrationReport(
+    return loaded.changed_to(model), CalibrationReport(
         rate=float(rate),
         images=int(known.sum()),
         taught=left_out,

@@ -1,13 +1,23 @@
 """What a model says of its arrays: its method, its backbone, its classes and its history."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from everlearn.architecture import Pool
+from everlearn.history import (
+    Entry,
+    Forget,
+    Forgotten,
+    Purge,
+    Rename,
+    Stamp,
+    Task,
+    purged,
+    version_of,
+)
 
 Positive = Annotated[float, Meta(gt=0)]
 
@@ -43,34 +53,14 @@ class Preprocessing:
             raise ValueError("its range is not one of 16-bit values")
 
 
-@dataclass(frozen=True)
-class TaskRecord:
-    time: str
-    classes: dict[str, int]
-    """Images of each class."""
-    epochs: int
-    seed: int
-    seconds: float
-    held_out_accuracy: float | None
-    prompts: str | None
-    """The verdict, as any text so that a new one needs no new format."""
-    forgotten: list[str] = field(default_factory=list)
-    """Those of its classes that were forgotten since. A later task may use such a name again."""
+class Origin(Struct, frozen=True, gc=False):
+    """Which class a name stands for, in this model and in any that shares its past."""
 
-    @property
-    def kept(self) -> dict[str, int]:
-        return {name: count for name, count in self.classes.items() if name not in self.forgotten}
-
-    def renamed(self, old: str, new: str) -> "TaskRecord":
-        if old not in self.kept:
-            return self
-        names, spare = {old: new}, new
-        while spare in self.classes:  # a forgotten class had the new name
-            names[new] = spare = f"{spare} (forgotten)"
-        classes = {names.get(name, name): count for name, count in self.classes.items()}
-        return replace(
-            self, classes=classes, forgotten=[names.get(at, at) for at in self.forgotten]
-        )
+    keys: list[str]
+    """Several, once classes that were taught apart have been merged or joined."""
+    images: int
+    named: int = 0
+    """The clock of its last rename."""
 
 
 @dataclass(frozen=True)
@@ -84,41 +74,96 @@ class Card:
     """What its head reads beside the class token. Its statistics depend on this."""
     precision: Literal["auto", "float32"]
     """What it runs in unless another is asked for."""
-    classes: list[str]
-    history: list[TaskRecord]
+    classes: list[str] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    """Of each class."""
+    history: list[Entry] = field(default_factory=list)
+    version: str = ""
+    """Names the model's state. It is the same for copies, and another after any change."""
     query_sha256: str | None = None
     """Of the other network that gives the query, if one does."""
 
     def __post_init__(self) -> None:
         if len(set(self.classes)) < len(self.classes):
             raise ValueError("two classes have one name")
+        if len(self.origins) != len(self.classes):
+            raise ValueError("its classes do not match their origins")
         if not all(0 <= pool.after < self.backbone.depth for pool in self.pools):
             raise ValueError("its features come from blocks that its backbone lacks")
         if not all(pool.length > 0 and (pool.sigma or 1) >= 0.1 for pool in self.pools):
             raise ValueError("its features have an impossible length or sigma")
 
     @property
-    def images(self) -> Counter[str]:
+    def images(self) -> dict[str, int]:
         """How many each class was taught."""
-        images = Counter[str]()
-        for task in self.history:
-            images.update(task.kept)
-        return images
+        return {name: at.images for name, at in zip(self.classes, self.origins, strict=True)}
 
-    def renamed(self, old: str, new: str) -> "Card":
-        classes = [new if name == old else name for name in self.classes]
-        return replace(self, classes=classes, history=[at.renamed(old, new) for at in self.history])
+    @property
+    def names(self) -> dict[str, str]:
+        """By key."""
+        pairs = zip(self.classes, self.origins, strict=True)
+        return {key: name for name, origin in pairs for key in origin.keys}
 
-    def without(self, gone: Collection[str]) -> "Card":
-        """The history still says what each task taught."""
-        history = [
-            replace(task, forgotten=task.forgotten + [name for name in task.kept if name in gone])
-            for task in self.history
-        ]
-        classes = [name for name in self.classes if name not in gone]
-        return replace(self, classes=classes, history=history)
+    @property
+    def tasks(self) -> int:
+        return sum(isinstance(entry, Task) for entry in self.history)
 
-    def purged(self) -> "Card":
-        """Without the forgotten classes in its history."""
-        history = [replace(task, classes=task.kept, forgotten=[]) for task in self.history]
-        return replace(self, history=history)
+    def design(self) -> "Card":
+        """What is fixed for a model's life, wherever its backbone is kept."""
+        return replace(
+            self,
+            backbone=replace(self.backbone, name="", revision=None),
+            preprocessing=replace(self.preprocessing, range=None),
+            classes=[],
+            origins=[],
+            history=[],
+            version="",
+        )
+
+    def begun(self) -> "Card":
+        """With the version that it has before any change."""
+        return replace(self, version=version_of(self.design()))
+
+    def recording(self, entry: Entry, classes: Mapping[str, Origin] | None = None) -> "Card":
+        card = replace(self, history=[*self.history, entry], version=entry.version)
+        if classes is None:
+            return card
+        return replace(card, classes=list(classes), origins=list(classes.values()))
+
+    def taught(self, stamp: Stamp, images: Mapping[str, int], **facts: Any) -> "Card":
+        classes, by_key = self._by_name(), {}
+        for place, (name, count) in enumerate(images.items()):
+            origin = classes.get(name) or Origin([f"{stamp['version']}.{place}"], 0)
+            classes[name] = Origin(origin.keys, origin.images + count, origin.named)
+            by_key[origin.keys[0]] = count
+        return self.recording(Task(images=by_key, **facts, **stamp), classes)
+
+    def renamed(self, stamp: Stamp, old: str, new: str) -> "Card":
+        """If there is a class `new`, it keeps its place and `old` joins it."""
+        classes = self._by_name()
+        own, joined = classes[old], new in classes
+        if joined:
+            del classes[old]
+            own = Origin(classes[new].keys + own.keys, classes[new].images + own.images)
+        classes = {new if name == old else name: origin for name, origin in classes.items()}
+        classes[new] = Origin(own.keys, own.images, stamp["clock"])
+        entry = Rename(keys=own.keys, names=[old, new], joined=joined, **stamp)
+        return self.recording(entry, classes)
+
+    def without(self, stamp: Stamp, gone: Collection[str]) -> "Card":
+        classes, names = self._by_name(), self.names
+        tasks = [entry for entry in self.history if isinstance(entry, Task)]
+        forgotten = {name: Forgotten(name, classes.pop(name).keys, []) for name in sorted(gone)}
+        for task in tasks:
+            for name in {names[key] for key in task.images if key in names} & forgotten.keys():
+                forgotten[name].tasks.append(task.version)
+        emptied = [] if classes else [task.version for task in tasks]
+        entry = Forget(classes=list(forgotten.values()), emptied=emptied, **stamp)
+        return self.recording(entry, classes)
+
+    def purged(self, stamp: Stamp) -> "Card":
+        scrubbed = replace(self, history=purged(self.history, set(self.names)))
+        return scrubbed.recording(Purge(**stamp))
+
+    def _by_name(self) -> dict[str, Origin]:
+        return dict(zip(self.classes, self.origins, strict=True))

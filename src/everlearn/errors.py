@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
 
+from everlearn.results import CheckReport
+
 NOT_FINITE = (
     "The features or statistics are not finite. Nothing was changed. Check the backbone's weights."
 )
@@ -16,6 +18,14 @@ class EverlearnError(Exception):
 
 class SettingError(EverlearnError, ValueError):
     """The call itself is wrong: an unknown method, a value out of range, a contradiction."""
+
+
+class CheckFailed(EverlearnError):
+    """A change made the model worse on the check images, and was not made."""
+
+    def __init__(self, message: str, check: CheckReport | None = None) -> None:
+        super().__init__(message)
+        self.check = check
 
 
 def require(condition: bool, message: str) -> None:

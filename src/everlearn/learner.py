@@ -3,23 +3,33 @@
 import copy
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from everlearn.calibrating import calibrate
 from everlearn.encoders.locate import DEFAULT_BACKBONE
-from everlearn.errors import require
+from everlearn.errors import SettingError, require
+from everlearn.gating import MAX_DROP, Gate, require_passed
 from everlearn.images.find import Data, Labels, find_labelled
 from everlearn.images.views import Region
 from everlearn.learning import learn_task
 from everlearn.loaded import LoadedModel
+from everlearn.merging import merge as merging
+from everlearn.merging.joining import renamed
 from everlearn.methods.backbone import choose_device
 from everlearn.predicting import Predicting
 from everlearn.recipes.catalogue import DEFAULT_METHOD
 from everlearn.recipes.settings import Value
-from everlearn.results import CalibrationReport, OnProgress, TaskReport, no_progress
+from everlearn.results import (
+    CalibrationReport,
+    CheckReport,
+    ModelInfo,
+    OnProgress,
+    TaskReport,
+    no_progress,
+)
 from everlearn.runtime.processes import is_main
 from everlearn.runtime.runtime import Runtime
 from everlearn.stats.unknown import UNKNOWN_RATE
@@ -110,6 +120,8 @@ class Learner(Predicting):
         seed: int = 0,
         region: Region | None = None,
         strict: bool = False,
+        check: Data | None = None,
+        max_drop: float = MAX_DROP,
         save_to: str | os.PathLike[str] | None = None,
         progress: OnProgress = no_progress,
     ) -> TaskReport:
@@ -118,10 +130,12 @@ class Learner(Predicting):
         A clip gives some of its frames. One label serves all the images given.
         Those that cannot be read are skipped or, if
         `strict`, an error. If the task fails or is interrupted, the learner stays as it was.
+        With `check`, labelled field images, it raises `CheckFailed` if the task costs the known
+        classes more than `max_drop` of accuracy, or adds as much to their unknown share.
         With `save_to`, the model is saved there, and the same call resumes an interrupted task.
         Under `torchrun` every process must make the call, and they share the work.
         """
-        given = find_labelled(data, labels)
+        given, gate = find_labelled(data, labels), _gate(check, max_drop)
         file = Path(save_to) if save_to is not None and is_main() else None
         with self._turns.taken(), locked(file) if file else nullcontext():
             if file:
@@ -132,9 +146,11 @@ class Learner(Predicting):
                 epochs=epochs,
                 seed=seed,
                 strict=strict,
+                gate=gate,
                 file=file,
                 progress=progress,
             )
+            require_passed(report.check)
             if file:
                 self._files.write(file, loaded.model)
             self._loaded = loaded  # under the file's lock, or a `save` could put the old one back
@@ -170,10 +186,39 @@ class Learner(Predicting):
         with self._turns.taken():
             self._loaded = self._loaded.without(classes, purge=purge)
 
-    def rename(self, old: str | int, new: str | int) -> None:
-        """Give a class another name."""
+    def rename(self, old: str | int, new: str | int, *, merge: bool = False) -> None:
+        """Give a class another name. With `merge`, `new` is a class too, and `old` joins it."""
         with self._turns.taken():
-            self._loaded = self._loaded.changed_to(self._loaded.model.renamed(old, new))
+            model = renamed(self._loaded.model, old, new, merge=merge)
+            self._loaded = self._loaded.changed_to(model)
+
+    def merge(
+        self,
+        other: "Mergeable | Iterable[Mergeable]",
+        base: "Mergeable | Iterable[Mergeable] | None" = None,
+        *,
+        check: Data | None = None,
+        max_drop: float = MAX_DROP,
+        progress: OnProgress = no_progress,
+    ) -> CheckReport | None:
+        """Take in what other learners or model files have learned. It cannot be undone.
+
+        `base` is an earlier model that they share. It is needed only where an error asks for it.
+        `check` and `max_drop` are as for `learn`.
+        """
+        others, bases, gate = _sources(other), _sources(base), _gate(check, max_drop)
+        require(bool(others), "Give at least one learner or model file to merge.")
+        with self._turns.taken():
+            [own] = _sources(self, "this learner")
+            merged = self._loaded.changed_to(merging.merge([own, *others], bases, replacing=own))
+            report = gate.after_merge(merged, [own, *others], progress) if gate else None
+            require_passed(report)
+            self._loaded = merged
+        return report
+
+    def info(self) -> ModelInfo:
+        """Its version, its classes with their images, and its history."""
+        return self._loaded.model.info()
 
     def undo(self) -> str:
         """Take back the last `learn`, `forget`, `rename` or `calibrate`, and say what it was."""
@@ -208,3 +253,23 @@ class Learner(Predicting):
         model, self._files, device, memory, precision = state
         runtime, self._turns = Runtime(choose_device(device), memory, precision), _Turns()
         self._loaded = LoadedModel.of(model, runtime, path=Path("<pickle>"))
+
+
+Mergeable = Learner | str | os.PathLike[str]
+
+
+def _gate(check: Data | None, max_drop: float) -> Gate | None:
+    return None if check is None else Gate(find_labelled(check), max_drop)
+
+
+def _sources(given: object, name: str = "the other learner") -> list[merging.Source]:
+    if isinstance(given, Learner):
+        model = given._loaded.model
+        return [merging.Source(name, lambda: model)]
+    if isinstance(given, str | os.PathLike):
+        return merging.sources_in([Path(given)])
+    if given is None:
+        return []
+    if not isinstance(given, Iterable):
+        raise SettingError(f"Give a learner or a model file, not a {type(given).__name__}.")
+    return [at for place, each in enumerate(given, 1) for at in _sources(each, f"learner {place}")]

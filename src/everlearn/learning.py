@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +13,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.card import TaskRecord
 from everlearn.errors import EverlearnError, whole_number
+from everlearn.gating import Gate
 from everlearn.images.checking import check
 from everlearn.images.copies import Hashes, copies, repeats
 from everlearn.images.levels import require_contrast
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled
+from everlearn.images.views import WHOLE
 from everlearn.keyed import LARGEST_SEED, Key
 from everlearn.loaded import LoadedModel
 from everlearn.methods.base import FitResult
@@ -33,6 +33,7 @@ from everlearn.results import (
     CHECKING,
     Confusion,
     OnProgress,
+    Relabelled,
     Skipped,
     TaskReport,
     confusions,
@@ -58,14 +59,19 @@ def learn_task(
     epochs: int | None = None,
     seed: int = 0,
     strict: bool = False,
+    gate: Gate | None = None,
     file: Path | None = None,
+    epochs_apart: float = 0,
     progress: OnProgress = no_progress,
 ) -> tuple[LoadedModel, TaskReport]:
-    """Finished epochs are kept beside `file`, and resumed from there."""
+    """Finished epochs are kept beside `file`, at least so many seconds apart, to resume from.
+
+    If nothing is new, or the report's check has failed, the model that comes back is the old one.
+    """
     card, runtime = loaded.card, loaded.runtime
-    key = Key(whole_number("The seed", seed, 0, LARGEST_SEED), task=len(card.history) + 1)
+    key = Key(whole_number("The seed", seed, 0, LARGEST_SEED), task=card.tasks + 1)
     recipe = configured(loaded.recipe, {} if epochs is None else {"training.epochs": epochs})
-    if recipe.training.single_task and card.history:
+    if recipe.training.single_task and card.tasks:
         raise EverlearnError(
             "This model learns all its classes in one task, and has had it. Learn all the images "
             "into a new file, or use the method ft."
@@ -85,7 +91,8 @@ def learn_task(
         # Before any image is decoded, which must fit the cap too.
         loaded.method.plan(recipe.for_task(key.task), task_of(given.labels), reading_bytes)
         reader = _with_range(loaded.reader, given)
-        region = card.preprocessing.region or (None if card.history else reader.region)
+        region = card.preprocessing.region or (None if card.tasks else reader.region)
+        region = None if region == WHOLE else region
         card = replace(
             card, preprocessing=replace(card.preprocessing, range=reader.levels, region=region)
         )
@@ -100,17 +107,20 @@ def learn_task(
             return replace(loaded, region=None), _nothing_new(
                 loaded, readable, images.skipped, time.perf_counter() - start
             )
-        _warn_of_other_labels(checked.hashes, task.labels, hashes, list(numbers))
+        relabelled = _relabelled(checked.hashes, task.labels, hashes, list(numbers))
         slight = copies(checked.hashes, task.labels, hashes) | checked.strays
         originals = np.where(slight, SLIGHT, checked.originals)
         task = replace(task, originals=originals.tolist(), digests=checked.hashes[:, 0].tolist())
+        hashes = np.concatenate([hashes, np.column_stack([task.labels, checked.hashes])])
+        if gate and not card.classes:
+            log.warning("There is nothing to check yet, as the model knows no classes.")
+        comparison = gate and card.classes and gate.prepared(loaded, reader, hashes, progress)
         fit = loaded.method.plan(recipe.for_task(key.task), task, reading_bytes)
         # Once more, as `bench` counts from here, and planning passes blanks through the backbone.
         progress(CHECKING, len(given.images), len(given.images))
-        # A backbone's place may differ between machines, and between two tries of a task.
-        before = replace(card, backbone=replace(card.backbone, name="", revision=None))
         deciding = (
-            before,
+            card.version,
+            card.preprocessing,
             settings_of(recipe),
             key.seed,
             runtime.precision,
@@ -119,30 +129,32 @@ def learn_task(
         )
         fingerprint = hashlib.sha256(msgspec.json.encode(deciding)).hexdigest()
         runtime.group.require_same(fingerprint)
-        last_epoch = None if file is None else EpochFile(file, fingerprint)
+        last_epoch = None if file is None else EpochFile(file, fingerprint, apart=epochs_apart)
         result = fit(Work(images.images, reader, runtime.group, progress, last_epoch))
         del fit
         seconds = time.perf_counter() - start
 
     right = sum(truth == answer for truth, answer in result.held_out)
-    record = TaskRecord(
-        time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        classes=dict(Counter(images.labels)),
+    held_out_accuracy = right / len(result.held_out) if result.held_out else None
+    model = loaded.model.taught(
+        card,
+        {**result.arrays, HASHES: hashes} if counts_once else result.arrays,
+        Counter(images.labels),
         epochs=result.epochs,
         seed=key.seed,
         seconds=seconds,
-        held_out_accuracy=right / len(result.held_out) if result.held_out else None,
+        held_out_accuracy=held_out_accuracy,
         prompts=result.prompts,
     )
-    history = [*card.history, runtime.group.broadcast(record)]
-    card = replace(card, classes=list(numbers), history=history)
-    arrays = dict(result.arrays)
-    if counts_once:
-        arrays[HASHES] = np.concatenate([hashes, np.column_stack([task.labels, checked.hashes])])
-    learned = loaded.changed_to(loaded.model.changed(f"learning task {key.task}", card, arrays))
+    card = runtime.group.broadcast(model.card)
+    learned = loaded.changed_to(replace(model, card=card))
+    verdict = comparison.report([loaded], learned) if comparison else None
     unfamiliar = [card.classes[at] for at in result.strangers]
     confusable, tokens = _confusable(result, card.classes), recipe.tokens
-    _advise(confusable, unfamiliar)
+    if verdict and not verdict.passed:
+        learned = replace(loaded, region=None)
+    else:  # its advice to undo would otherwise hit the task before
+        _advise(confusable, unfamiliar, relabelled)
     return learned, TaskReport(
         task=key.task,
         images=len(task.labels),
@@ -153,7 +165,7 @@ def learn_task(
         peak_memory_bytes=runtime.device.peak_bytes(),
         energy_joules=energy.joules,
         energy_meter=energy.meter,
-        held_out_accuracy=record.held_out_accuracy,
+        held_out_accuracy=held_out_accuracy,
         held_out_images=len(result.held_out),
         confusions=confusable,
         unfamiliar=unfamiliar,
@@ -161,6 +173,8 @@ def learn_task(
         tokens_merged=tokens.removed_share(loaded.backbone.shape)
         if isinstance(tokens, Merged)
         else None,
+        check=verdict,
+        relabelled=relabelled,
     )
 
 
@@ -179,7 +193,7 @@ def _nothing_new(
 ) -> TaskReport:
     """There is no task, so the model stays as it is, with its undo copy."""
     return TaskReport(
-        task=len(loaded.card.history),
+        task=loaded.card.tasks,
         images=0,
         repeats=images,
         new_classes=[],
@@ -197,21 +211,14 @@ def _nothing_new(
     )
 
 
-def _warn_of_other_labels(
+def _relabelled(
     given: Hashes, labels: Sequence[int], taught: NDArray[np.int64], names: Sequence[str]
-) -> None:
+) -> list[Relabelled]:
     """What a photo has added to a class cannot be taken out again, so both classes will have it."""
     earlier = dict(taught[np.isin(taught[:, 1], given[:, 0])][:, [1, 0]].tolist())
     pairs = zip(given[:, 0].tolist(), labels, strict=True)
     again = Counter((earlier[exact], label) for exact, label in pairs if exact in earlier)
-    for (was, now), images in again.most_common(MOST_WARNINGS):
-        log.warning(
-            "%d image(s) of %r were taught as %r before, and now count for both. If those are one "
-            "class, `undo` and use that name. If the earlier label was wrong, `forget` that class "
-            "and teach it again.",
-            *(images, names[now], names[was]),
-            extra=ADVICE,
-        )
+    return [Relabelled(names[now], names[was], count) for (was, now), count in again.most_common()]
 
 
 def _confusable(result: FitResult, names: Sequence[str]) -> list[Confusion]:
@@ -227,8 +234,17 @@ def _confusable(result: FitResult, names: Sequence[str]) -> list[Confusion]:
     return found
 
 
-def _advise(confusable: Sequence[Confusion], unfamiliar: Sequence[str]) -> None:
+def _advise(
+    confusable: Sequence[Confusion], unfamiliar: Sequence[str], relabelled: Sequence[Relabelled]
+) -> None:
     warn = partial(log.warning, extra=ADVICE)
+    for again in relabelled[:MOST_WARNINGS]:
+        warn(
+            "%d image(s) of %r were taught as %r before, and now count for both. If those are one "
+            "class, `undo` and use that name. If the earlier label was wrong, `forget` that class "
+            "and teach it again.",
+            *(again.images, again.label, again.was),
+        )
     for each in confusable[:MOST_WARNINGS]:
         warn(
             "%r is hard to tell from %r. Add photos of both that show the difference.",

@@ -75,11 +75,9 @@ class LoadedModel:
             ),
             pools=weights.shape.pools,
             precision="float32" if runtime.asked == FULL else "auto",
-            classes=[],
-            history=[],
         )
         built = build_method(card, recipe, None, loaded := Backbone(weights, runtime, card))
-        card = replace(card, query_sha256=loaded.other.sha256 if loaded.other else None)
+        card = replace(card, query_sha256=loaded.other.sha256 if loaded.other else None).begun()
         return cls(Model(card, built.arrays()), recipe, built, loaded)
 
     @classmethod
@@ -114,6 +112,10 @@ class LoadedModel:
     @property
     def classes(self) -> list[str]:
         return self.card.classes
+
+    @property
+    def version(self) -> str:
+        return self.card.version
 
     @property
     def runtime(self) -> Runtime:
@@ -173,18 +175,11 @@ class LoadedModel:
     def reread(self, model: Model, *, path: Path, backbone: str | None) -> "LoadedModel":
         """What its file now holds. The backbone is shared, unless that is another kind of model."""
         now, card = self.card, model.card
-        here = replace(card.backbone, name=now.backbone.name, revision=now.backbone.revision)
-        images = replace(card.preprocessing, range=now.preprocessing.range)
-        if (
-            replace(
-                card, backbone=here, preprocessing=images, classes=now.classes, history=now.history
-            )
-            != now
-        ):
+        if card.design() != now.design():
             # A copy, since its backbone may choose another precision while this model still runs.
             return LoadedModel.of(model, copy(self.runtime), path=path, backbone=backbone)
         try:
-            return self._with(replace(model, card=replace(card, backbone=here)))
+            return self._with(replace(model, card=replace(card, backbone=now.backbone)))
         except (ValueError, KeyError) as error:
             raise damaged(path, error) from error
 

@@ -1,8 +1,10 @@
-"""A model as its file holds it: a card, named arrays, and the way back from its last change.
+"""A model as its file holds it: a card, named arrays, and snapshots of its earlier states.
 
 It needs neither torch nor a backbone, so any model can be renamed or undone anywhere.
 """
 
+import hashlib
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -13,7 +15,9 @@ from numpy.typing import NDArray
 
 from everlearn.card import Card
 from everlearn.errors import NOT_FINITE, EverlearnError, require
-from everlearn.names import class_name, known_name, known_names, require_no_twins
+from everlearn.history import Calibrate, Merge, Stamp, stamp_after, task_records, version_of
+from everlearn.names import known_name, known_names, new_name, require_no_twins
+from everlearn.results import ModelInfo
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -28,25 +32,37 @@ def is_finite(array: NDArray[Any]) -> bool:
     return not array.size or bool(np.isfinite([array.min(), array.max()]).all())
 
 
+def digest_of(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(arrays[name].ravel().data)
+    return digest.hexdigest()
+
+
 @dataclass(frozen=True)
-class UndoRecord:
+class SnapshotRecord:
     change: str
-    """What `undo` would take back, in words."""
+    """The one that came next, in words."""
     card: Card
+    """Its history has only what follows the `shared_entries`."""
+    shared_entries: int
     shared: dict[str, tuple[int, int]]
     """For an array: an axis, and how many leading slices along it are the same today."""
 
 
 @dataclass(frozen=True)
-class Undo:
-    """The model before its last change, stored as what it does not share with today's."""
+class Snapshot:
+    """An earlier state of a model, stored as what it does not share with today's."""
 
-    record: UndoRecord
+    record: SnapshotRecord
     rests: Arrays
     """What follows the shared slices."""
 
     @classmethod
-    def of(cls, change: str, card: Card, *, before: Arrays, after: Arrays) -> "Undo":
+    def of(cls, change: str, earlier: "Model", *, card: Card, arrays: Arrays) -> "Snapshot":
+        """`card` and `arrays` are today's."""
+        before, after, history = earlier.arrays, arrays, earlier.card.history
+        entries = sum(takewhile(bool, map(operator.eq, history, card.history)))
         shared, rests = {}, dict(before)
         for name, old in before.items():
             new = after.get(name)
@@ -57,18 +73,30 @@ class Undo:
                 same = map(np.array_equal, np.moveaxis(old, axis, 0), np.moveaxis(new, axis, 0))
                 shared[name] = axis, (count := sum(takewhile(bool, same)))
                 rests[name] = np.split(old, [count], axis)[1].copy() if count else old
-        return cls(UndoRecord(change, card, shared), rests)
+        card = replace(earlier.card, history=history[entries:])
+        return cls(SnapshotRecord(change, card, entries, shared), rests)
 
-    def arrays(self, today: Arrays) -> Arrays:
-        """Those from before. Raises ValueError if the copy does not fit today's."""
-        arrays = dict(self.rests)
+    def card(self, today: Card) -> Card:
+        own = self.record.card
+        history = today.history[: self.record.shared_entries] + own.history
+        return replace(own, history=history, backbone=today.backbone)  # which may have moved
+
+    def restored(self, today: "Model") -> "Model":
+        """Raises ValueError if it does not fit today's, as far as can be told with no backbone."""
+        card, arrays = self.card(today.card), dict(self.rests)
         try:
             for name, (axis, count) in self.record.shared.items():
-                start = np.split(today[name], [count], axis)[0]
-                arrays[name] = np.concatenate([start, arrays[name]], axis)
+                start = np.split(today.arrays[name], [count], axis)[0]
+                arrays[name] = (
+                    np.concatenate([start, arrays[name]], axis) if count else arrays[name]
+                )
         except LookupError as error:
             raise ValueError(f"tensor {name} does not fit") from error
-        return arrays
+        for name, array in arrays.items():
+            wrong_rows = name.endswith(ONE_A_CLASS) and array.shape != (len(card.classes),)
+            if wrong_rows or not is_finite(array):
+                raise ValueError(f"tensor {name} does not fit")
+        return Model(card, arrays)
 
 
 @dataclass(frozen=True)
@@ -77,25 +105,64 @@ class Model:
 
     card: Card
     arrays: Arrays
-    undo: Undo | None = None
+    undo: Snapshot | None = None
+    base: Snapshot | None = None
+    """The last merge, once it has been changed. The next takes that out as the shared past."""
 
     @property
     def hashes(self) -> NDArray[np.int64]:
         return self.arrays.get(HASHES, np.zeros((0, 3), np.int64))
 
-    def changed(self, change: str, card: Card, arrays: Arrays) -> "Model":
-        """The model after a change, able to take it back."""
-        if not all(map(is_finite, arrays.values())):
-            raise EverlearnError(NOT_FINITE)
-        return Model(card, arrays, Undo.of(change, self.card, before=self.arrays, after=arrays))
+    @property
+    def is_fresh_merge(self) -> bool:
+        return bool(self.card.history) and isinstance(self.card.history[-1], Merge)
+
+    def info(self) -> ModelInfo:
+        card = self.card
+        return ModelInfo(
+            version=card.version,
+            method=card.method,
+            backbone=card.backbone.name,
+            backbone_sha256=card.backbone.sha256,
+            size=card.preprocessing.size,
+            range=card.preprocessing.range,
+            region=card.preprocessing.region,
+            precision=card.precision,
+            settings=dict(card.settings),
+            classes=list(card.classes),
+            images=card.images,
+            tasks=card.tasks,
+            history=task_records(card.history, card.names),
+            undo=self.last_change,
+        )
+
+    def taught(
+        self, card: Card, arrays: Arrays, images: Mapping[str, int], **facts: Any
+    ) -> "Model":
+        """After a task, which may have settled parts of the `card`."""
+        stamp = self._stamp(arrays, "task", images)
+        change = f"learning task {card.tasks + 1}"
+        return self._changed(change, card.taught(stamp, images, **facts), arrays)
+
+    def calibrated(self, arrays: Arrays, *, rate: float, images: int) -> "Model":
+        entry = Calibrate(rate=rate, images=images, **self._stamp(arrays, "calibrate"))
+        return self._changed("calibrating", self.card.recording(entry), arrays)
 
     def renamed(self, old: str | int, new: str | int) -> "Model":
         classes = self.card.classes
-        old, new = known_name(old, classes), class_name(new)
+        old, new = known_name(old, classes), new_name(new)
         if new in classes:
-            raise EverlearnError(f"There is already a class {new!r}. Choose another name.")
+            raise EverlearnError(
+                f"There is already a class {new!r}. Choose another name, or join them by --merge."
+            )
         require_no_twins([new], (name for name in classes if name != old))
-        return self.changed(f"renaming {old} to {new}", self.card.renamed(old, new), self.arrays)
+        card = self.card.renamed(self._stamp({}, "rename", old, new), old, new)
+        return self._changed(f"renaming {old} to {new}", card, self.arrays)
+
+    def joined(self, old: str, new: str, arrays: Arrays) -> "Model":
+        """`arrays` have the images of `old` in the class `new`."""
+        card = self.card.renamed(self._stamp({}, "join", old, new), old, new)
+        return self._changed(f"joining {old} to {new}", card, arrays)
 
     def without(
         self, classes: object, keep: Callable[[list[int]], Arrays], *, purge: bool
@@ -110,9 +177,12 @@ class Model:
             if HASHES in self.arrays:
                 arrays[HASHES] = hashes = self.hashes[np.isin(self.hashes[:, 0], kept)]
                 hashes[:, 0] = np.searchsorted(kept, hashes[:, 0])
-            change = f"forgetting {', '.join(sorted(gone))}"
-            model = self.changed(change, self.card.without(gone), arrays)
-        return Model(model.card.purged(), model.arrays) if purge else model
+            card = self.card.without(self._stamp({}, "forget", kept), gone)
+            model = self._changed(f"forgetting {', '.join(sorted(gone))}", card, arrays)
+        return model.purged() if purge else model
+
+    def purged(self) -> "Model":
+        return Model(self.card.purged(self._stamp({}, "purge")), self.arrays)
 
     @property
     def last_change(self) -> str | None:
@@ -121,18 +191,27 @@ class Model:
 
     def undone(self) -> "Model":
         if self.undo is None:
-            raise EverlearnError("There is nothing to undo: only the last change is kept, once.")
-        card = replace(self.undo.record.card, backbone=self.card.backbone)  # which may have moved
+            raise EverlearnError(
+                "There is nothing to undo: only the last change is kept, once, and never a merge."
+            )
         try:
-            arrays = self.undo.arrays(self.arrays)
-            # As far as can be told with no backbone, since the command saves this unopened.
-            for name, array in arrays.items():
-                wrong_rows = name.endswith(ONE_A_CLASS) and array.shape != (len(card.classes),)
-                if wrong_rows or not is_finite(array):
-                    raise ValueError(f"tensor {name} does not fit")
+            model = self.undo.restored(self)
         except ValueError as error:
             raise damaged_undo(error) from error
-        return Model(card, arrays)
+        return model if model.is_fresh_merge else replace(model, base=self.base)
+
+    def _stamp(self, arrays: Arrays, *change: object) -> Stamp:
+        """The same change, with the same result, makes the same version on any device."""
+        version = version_of(self.card.version, change, digest_of(arrays))
+        return stamp_after(self.card.history, version)
+
+    def _changed(self, change: str, card: Card, arrays: Arrays) -> "Model":
+        """The model after a change, able to take it back."""
+        if not all(map(is_finite, arrays.values())):
+            raise EverlearnError(NOT_FINITE)
+        # The base shares no array with today's, so that it holds through all later changes.
+        base = Snapshot.of(change, self, card=card, arrays={}) if self.is_fresh_merge else self.base
+        return Model(card, arrays, Snapshot.of(change, self, card=card, arrays=arrays), base)
 
 
 def damaged_undo(error: Exception) -> EverlearnError:

@@ -3,7 +3,7 @@
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Integral
 from typing import cast
@@ -12,6 +12,10 @@ from everlearn.errors import EverlearnError, require
 
 LONGEST_NAME = 1000
 MOST_CLASSES = 100_000
+MOST_LISTED = 20
+UNSEEN = {"Cc", "Cf", "Me", "Mn", "Zl", "Zp", "Zs"}
+# Letters and signs that are drawn as nothing.
+BLANK = re.compile(r"[\u115f\u1160\u2800\u3164\uffa0]")
 DASH = re.compile(r"[\u2010-\u2015\u2212]")
 SIGN = re.compile(r"(?:^|(?<=[\s_]))-(?=\d)|-$")
 SPACING = re.compile(r"(?<=\d)(?P<between_digits>[\s_-]+)(?=\d)|[\s_-]")
@@ -35,10 +39,20 @@ def class_name(label: object) -> str:
     return unicodedata.normalize("NFC", name)  # macOS spells accents another way
 
 
+def new_name(label: object) -> str:
+    """One to give a class. A model may have others from before, which can still be renamed."""
+    name = class_name(label)
+    require(
+        any(unicodedata.category(each) not in UNSEEN for each in BLANK.sub("", name)),
+        f"The name {name!a} has nothing that can be seen. Use letters or digits.",
+    )
+    return name
+
+
 def new_among(labels: Iterable[str], known: Sequence[str]) -> list[str]:
     """In the order that they first come."""
     taught = set(known)
-    new = [name for name in dict.fromkeys(labels) if name not in taught]
+    new = [new_name(name) for name in dict.fromkeys(labels) if name not in taught]
     if len(known) + len(new) > MOST_CLASSES:
         raise EverlearnError(
             f"That makes {len(known) + len(new):,} classes, and a model holds {MOST_CLASSES:,}. "
@@ -65,7 +79,9 @@ def known_names(labels: object, known: Sequence[str]) -> set[str]:
     return {name if name in taught else known_name(name, known) for name in names}
 
 
-def require_no_twins(new: Iterable[str], known: Iterable[str]) -> None:
+def require_no_twins(
+    new: Iterable[str], known: Iterable[str], advice: Callable[[str], str] = lambda _: ""
+) -> None:
     """Twins would share one thing's photos. They are not joined, as "a" and "A" may be two."""
     seen = {gist(name): name for name in known}
     for name in new:
@@ -73,7 +89,15 @@ def require_no_twins(new: Iterable[str], known: Iterable[str]) -> None:
             raise EverlearnError(
                 f"{name!r} is only another spelling of {twin!r}. If they are one class, spell them "
                 f"alike. If they are two, add a word to one, as in {f'{name} (other)'!r}."
+                + advice(name)
             )
+
+
+def listed(names: Iterable[str]) -> str:
+    """For a message, which gives only the first few."""
+    names = list(names)
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(map(repr, names[:MOST_LISTED])) + more
 
 
 def gist(name: str) -> str:

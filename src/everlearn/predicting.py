@@ -48,6 +48,9 @@ class Answering(Protocol):
     def classes(self) -> list[str]: ...
 
     @property
+    def version(self) -> str | None: ...
+
+    @property
     def reader(self) -> Reader: ...
 
     def within(self, region: object) -> "Answering":
@@ -73,6 +76,11 @@ class Predicting:
     def classes(self) -> list[str]:
         """The known classes, in the order that they were first taught."""
         return list(self._loaded.classes)
+
+    @property
+    def version(self) -> str | None:
+        """Names the model's state. Only an export of format 1 has none."""
+        return self._loaded.version
 
     def predict(
         self,
@@ -245,10 +253,8 @@ def evaluate(
     model: Answering, given: Labelled, *, top: int | None = None, strict: bool, progress: OnProgress
 ) -> Evaluation:
     known = class_numbers(model, given.labels)
-    untaught, wanted = sorted(set(given.labels) - known.keys()), Labelled(skipped=given.skipped)
-    for image, label in zip(given.images, given.labels, strict=True):
-        wanted.add([image] if label in known else [], label)
-    given = with_frames(wanted, model.reader, progress, every_class=False)
+    untaught = sorted(set(given.labels) - known.keys())
+    given = with_frames(given.only(known), model.reader, progress, every_class=False)
     predictions = predict(model, given.images, top=top, progress=progress)
     pairs = zip(given.labels, predictions, strict=True)
     answers = [(truth, each) for truth, each in pairs if each.label is not None]

@@ -40,9 +40,10 @@ class Export:
             ) from error
         metadata = Metadata.of(self._session.get_modelmeta().custom_metadata_map, path)
         self.classes, images = metadata.classes, metadata.preprocessing
+        self.version = metadata.version
         self._format, self._rejects = metadata.format, metadata.threshold is not None
         self.reader = Reader(
-            Views(test=images.view),
+            Views(test=images.view, test_filter=images.filter),
             images.size,
             threads=1,
             levels=images.range,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 OnProgress = Callable[[str, int, int], None]
@@ -48,6 +48,49 @@ def confusions(answers: Sequence[tuple[str, str]]) -> list[Confusion]:
 
 
 @dataclass(frozen=True)
+class Mistake:
+    path: str | None
+    label: str
+    taken_for: str
+
+
+@dataclass(frozen=True)
+class Relabelled:
+    """Images that were taught under another name before, and now count for both."""
+
+    label: str
+    was: str
+    images: int
+
+
+@dataclass(frozen=True)
+class Suffered:
+    """A class that a change made worse, on the check images."""
+
+    label: str
+    images: int
+    accuracy_before: float
+    accuracy_after: float
+    unknown_before: float
+    unknown_after: float
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    passed: bool
+    images: int
+    """The check images of the classes that the old model knew."""
+    taught: int
+    """Images that were left out because the model has learned them, or a copy."""
+    accuracy_before: float
+    accuracy_after: float
+    unknown_before: float
+    unknown_after: float
+    suffered: list[Suffered]
+    """Worst first."""
+
+
+@dataclass(frozen=True)
 class TaskReport:
     task: int
     """Counted from 1."""
@@ -74,6 +117,57 @@ class TaskReport:
     """None if this task had nothing to decide."""
     tokens_merged: float | None
     """The share of tokens that merging really removes, over all blocks."""
+    check: CheckReport | None = None
+    relabelled: list[Relabelled] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Change:
+    """An entry of the history that is no task."""
+
+    kind: str
+    """rename, forget, purge, calibrate or merge."""
+    time: str
+    version: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    time: str
+    version: str
+    """The model's after this task, where it was learned."""
+    classes: dict[str, int]
+    """The images of each, under today's names."""
+    forgotten: list[str]
+    """Those of its classes that were forgotten since. A later task may use such a name again."""
+    epochs: int
+    seed: int
+    seconds: float
+    held_out_accuracy: float | None
+    prompts: str | None
+    changes: list[Change]
+    """What was done between this task and the next."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    version: str
+    method: str
+    backbone: str
+    backbone_sha256: str
+    size: int
+    range: tuple[int, int] | None
+    region: tuple[float, float, float, float] | None
+    precision: str
+    settings: dict[str, bool | int | float | str]
+    classes: list[str]
+    images: dict[str, int]
+    """How many each class was taught."""
+    tasks: int
+    history: list[TaskRecord]
+    undo: str | None
+    """What `undo` would take back."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +233,7 @@ class Evaluation:
     per_class: dict[str, float]
     confusions: list[Confusion]
     """The ten commonest."""
+    mistakes: list[Mistake]
     untaught: list[str]
     """Classes in the data that the model does not know. Their images are not counted."""
     skipped: list[Skipped]
@@ -151,14 +246,19 @@ class Evaluation:
         images = Counter(truth for truth, _ in answers)
         right = Counter(truth for truth, each in answers if truth == each.label)
         listed = sum(truth == at.label for truth, each in answers for at in each.top or ())
-        mistakes = confusions([(truth, str(each.label)) for truth, each in answers])
+        pairs = confusions([(truth, str(each.label)) for truth, each in answers])
         return cls(
             accuracy=right.total() / len(answers),
             images=len(answers),
             unknown=sum(each.unknown for _, each in answers) / len(answers),
             top_accuracy=listed / len(answers) if answers[0][1].top else None,
             per_class={name: right[name] / count for name, count in images.items()},
-            confusions=mistakes[:MOST_CONFUSED],
+            confusions=pairs[:MOST_CONFUSED],
+            mistakes=[
+                Mistake(each.path, truth, str(each.label))
+                for truth, each in answers
+                if truth != each.label
+            ],
             untaught=untaught,
             skipped=skipped,
         )

@@ -1,7 +1,6 @@
 """`everlearn forget`, `rename`, `undo` and `calibrate`"""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,8 +36,10 @@ def forget(
     def change(old: "Model") -> "Model":
         if classes and not recipe_in(old.card).is_frozen:  # its parts know what is theirs to forget
             return Running(backbone).load(model, old).without(classes, purge=purge).model
-        return _moved(old, backbone).without(
-            classes or (), partial(keep_classes, old.arrays), purge=purge
+        return (
+            Running(backbone)
+            .moved(old)
+            .without(classes or (), partial(keep_classes, old.arrays), purge=purge)
         )
 
     _, changed = _amend(model, change)
@@ -51,19 +52,25 @@ def rename(
     model: options.Model,
     old: Annotated[str, Argument(help="A class that the model knows.", metavar="OLD")],
     new: Annotated[str, Argument(help="Its new name.", metavar="NEW")],
+    merge: Annotated[
+        bool, Option("--merge", help="NEW is a class too, and OLD's images join it.")
+    ] = False,
     backbone: options.MovedBackbone = None,
     json: options.Json = False,
 ) -> None:
-    """Give a class another name."""
-    _, changed = _amend(model, lambda stored: _moved(stored, backbone).renamed(old, new))
-    _report(f"Renamed {old} to {new}.", model, changed, json)
+    """Give a class another name, or join two classes."""
+    from everlearn.merging.joining import renamed
+
+    moved = Running(backbone).moved
+    _, changed = _amend(model, lambda stored: renamed(moved(stored), old, new, merge=merge))
+    _report(f"{'Joined' if merge else 'Renamed'} {old} to {new}.", model, changed, json)
 
 
 def undo(
     model: options.Model, backbone: options.MovedBackbone = None, json: options.Json = False
 ) -> None:
     """Take back the last learn, forget, rename or calibrate."""
-    before, changed = _amend(model, lambda stored: _moved(stored, backbone).undone())
+    before, changed = _amend(model, lambda stored: Running(backbone).moved(stored).undone())
     _report(f"Took back {before.last_change}.", model, changed, json)
 
 
@@ -134,20 +141,9 @@ def _amend(path: Path, change: Callable[["Model"], "Model"]) -> tuple["Model", "
     return old, new
 
 
-def _moved(model: "Model", backbone: str | None) -> "Model":
-    """No backbone is needed here, but a new place for it is checked and remembered."""
-    if backbone is None or model.card.settings.get("training.backbone"):
-        return model
-    from everlearn.encoders.weights import reload_weights
-
-    return replace(
-        model, card=replace(model.card, backbone=reload_weights(model.card, backbone).record)
-    )
-
-
 def _report(done: str, path: Path, model: "Model", json: bool) -> None:
     if json:
-        say_json({"classes": model.card.classes})
+        say_json({"classes": model.card.classes, "version": model.card.version})
     else:
         say(done)
         say(f"{path} knows {counted(len(model.card.classes), 'class', 'classes')}.")

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,6 +15,7 @@ from everlearn.cli import (
     export,
     info,
     learn,
+    merge,
     methods,
     predict,
     profile,
@@ -36,6 +38,7 @@ app.command()(amend.forget)
 app.command()(amend.rename)
 app.command()(amend.undo)
 app.command()(amend.calibrate)
+app.command()(merge.merge)
 app.command()(export.export)
 app.command()(serve.serve)
 app.command()(methods.methods)
@@ -58,8 +61,21 @@ def everlearn(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--import",
+            help="A Python file that adds a method. May be repeated.",
+            envvar="EVERLEARN_IMPORT",
+            metavar="FILE",
+            exists=True,
+            resolve_path=True,
+        ),
+    ] = None,
 ) -> None:
     """Teach an image classifier new classes on this device, without keeping old images."""
+    if files:  # by the environment, so that the processes of `bench` have them too
+        os.environ["EVERLEARN_IMPORT"] = os.pathsep.join(map(str, files))
 
 
 def run() -> int:

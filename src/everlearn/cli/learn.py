@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running, opened_to_learn, require_not_exported
+from everlearn.cli.opening import Running, gate_of, opened_to_learn, require_not_exported
 from everlearn.cli.terminal import counted, say, say_json, show_progress
 from everlearn.results import Verdict
 from everlearn.runtime.processes import is_main
@@ -30,6 +30,8 @@ def learn(
     label: options.Label = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,
+    check: options.Check = None,
+    max_drop: options.MaxDrop = None,
     method: options.Method = None,
     backbone: options.Backbone = None,
     size: options.Size = None,
@@ -48,6 +50,7 @@ def learn(
     and may give --backbone a new place for the same weights. The same command resumes a task
     that was interrupted.
     """
+    from everlearn.gating import require_passed, summary
     from everlearn.images.find import find_labelled
     from everlearn.learning import learn_task
     from everlearn.store.model_file import ModelFiles
@@ -56,6 +59,7 @@ def learn(
     if is_main():
         check_writable(model)
     changes, task = options.parse_settings(settings), find_labelled(data, label, encoding)
+    gate = gate_of(check, max_drop, encoding)
 
     # From before it is read, so that a second writer builds on the first.
     with locked_by_main(model):
@@ -64,14 +68,24 @@ def learn(
             backbone=backbone, device=device, memory=memory, precision=precision, region=region
         )
         loaded = opened_to_learn(model, files, running, method=method, size=size, settings=changes)
+        before = loaded.version
         with show_progress() as progress:
             loaded, report = learn_task(
-                loaded, task, epochs=epochs, seed=seed, strict=strict, file=file, progress=progress
+                loaded,
+                task,
+                epochs=epochs,
+                seed=seed,
+                strict=strict,
+                gate=gate,
+                file=file,
+                progress=progress,
             )
-        if file and report.images:
+        if file and loaded.version != before:
             files.write(file, loaded.model)
     if json:
         say_json(report)
+    require_passed(report.check)
+    if json:
         return
     if not report.images:
         say(f"There is nothing new: {model} has already learned each of these images.")
@@ -99,5 +113,7 @@ def learn(
             f"Held-out accuracy {report.held_out_accuracy:.1%} on {report.held_out_images} of "
             "these images. Expect less on photos from another day or place, which `eval` measures."
         )
+    if report.check:
+        say(summary(report.check))
     new = "is new, and " if report.task == 1 else ""
     say(f"{model} {new}knows {counted(len(loaded.classes), 'class', 'classes')}.")

@@ -1,12 +1,13 @@
 """Opening the MODEL that a command is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everlearn.errors import require
 
 if TYPE_CHECKING:
+    from everlearn.gating import Gate
     from everlearn.loaded import LoadedModel
     from everlearn.model import Model
     from everlearn.predicting import Answering
@@ -39,6 +40,25 @@ class Running:
         return LoadedModel.of(
             model or ModelFiles().read(path), runtime, path=path, backbone=self.backbone
         ).within(self.region)
+
+    def moved(self, model: "Model") -> "Model":
+        """For a change that needs no backbone. A new place for it is checked and remembered."""
+        if self.backbone is None or model.card.settings.get("training.backbone"):
+            return model
+        from everlearn.encoders.weights import reload_weights
+
+        record = reload_weights(model.card, self.backbone).record
+        return replace(model, card=replace(model.card, backbone=record))
+
+
+def gate_of(check: str | None, max_drop: float | None, encoding: str | None) -> "Gate | None":
+    if check is None:
+        require(max_drop is None, "--max-drop does nothing without --check. Give both.")
+        return None
+    from everlearn.gating import MAX_DROP, Gate
+    from everlearn.images.find import find_labelled
+
+    return Gate(find_labelled(check, None, encoding), MAX_DROP if max_drop is None else max_drop)
 
 
 def is_exported(model: Path) -> bool:

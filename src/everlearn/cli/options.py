@@ -33,6 +33,14 @@ Among = Annotated[
 Top = Annotated[
     int | None, Option(help="Also consider this many of the best classes.", metavar="K", min=1)
 ]
+Check = Annotated[
+    str | None,
+    Option(help="Change nothing if it does worse on these labelled field images.", metavar="DATA"),
+]
+MaxDrop = Annotated[
+    float | None,
+    Option(help="The loss of accuracy that --check allows. Default: 0.01.", metavar="SHARE"),
+]
 Strict = Annotated[bool, Option("--strict", help="Fail if any image cannot be read.")]
 
 Method = Annotated[

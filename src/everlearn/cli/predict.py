@@ -8,8 +8,8 @@ from typer import Argument, Option
 from everlearn.cli import options
 from everlearn.cli.opening import Running, opened_to_predict
 from everlearn.cli.terminal import note, say, say_json, say_table, show_progress
-from everlearn.errors import EverlearnError
-from everlearn.results import Prediction
+from everlearn.errors import EverlearnError, require
+from everlearn.results import Evaluation, Prediction
 
 
 def predict(
@@ -48,11 +48,7 @@ def predict(
         for each in predictions:
             say_json(each)
     else:
-        # Not a table of rich's, which is slow to import and slower for thousands of rows.
-        rows = list(map(_row, predictions))
-        paths_width, labels_width = (max(len(row[at]) for row in rows) for at in (0, 1))
-        for path, label, score in rows:
-            say(f"{path:{paths_width}}  {label:{labels_width}}  {score}")
+        say_table(list(map(_row, predictions)))
     unreadable = sum(each.error is not None for each in predictions)
     if unreadable == len(predictions):
         raise EverlearnError("There are no images that can be read. Check the paths.")
@@ -68,6 +64,9 @@ def evaluate(
     data: options.Data,
     label: options.Label = None,
     top: options.Top = None,
+    min_accuracy: Annotated[
+        float | None, Option(help="Fail below this accuracy, such as 0.9.", metavar="SHARE")
+    ] = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
@@ -81,6 +80,10 @@ def evaluate(
     from everlearn import predicting
     from everlearn.images.find import find_labelled
 
+    require(
+        min_accuracy is None or 0 <= min_accuracy <= 1,
+        f"--min-accuracy is a share from 0 to 1, such as 0.9, not {min_accuracy}.",
+    )
     labelled = find_labelled(data, label, encoding)
     running = Running(
         backbone=backbone, device=device, memory=memory, precision=precision, region=region
@@ -92,7 +95,19 @@ def evaluate(
         note(f"Warning: Left out classes that were never taught: {', '.join(result.untaught)}.")
     if json:
         say_json(result)
-        return
+    else:
+        _say_evaluation(result, top)
+    if min_accuracy is not None and result.accuracy < min_accuracy:
+        raise EverlearnError(
+            f"The accuracy is {result.accuracy:.4g}, below the {min_accuracy:g} that was asked for."
+        )
+
+
+def _say_evaluation(result: Evaluation, top: int | None) -> None:
+    if result.mistakes:
+        wrong = [(str(each.path), each.label, each.taken_for) for each in result.mistakes]
+        say_table([("mistake", "class", "taken for"), *wrong])
+        say()
     say_table([(name, f"{accuracy:6.1%}") for name, accuracy in result.per_class.items()])
     if result.confusions:
         say()

@@ -7,8 +7,8 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from datetime import timedelta
+from itertools import zip_longest
 
 from everlearn.results import OnProgress, no_progress
 from everlearn.runtime.processes import is_main
@@ -17,12 +17,11 @@ from everlearn.runtime.processes import is_main
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 SECONDS_BETWEEN_LINES = 10
 FEWEST_TO_ESTIMATE = 16
-UNWRAPPED = 10**9
 
 
-def say(text: str = "") -> None:
+def say(*lines: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack the letters of a name
-    _print(_inert(text).encode(encoding, "backslashreplace").decode(encoding))
+    _print("\n".join(map(_inert, lines)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def note(text: str) -> None:
@@ -30,21 +29,21 @@ def note(text: str) -> None:
 
 
 def say_json(result: object) -> None:
-    _print(json.dumps(result, default=asdict))
+    _print(json.dumps(result, default=vars))
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """Not as a table of rich's, which takes seconds over thousands of rows."""
+    from rich.cells import cell_len
 
-    table, console = Table.grid(padding=(0, 2, 0, 0)), Console(width=UNWRAPPED, color_system=None)
-    for row in rows:
-        table.add_row(*(Text(_inert(cell)) for cell in row))
-    with console.capture() as drawn:
-        console.print(table)
-    for line in drawn.get().splitlines():
-        say(line.rstrip())
+    cells = [list(map(_inert, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
+
+    def line(row: list[str]) -> str:
+        pairs = zip(row, widths, strict=False)
+        return "".join(cell + " " * (width - cell_len(cell) + 2) for cell, width in pairs).rstrip()
+
+    say(*map(line, cells))
 
 
 def counted(count: int, one: str, many: str) -> str:

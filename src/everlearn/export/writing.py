@@ -38,6 +38,7 @@ MADE_UP_IMAGES, BATCH = 7, 3
 
 @dataclass(frozen=True)
 class ExportReport:
+    version: str
     bytes: int
     opset: int
     precision: str
@@ -100,6 +101,7 @@ def export(
         write_atomically(out, write)
     mean = _Comparison(*np.mean(found, axis=0).tolist())
     return ExportReport(
+        version=loaded.version,
         bytes=out.stat().st_size,
         opset=opset,
         precision=precision,
@@ -160,12 +162,15 @@ def _graph(loaded: LoadedModel, opset: int, precision: str) -> onnx.ModelProto:
     metadata = Metadata(
         classes=card.classes,
         preprocessing=Preprocessing(
-            view=loaded.recipe.images.test, **vars(replace(images, region=loaded.reader.region))
+            view=loaded.recipe.images.test,
+            filter=loaded.recipe.images.test_filter,
+            **vars(replace(images, region=loaded.reader.region)),
         ),
         threshold=threshold if math.isfinite(threshold) else None,
         method=card.method,
         backbone_sha256=card.backbone.sha256,
         precision=precision,
+        version=card.version,
     )
     onnx.helper.set_model_props(graph, metadata.texts())
     return graph

@@ -72,6 +72,9 @@ class Calibration(NamedTuple):
     def grown(self, new_classes: int) -> "Calibration":
         return self._replace(distances=np.pad(self.distances, [(0, new_classes), (0, 0)]))
 
+    def without_classes(self) -> "Calibration":
+        return self._replace(distances=self.distances[:0].copy())
+
     def added(self, scores: HeldOutScores, *, old_weight: float) -> "Calibration":
         if not (known := scores.known).any():
             return self
@@ -111,3 +114,23 @@ class Calibration(NamedTuple):
     def loss_of(self, scores: HeldOutScores) -> float:
         """The summed log-loss of these images, once calibrated."""
         return float(scores.losses[scores.known, self.best_factor()].sum())
+
+
+def pooled(
+    parts: Sequence[Calibration], *, images: Sequence[float], distances: Floats
+) -> Calibration:
+    """For a merged head, whose histograms are summed. The first set by field images decides."""
+    for each in parts:
+        if each.field_limit:
+            return each._replace(distances=distances)
+    weights = np.array(images) + 1e-9
+    cosines = np.array([each.least_cosine for each in parts])
+    old = (cosines != NO_COSINE) & (distances.sum() < FEWEST_TO_TAKE_OVER)
+    # A mean, since each model's losses already lean on its latest images and cannot be parted.
+    losses = np.average([each.losses for each in parts], axis=0, weights=weights)
+    return Calibration(
+        distances=distances,
+        losses=losses.astype(np.float32),
+        unknown_rate=parts[int(weights.argmax())].unknown_rate,
+        least_cosine=float(np.average(cosines, weights=weights * old)) if old.any() else NO_COSINE,
+    )

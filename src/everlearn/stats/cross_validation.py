@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from everlearn.images.copies import MOST_COPIES
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
-from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
+from everlearn.stats.head import (
+    SCORED_AT_A_TIME,
+    StatisticsHead,
+)
 from everlearn.stats.moments import Floats, Integers, Moments
 from everlearn.stats.unknown import MOST_WIDENING, widening
 from everlearn.streams import chunks, stacked
@@ -137,7 +140,8 @@ class CrossValidation:
         def of(fold: int) -> HeldOutScores:
             held = (self._split.folds == fold) & self._split.scored
             head = replace(self.head, moments=self.moments(fold))
-            return head.score_held_out(self.features[held, 0], self._labels[held])
+            scores = head.score_held_out(self.features[held, 0], self._labels[held])
+            return scores._replace(to_label=scores.to_label * head.scorer.allowance)
 
         return HeldOutScores.joined([of(fold) for fold in folds if fold in self._split.folds])
 

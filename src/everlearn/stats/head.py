@@ -5,7 +5,7 @@ An image is compared with each class's mean once the spread within classes has b
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +32,11 @@ TASK_VIEWS, MOST_VIEWS = 256, 6
 CLASS_VIEWS = 20
 # In the distance that decides "unknown": the power of its plain part, and the least of each part.
 PLAIN_SHARE, LEAST_DISTANCE = 0.4, 1e-3
+# Whitening shortens distances as a scatter fills, and a limit must mean the same at any size. The
+# log distance falls by about this times the root of the share of directions that are whitened away.
+SHORTENING = 1.7
+# It falls by this much less for the next sitting's images, until there is an image a feature.
+NEW_SITTING = 0.4
 # An image that is in the scatter lies this much nearer once whitened.
 IN_SCATTER = 0.04
 # One class is like another if its mean lies within this share of that one's median distance.
@@ -42,9 +47,9 @@ ABSENT = -1e9
 SCORED_AT_A_TIME = 64
 SMALL_MATRIX = 96
 
-# The names in the model file, after the head's own, in the order of each tuple's fields.
-MOMENT_NAMES = ("counts", "means", "scatter", "images")
-CALIBRATION_NAMES = ("distances", "losses", "unknown_rate", "field_limit", "least_cosine")
+# The names in the model file. Those of a head's arrays end in the fields of its two tuples.
+PLAIN_HEAD, TRIAL_HEAD = "head", "trial.head"
+PREFIXES, LEAD = "trial.prefixes", "trial.lead"
 BY_CLASS = (".counts", ".means", ".distances")
 
 Array = Any
@@ -82,7 +87,10 @@ class Scorer(NamedTuple):
     class_tokens: Array
     """[D, C], the directions of the means' class tokens."""
     certainty: Array
-    """[C]. A mean of n images is itself off, which adds a share 1/n to each distance from it."""
+    """[C]. A mean of n images is itself off, which adds a share 1/n to each distance from it. This
+    takes that out, and what whitening has shortened."""
+    allowance: float
+    """What distances are divided by, since a new sitting's lie further off than held-out ones."""
     unit: float
     """The variance that is 1 after whitening."""
     absent: Array
@@ -232,22 +240,13 @@ class StatisticsHead:
         calibration = self.calibration.added(held_out, old_weight=old_weight)
         return replace(self, moments=moments, calibration=calibration)
 
-    def arrays(self, name: str = "head") -> dict[str, NDArray[Any]]:
-        pairs = zip(MOMENT_NAMES + CALIBRATION_NAMES, self.moments + self.calibration, strict=True)
-        return {f"{name}.{field}": np.asarray(array, np.float32) for field, array in pairs}
+    def arrays(self, name: str = PLAIN_HEAD) -> dict[str, NDArray[Any]]:
+        return named_arrays(self.moments, name) | named_arrays(self.calibration, name)
 
-    def restored(self: Self, arrays: Arrays, classes: int, name: str = "head") -> Self:
+    def restored(self: Self, arrays: Arrays, classes: int, name: str = PLAIN_HEAD) -> Self:
         """This empty head, filled. Raises ValueError unless the arrays are those of such a head."""
-        found: list[Any] = []
-        for key, blank in self.grown(classes).arrays(name).items():
-            array = arrays.get(key)
-            if array is None or (array.shape, array.dtype) != (blank.shape, blank.dtype):
-                raise ValueError(f"tensor {key} is not float32 of shape {blank.shape}")
-            found.append(array if array.ndim else float(array))
-        split = len(MOMENT_NAMES)
-        head = replace(
-            self, moments=Moments(*found[:split]), calibration=Calibration(*found[split:])
-        )
+        moments, calibration = stored_head(arrays, name, classes=classes, features=self.count)
+        head = replace(self, moments=moments, calibration=calibration)
         try:
             head.scorer  # noqa: B018 (fitted now, so that a file that opens can also answer)
         except np.linalg.LinAlgError:
@@ -255,10 +254,34 @@ class StatisticsHead:
         return head
 
 
+def heads_in(arrays: Arrays) -> list[str]:
+    return [PLAIN_HEAD, TRIAL_HEAD] if PREFIXES in arrays else [PLAIN_HEAD]
+
+
+def named_arrays(part: Moments | Calibration, head: str) -> dict[str, NDArray[Any]]:
+    return {f"{head}.{at}": np.asarray(each, np.float32) for at, each in part._asdict().items()}
+
+
+def stored_head(
+    arrays: Arrays, name: str, *, classes: int, features: int
+) -> tuple[Moments, Calibration]:
+    """Raises ValueError unless the arrays have the shapes of such a head."""
+
+    def filled(blanks: Moments | Calibration) -> Iterator[Any]:
+        for key, blank in named_arrays(blanks, name).items():
+            array = arrays.get(key)
+            if array is None or (array.shape, array.dtype) != (blank.shape, blank.dtype):
+                raise ValueError(f"tensor {key} is not float32 of shape {blank.shape}")
+            yield array if array.ndim else float(array)
+
+    moments = Moments._make(filled(Moments.zeros(classes=classes, features=features)))
+    return moments, Calibration._make(filled(Calibration().grown(classes)))
+
+
 def keep_classes(arrays: Arrays, classes: list[int]) -> Arrays:
     """The arrays of a model's statistics heads, with all other classes forgotten."""
     if not classes:  # and with them, all that their images left in the sums
-        fresh = dict(zip(CALIBRATION_NAMES, Calibration(), strict=True))
+        fresh = Calibration()._asdict()
         arrays = {
             name: np.full_like(at, fresh.get(name.rpartition(".")[2], 0))
             if name.startswith(("head.", "trial.head.")) and not name.endswith(BY_CLASS)
@@ -294,6 +317,8 @@ def _fitted(moments: Moments, shrinkage: float, score: str, width: int) -> Score
     lift = max(float(shares @ lengths**2) ** 0.5, 1e-12)
     lengths += (lift - lengths) / at_least_one
     lifted = np.hypot(lengths, lift)
+    filled = math.sqrt(max(1 - float(np.einsum("ij,ij->i", whitening, whitening).mean()), 0))
+    allowance = math.exp(NEW_SITTING * filled / (1 + (moments.images / len(whitening)) ** 2))
     tokens = moments.means if score == "plain-cosine" else moments.means[:, :width]
     return Scorer(
         score=score,
@@ -305,7 +330,8 @@ def _fitted(moments: Moments, shrinkage: float, score: str, width: int) -> Score
         offsets=lift**2 / lifted,
         lift=lift,
         class_tokens=(tokens / _length(tokens)).T,
-        certainty=at_least_one / (at_least_one + 1),
+        certainty=at_least_one / (at_least_one + 1) * (math.exp(SHORTENING * filled) / allowance),
+        allowance=allowance,
         unit=unit,
         absent=np.where(present, np.float32(0), np.float32(ABSENT)),
     )

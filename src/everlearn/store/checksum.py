@@ -74,7 +74,8 @@ def _opened(path: Path) -> Iterator[Any]:
         )
     try:
         path.open("rb").close()  # safetensors reports every failure to open as "not found"
-        with safe_open(path, "np") as file:
+        # A mapped file would count in memory beside the arrays that are copied from it.
+        with safe_open(path, "np", backend="pread") as file:
             yield file
     except OSError as error:
         raise EverlearnError(f"Cannot read {path}: {cause_of(error)}.") from error

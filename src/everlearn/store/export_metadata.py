@@ -26,6 +26,7 @@ class Preprocessing:
     range: tuple[int, int] | None = None
     """The 16-bit values that become black and white."""
     region: tuple[Share, Share, Share, Share] | None = None
+    filter: Literal["bicubic", "bilinear"] = "bicubic"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Metadata:
     method: str
     backbone_sha256: str
     precision: str
+    version: str | None = None
+    """The model's. An export of format 1 has none."""
     format: int = FORMAT
 
     def texts(self) -> dict[str, str]:
@@ -51,9 +54,11 @@ class Metadata:
         if version not in map(str, range(1, FORMAT + 1)):
             raise EverlearnError(f"{path} was exported by a newer everlearn. Upgrade this one.")
         try:
-            found = {at.name: msgspec.json.decode(texts[PREFIX + at.name]) for at in fields(cls)}
-            return msgspec.convert(found, cls)
-        except (KeyError, msgspec.DecodeError) as error:
+            names = [at.name for at in fields(cls) if PREFIX + at.name in texts]
+            return msgspec.convert(
+                {at: msgspec.json.decode(texts[PREFIX + at]) for at in names}, cls
+            )
+        except msgspec.DecodeError as error:
             raise EverlearnError(
                 f"The metadata of {path} is damaged ({cause_of(error)}). Export it again."
             ) from error

@@ -1,12 +1,15 @@
 """From a model file of format 1 to today's. Its values are written out, as today's may change."""
 
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from everlearn.card import Card
-from everlearn.model import Arrays, Model, Undo
+from everlearn.history import version_of
+from everlearn.model import Arrays, Model, Snapshot, SnapshotRecord, digest_of
 
 DEFAULT_TRIAL = {
     "prompts": "shared",
@@ -21,24 +24,51 @@ DEFAULT_TRIAL = {
 TRIAL_NAMES = {"fallback": "head", "head": "trial.head", "prompts": "trial"}
 
 
-def card_from_format_1(card: dict[str, Any]) -> dict[str, Any]:
+def model_from_format_1(card: str, arrays: Arrays, undo: str | None, rests: Arrays) -> Model:
+    """From the JSON of its card and undo record. Raises ValueError if the two do not fit."""
+    stored = Model(msgspec.convert(_card(msgspec.json.decode(card)), Card), arrays)
+    model = _versioned(stored)
+    if undo is None:
+        return model
+    fields = msgspec.json.decode(undo)
+    fields |= {"card": _card(fields["card"]), "shared_entries": 0}
+    record = msgspec.convert(fields, SnapshotRecord)
+    earlier = _versioned(Snapshot(record, rests).restored(stored))
+    snapshot = Snapshot.of(record.change, earlier, card=model.card, arrays=model.arrays)
+    return replace(model, undo=snapshot)
+
+
+def _card(card: dict[str, Any]) -> dict[str, Any]:
     depth, joined = card["backbone"]["depth"], card["settings"].get("head.features") == "joined"
     pools = [
         {"after": at * depth // 3, "statistic": "mean", "length": 2} for at in (1, 2) if joined
     ]
     # The file does not say whether it was taught 16-bit images, so it reads them as it did.
-    settings = card["settings"] | {"images.range": "per-image"}
-    return card | {"pools": pools, "precision": "float32", "settings": settings}
+    settings = card["settings"] | {"images.range": "per-image", "training.head_rate": 0}
+    return card | {"pools": pools, "precision": "float32", "settings": settings} | _past(card)
 
 
-def model_from_format_1(model: Model) -> Model:
-    """Raises ValueError if its undo copy does not fit it."""
-    card, arrays = _migrated(model.card, model.arrays)
-    if model.undo is None:
-        return Model(card, arrays)
-    record = model.undo.record
-    earlier, before = _migrated(record.card, model.undo.arrays(model.arrays))
-    return Model(card, arrays, Undo.of(record.change, earlier, before=before, after=arrays))
+def _past(card: dict[str, Any]) -> dict[str, Any]:
+    """Copies of a model get the same keys and versions, so a merge can tell what they share."""
+    history, origins, clock = [], dict[str, Any](), 0
+    for task in card["history"]:
+        version, images = version_of(task["time"], task["seconds"], task["seed"]), {}
+        clock = max(clock + 1, int(datetime.fromisoformat(task["time"]).timestamp() * 1e6))
+        for name, count in task["classes"].items():
+            origin = origins.setdefault(name, {"keys": [version_of(version, name)], "images": 0})
+            origin["images"] += count
+            images[origin["keys"][0]] = count
+        history.append(
+            task | {"kind": "task", "version": version, "clock": clock, "images": images}
+        )
+    return {"history": history, "origins": [origins[name] for name in card["classes"]]}
+
+
+def _versioned(stored: Model) -> Model:
+    """Format 1 recorded tasks alone, so a version must come from the state itself."""
+    card, arrays = _migrated(stored.card, stored.arrays)
+    version = version_of(card.design(), card.classes, card.history, digest_of(arrays))
+    return Model(replace(card, version=version), arrays)
 
 
 def _migrated(card: Card, arrays: Arrays) -> tuple[Card, Arrays]:

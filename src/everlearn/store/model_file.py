@@ -2,12 +2,13 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from everlearn.card import Card
 from everlearn.errors import EverlearnError
-from everlearn.model import Arrays, Model, Undo, UndoRecord, is_finite
+from everlearn.model import Arrays, Model, Snapshot, SnapshotRecord, is_finite
 from everlearn.store.atomic import holds_nothing, locked
 from everlearn.store.checksum import (
     CHECKSUM_KEY,
@@ -17,13 +18,13 @@ from everlearn.store.checksum import (
     write_checked,
 )
 from everlearn.store.epochs import drop_epoch
-from everlearn.store.migration import card_from_format_1, model_from_format_1
+from everlearn.store.migration import model_from_format_1
 
 FORMAT = 2
 FORMAT_KEY = "everlearn.format"
 CARD_KEY = "everlearn.card"
-UNDO_KEY = "everlearn.undo"
-UNDO_PREFIX = "undo."
+SNAPSHOTS = ("undo", "base")
+"""Each has a record under `everlearn.NAME`, and tensors that begin with `NAME.`."""
 
 
 class ModelFiles:
@@ -43,11 +44,12 @@ class ModelFiles:
         return model
 
     def write(self, path: Path, model: Model, *, overwrite: bool = False) -> None:
-        arrays, undo = model.arrays, model.undo
+        arrays = dict(model.arrays)
         metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(model.card).decode()}
-        if undo is not None:
-            metadata[UNDO_KEY] = msgspec.json.encode(undo.record).decode()
-            arrays = {**arrays, **{UNDO_PREFIX + name: rest for name, rest in undo.rests.items()}}
+        for kind in SNAPSHOTS:
+            if snapshot := getattr(model, kind):
+                metadata[f"everlearn.{kind}"] = msgspec.json.encode(snapshot.record).decode()
+                arrays |= {f"{kind}.{name}": rest for name, rest in snapshot.rests.items()}
         with locked(path):
             if not overwrite:
                 self.require_own(path)
@@ -87,17 +89,23 @@ def format_of(path: Path) -> int:
 
 
 def _model_of(metadata: dict[str, str], arrays: Arrays) -> Model:
-    old = metadata[FORMAT_KEY] == "1"
-    own = {name: array for name, array in arrays.items() if not name.startswith(UNDO_PREFIX)}
-    if odd := [name for name, array in own.items() if not is_finite(array)]:
-        raise ValueError(f"tensor {odd[0]} is not finite")
-    card, undo = msgspec.json.decode(metadata[CARD_KEY]), None
-    if UNDO_KEY in metadata:
-        record = msgspec.json.decode(metadata[UNDO_KEY])
-        record["card"] = card_from_format_1(record["card"]) if old else record["card"]
-        rests = {name.removeprefix(UNDO_PREFIX): arrays[name] for name in arrays.keys() - own}
-        undo = Undo(msgspec.convert(record, UndoRecord), rests)
-    model = Model(msgspec.convert(card_from_format_1(card) if old else card, Card), own, undo)
+    own, rests = {}, {kind: dict[str, Any]() for kind in SNAPSHOTS}
+    for name, array in arrays.items():
+        kind, _, within = name.partition(".")
+        if kind in rests:
+            rests[kind][within] = array
+        elif is_finite(array):
+            own[name] = array
+        else:
+            raise ValueError(f"tensor {name} is not finite")
+    records = {kind: metadata[key] for kind in rests if (key := f"everlearn.{kind}") in metadata}
+    if metadata[FORMAT_KEY] == "1":
+        return model_from_format_1(metadata[CARD_KEY], own, records.get("undo"), rests["undo"])
+    snapshots = {
+        kind: Snapshot(msgspec.json.decode(record, type=SnapshotRecord), rests[kind])
+        for kind, record in records.items()
+    }
+    model = Model(msgspec.json.decode(metadata[CARD_KEY], type=Card), own, **snapshots)
     if model.hashes.dtype != "int64" or model.hashes.shape[1:] != (3,):
         raise ValueError("its hashes are not rows of three whole numbers")
-    return model_from_format_1(model) if old else model
+    return model

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of, whole_number
 from everlearn.images.decode import upright
-from everlearn.images.sources import Source
+from everlearn.images.sources import Source, whole
 from everlearn.results import Prediction
 from everlearn.video.clips import jpeg_of
 
@@ -43,7 +43,7 @@ class UnsureFrames:
             own = sorted(each for each in self._folder.iterdir() if OWN.fullmatch(each.name))
             for old in own[: max(0, len(own) + 1 - self._most)]:
                 old.unlink(missing_ok=True)
-            file.write_bytes(jpeg_of(upright(image)))
+            file.write_bytes(jpeg_of(upright(whole(image))))
             self._failing = False
         except OSError as error:  # a full disk is no reason to stop watching
             if not self._failing:

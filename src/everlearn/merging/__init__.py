@@ -1,0 +1,1 @@
+"""Adding up the class statistics of several models, or of two classes."""
