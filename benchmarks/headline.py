@@ -11,7 +11,7 @@ from everlearn.bench.report.plots import COLOURS, STYLE, WIDTH
 
 DOCS = Path(__file__).parent.parent / "docs"
 PANELS = {
-    "grocery ACC": "Accuracy on grocery, %",
+    "ACC": "Accuracy, %",
     "seconds a task": "Seconds a task",
     "peak MiB": "Peak memory, MiB",
 }
@@ -20,14 +20,14 @@ PANELS = {
 def table():
     section = (DOCS / "results.md").read_text("utf-8").split("## Every method")[1]
     lines = re.search(r"(^\|.*\n)+", section, re.M)[0].splitlines()
-    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")] for line in lines)
+    header, _, *rows = ([cell.replace("`", "").strip() for cell in line.split("|")] for line in lines)
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
 def draw(rows, file):
-    rows = sorted(rows, key=lambda row: float(row["grocery ACC"]))
+    rows = sorted(rows, key=lambda row: float(row["ACC"]))
     methods = [row["method"] for row in rows]
-    colours = [COLOURS[0] if method == "auto" else "#b8bec6" for method in methods]
+    colours = [COLOURS[0] if method.startswith("auto") else "#b8bec6" for method in methods]
     figure = Figure((WIDTH, 0.4 + 0.17 * len(rows)), layout="constrained")
     for axes, column in zip(figure.subplots(1, len(PANELS), sharey=True), PANELS, strict=True):
         cells = [row[column] for row in rows]
