@@ -20,7 +20,9 @@ PANELS = {
 def table():
     section = (DOCS / "results.md").read_text("utf-8").split("## Every method")[1]
     lines = re.search(r"(^\|.*\n)+", section, re.M)[0].splitlines()
-    header, _, *rows = ([cell.replace("`", "").strip() for cell in line.split("|")] for line in lines)
+    header, _, *rows = (
+        [cell.replace("`", "").strip() for cell in line.split("|")] for line in lines
+    )
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
