@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import task_of, tinted
+from conftest import same, task_of, tinted
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
 from torch.testing import assert_close
@@ -125,3 +125,19 @@ def test_the_defaults_get_no_warning_on_dinov2(method, caplog):
         tinted([1, 2], 3), epochs=1
     )
     assert "destroy" not in caplog.text
+
+
+def test_the_papers_rate_gets_a_warning_on_dinov2(caplog):
+    backbone, settings = Path(__file__).parent / "data" / "dinov2", {"training.rate": 5e-5}
+    Learner(backbone, method="ft", settings=settings).learn(tinted([1, 2], 3), epochs=1)
+    assert "may destroy the features" in caplog.text
+
+
+def test_a_head_that_ends_with_its_task_has_the_heads_rate(backbone, tensors_of):
+    def learned(head_rate):
+        settings = {"head": "projection", "head.width": 16, "training.head_rate": head_rate}
+        learner = Learner(backbone, method="coda", settings=settings)
+        learner.learn(tinted([1, 2], 3), epochs=3)
+        return tensors_of(learner)
+
+    assert not same(learned(0), learned(0.5))

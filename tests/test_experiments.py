@@ -101,6 +101,19 @@ def test_the_papers_settings_reach_the_runs():
     assert [cell.runs[0].settings["training.epochs"] for cell in cells] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    "given", [{"by": "class"}, {"precision": "float32"}, {"precision": "auto"}, {"memory": "1GB"}]
+)
+def test_an_option_that_keeps_the_papers_setting_keeps_its_figures(given):
+    table = experiment_of("cps-comparison", ["cps"], given)
+    assert (table.changes, table.cells[0].published["acc"]) == ([], 66.89)
+
+
+def test_a_note_on_published_figures_is_left_out_with_them():
+    assert "Jetson" in experiment_of("cps-ablation", [], {"size": 112}).note
+    assert not experiment_of("cps-ablation", [], {"data": "digits"}).note
+
+
 def test_a_method_that_a_table_lacks_joins_it_at_its_setting():
     _, added = experiment_of("os-table-2", ["coda", "cps"], {}).cells
     assert (added.row, added.runs[0].settings["training.batch"]) == ("cps", 128)

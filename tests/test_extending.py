@@ -2,6 +2,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
@@ -14,6 +15,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
+from everlearn.bench.added import added_files
+from everlearn.bench.options import Protocol, Run
 from everlearn.bench.report import page
 from everlearn.extend import CrossEntropy, Objective, add_method
 from everlearn.recipes.catalogue import METHODS
@@ -107,6 +110,32 @@ def test_a_named_file_needs_no_package_and_an_edit_to_its_helper_repeats_the_run
         return everlearn("--import", tmp_path / "mine.py", *words, "--out", tmp_path / "out").stderr
 
     assert ["finished before" in noted(factor) for factor in (1, 1, 22)] == [False, True, False]
+
+
+def test_the_file_that_adds_a_method_counts_as_its_code_without_a_part(tmp_path, monkeypatch):
+    code = "from everlearn.extend import add_method\nadd_method('plain', '', like='cps')"
+    (file := tmp_path / "only_adds.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with patch.dict(METHODS), patch.dict(sys.modules):
+        import_module("only_adds")
+        found = [added_files(Run(Protocol(), 0, {}, method)) for method in ("plain", "cps")]
+    assert found == [[file], []]
+
+
+@pytest.mark.parametrize(
+    ("like", "settings", "cause"),
+    [
+        ("slda", {}, "never be used"),
+        ("auto", {}, "never be used"),
+        ("ranpac", {}, "never be used"),
+        ("cps", {"training.reused_views": 2}, "needs images"),
+    ],
+)
+def test_an_added_loss_is_never_passed_over(like, settings, cause, backbone):
+    with patch.dict(METHODS):
+        exec(LOSS.replace('like="cps"', f'like="{like}"'), {})
+        with pytest.raises(SettingError, match=cause):
+            Learner(backbone, method="anchored", settings=settings)
 
 
 @pytest.mark.parametrize("like", ["os-prompt", "ft"])

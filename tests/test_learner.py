@@ -11,6 +11,7 @@ from PIL import Image
 
 from everlearn import EverlearnError, Learner
 from everlearn.images.find import find_labelled
+from everlearn.images.sources import whole
 from everlearn.recipes.catalogue import METHODS
 
 
@@ -128,24 +129,55 @@ def test_an_evaluation_says_how_many_are_called_unknown(backbone):
 
 
 @pytest.mark.parametrize("method", ["auto", "cps"])
-def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(method, backbone, tensors_of):
+def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(
+    method, backbone, tensors_of, monkeypatch
+):
     images, labels = tinted([1, 2], 60)
-    alive, most = weakref.WeakSet(), [0]
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def counted(source):
+        image = whole(source)
+        alive[id(image)] = image
+        counts.append(len(alive))
+        return image
 
     class Pairs(torch.utils.data.Dataset):
         def __len__(self):
             return len(images)
 
         def __getitem__(self, place):
-            alive.add(tensor := torch.tensor(images[place]).permute(2, 0, 1) / 255)
-            most[0] = max(most[0], len(alive))
+            tensor = torch.tensor(images[place]).permute(2, 0, 1) / 255
             return tensor, torch.tensor(int(labels[place]))
 
     lazy, held = (Learner(backbone, method=method) for _ in range(2))
-    given = find_labelled(Pairs())
-    assert not any(isinstance(image, np.ndarray) for image in given.images)
+    monkeypatch.setattr("everlearn.images.reader.whole", counted)
     lazy.learn(Pairs(), epochs=3)
+    assert max(counts) < 20
     held.learn(images, labels, epochs=3)
     assert same(tensors_of(lazy), tensors_of(held))
     assert lazy.evaluate(Pairs()) == held.evaluate(images, labels)
-    assert most[0] < 20
+
+
+def test_a_data_set_that_can_only_be_iterated_may_have_a_length():
+    images, labels = tinted([1, 2], 2)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return len(images)
+
+        def __iter__(self):
+            return zip(images, labels, strict=True)
+
+    assert find_labelled(Stream()).labels == list(labels)
+
+
+def test_a_data_sets_own_error_reaches_its_author():
+    class Holed(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, place):
+            return {0: (np.zeros((8, 8, 3), np.uint8), "black")}[place]
+
+    with pytest.raises(KeyError, match="1"):
+        find_labelled(Holed())

@@ -1,5 +1,6 @@
 """Adding a method from outside the package."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -49,4 +50,5 @@ def add_method(
             isinstance(value, Value),
             f"A model file cannot hold {setting}={value!r}. Make it a number, a bool or text.",
         )
-    METHODS[name] = Entry(summary, recipe)
+    caller = inspect.stack(0)[1].frame.f_globals.get("__name__", __name__)
+    METHODS[name] = Entry(summary, recipe, caller)

@@ -18,6 +18,7 @@ from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
 from everlearn.model import Model, damaged_undo
 from everlearn.recipes.catalogue import recipe_of
+from everlearn.recipes.combinations import check_added_loss
 from everlearn.recipes.parts import Statistics
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
@@ -51,6 +52,7 @@ class LoadedModel:
     ) -> "LoadedModel":
         """With `random`, the backbone's weights are made up, for measuring cost."""
         recipe = configured(recipe_of(method), settings or {})
+        check_added_loss(recipe)
         trains = recipe.training.backbone
         weights = (
             random_weights(backbone, size)

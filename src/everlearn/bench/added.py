@@ -9,12 +9,14 @@ from contextlib import suppress
 from importlib.util import resolve_name
 from pathlib import Path
 
-from everlearn.recipes.recipe import Recipe
+from everlearn.bench.options import Run
+from everlearn.recipes.catalogue import METHODS
 
 
-def added_files(recipe: Recipe) -> list[Path]:
-    """The files of its parts, and of all that those import from their own package or project."""
-    waiting = sorted({type(part).__module__ for part in vars(recipe).values()})
+def added_files(run: Run) -> list[Path]:
+    """The files that add its method and define its parts, and their imports from the project."""
+    parts = {type(part).__module__ for part in vars(run.recipe).values()}
+    waiting = sorted({*parts, METHODS[run.method].module})
     packages, files = {name.partition(".")[0] for name in waiting}, dict[str, Path | None]()
     while waiting:
         if (name := waiting.pop()) not in files:

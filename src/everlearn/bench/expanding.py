@@ -28,8 +28,8 @@ from everlearn.errors import SettingError, require
 from everlearn.recipes.catalogue import DEFAULT_METHOD, all_methods
 
 SHOWN_AXES = 2
-# These change no result.
-INCIDENTAL = {"copy", "encoding", "device", "strict", "final_only"}
+# These change how a run is computed, and not what it is asked to compute.
+INCIDENTAL = {"copy", "encoding", "device", "precision", "memory", "strict", "final_only"}
 # With any of these changed, a published figure would stand beside data that is not its own.
 CUTS = {"data", "by", "tasks", "classes", "images", "test_images", "validation", "stop_after"}
 
@@ -63,13 +63,14 @@ def _built(
         if absent := [at for at in methods if at not in {row.method for row in chosen}]:
             chosen += lines_of([{"method": method} for method in absent], base, folder).values()
         asked, taken, cells, changed = set[str](), set[str](), [], set[str]()
+        on_own_data = False
         for row, (place, column) in product(chosen, _columns_for(given, base, columns)):
             own = merged(base, column.layer, row.layer)
             open_choices = INCIDENTAL if "data" in own else {*INCIDENTAL, "data"}
-            changed |= {key for key in given if given[key] != own.get(key)} - open_choices
-            same_data = not any(
-                given[key] != own.get(key) for key in given.keys() & CUTS - open_choices
-            )
+            usual = msgspec.structs.asdict(Protocol()) | own
+            departures = {key for key in given if given[key] != usual.get(key)} - open_choices
+            changed |= departures
+            on_own_data |= (same_data := not departures & CUTS)
             for point, runs in _points(merged(own, with_epochs_set(given)), asked, taken).items():
                 published = row.published(place, len(columns)) if same_data and not point else {}
                 heading = _heading(runs[0].protocol, column.name, same_data=same_data)
@@ -85,7 +86,9 @@ def _built(
             f"No method here takes {min(unused)}. `everlearn methods` lists their settings."
         )
     changes = [f"{key} {_text(given[key])}" for key in sorted(changed)] if folder else []
-    about = (page.title, page.note, page.published_in, page.show, page.relative_to)
+    # The note of a paper's experiment is about the published figures, and goes with them.
+    note = page.note if on_own_data or not page.published_in else ""
+    about = (page.title, note, page.published_in, page.show, page.relative_to)
     return Experiment(*about, cells, changes)
 
 

@@ -56,7 +56,7 @@ def jobs_of(
         Runtime(memory=run.memory, precision=run.precision)
         folder, tasks, images = lists(run.protocol, run.seed if run.protocol.shuffle else 0)
         backbone = weights(run.backbone or DEFAULT_BACKBONE)
-        code = [file_digest(file, "sha256") for file in added_files(run.recipe)]
+        code = [file_digest(file, "sha256") for file in added_files(run)]
         jobs[RunFolder.of(out, run)] = Job(
             run=run,
             label=label,

@@ -135,7 +135,12 @@ def _items(data: Any) -> Iterator[tuple[Source, object]]:
         try:
             pair = data[place]
         except (LookupError, NotImplementedError) as error:
-            raise SettingError(FORMS) from error
+            if place:  # it does have the right form, so the fault is its own
+                raise
+            if isinstance(error, LookupError) or not isinstance(data, Iterable):
+                raise SettingError(FORMS) from error
+            yield from _pairs(iter(data))  # such as torch's IterableDataset
+            return
         require(_is_pair(pair), FORMS)
         image = as_source(pair[0])
         yield image if isinstance(image, Path) else Item(data, place, lock), pair[1]

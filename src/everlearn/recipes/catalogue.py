@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 class Entry(NamedTuple):
     summary: str
     recipe: Recipe
+    module: str = __name__
+    """The one that added it."""
 
 
 TRIAL_TOKENS = Uniform(drop=0.6)

@@ -98,6 +98,22 @@ def check_combination(recipe: Recipe, depth: int) -> None:
         _check_reference(loss, depth)
 
 
+def check_added_loss(recipe: Recipe) -> None:
+    """Refuse one that training would pass over. Only for new models: stored ones must open."""
+    if not hasattr(loss := recipe.loss, "build"):
+        return
+    require(
+        not isinstance(recipe.prompts, NoPrompts) or isinstance(recipe.head, Linear),
+        f"loss={loss.name} would never be used, as nothing here trains by gradients. Use "
+        "prompts=shared, or head=masked-linear.",
+    )
+    require(
+        not recipe.training.reused_views,
+        f"loss={loss.name} needs images, which the epochs that reuse features do not have. Use "
+        "training.reused_views=0.",
+    )
+
+
 def _check_reference(loss: QueryPool, depth: int) -> None:
     require(loss.reference != OWN, "A query cannot be its own reference. Use backbone.")
     require(

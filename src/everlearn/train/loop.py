@@ -68,7 +68,8 @@ class Trainer:
         self.objective = build_objective(recipe.loss, encoder, task)
         training, parts = recipe.training, self.network.trained()
         factor = training.head_rate / training.rate or 1
-        factors: dict[Tensor, float] = dict.fromkeys(parts["head"], factor)
+        heads = [*parts["head"], *self.objective.weights]
+        factors: dict[Tensor, float] = dict.fromkeys(heads, factor)
         self.optimiser = Optimiser(recipe.optimiser, training.clip, factors)
         self._reused: dict[int, Tensor] = {}
         self._loss_sum = torch.zeros((), device=self.engine.device)  # read once an epoch

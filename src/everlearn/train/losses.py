@@ -60,7 +60,7 @@ class Objective:
         self.device, self.shape = encoder.engine.device, encoder.vit.shape
         self.classes = torch.tensor(task.classes, device=self.device)
         self.weights: list[Tensor] = []
-        """Those that train along, and end with the task."""
+        """Those of heads that train along, and end with the task."""
         head = self.network.head
         # A projection is solved for and has no gradient to give.
         self.head = head if isinstance(head, LinearHead | FixedHead) else self.throwaway_head()
