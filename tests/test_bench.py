@@ -204,7 +204,7 @@ def test_what_puts_a_table_in_doubt_is_said_with_it(bench, quick, tmp_path):
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        (["--method", "cps,nope"], "Choose from"),
+        (["--method", "cps,nope"], "known methods are"),
         (["--set", "tokens.drip=1"], "takes tokens.drip=1"),
         (["--set", "csp:tokens.drop=0.1"], "no method 'csp'"),
         (["--sweep", "tokens.drop"], "A sweep is"),
@@ -331,6 +331,24 @@ def test_a_final_model_is_kept_if_asked_for(bench, quick, data_set, tmp_path):
     learner = Learner.load(tmp_path / "out" / "runs" / run["id"] / "model.safetensors")
     assert (len(learner.classes), learner.info().tasks) == (5, 2)
     assert "finished before" in bench("--keep-models")[2]
+
+
+def test_a_kept_model_that_was_taught_since_is_never_replaced(bench, quick, data_set, tmp_path):
+    shutil.copytree(data_set, data := tmp_path / "data")
+    image = min(file for file in (data / "test").rglob("*.*"))
+    for colour in ("red", "blue"):  # each repeats the run, and the second replaces a kept model
+        Image.new("RGB", (32, 32), colour).save(image)
+        status, results, said = bench("--keep-models", data=data)
+        model = tmp_path / "out" / "runs" / results["runs"][0]["id"] / "model.safetensors"
+        assert (status, f"the model is {model}" in said) == (0, True)
+    learner = Learner.load(model)
+    learner.learn(Image.new("RGB", (32, 32), "green"), "mine")
+    learner.save(model)
+    Image.new("RGB", (32, 32), "white").save(image)
+    for words in ((), ("--keep-models",)):
+        status, _, said = bench(*words, data=data)
+        assert (status, "would be lost" in said) == (1, True)
+        assert "mine" in Learner.load(model).classes
 
 
 def test_the_use_of_a_pool_is_reported(bench, quick):

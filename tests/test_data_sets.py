@@ -227,7 +227,7 @@ def test_the_digits_are_as_many_as_a_dry_run_is_told(host):
 def test_classes_need_not_divide_evenly(data_set):
     assert classes(tasks(data_set, tasks=2)) == [["c0", "c1", "c2"], ["c3", "c4"]]
     assert classes(tasks(data_set, tasks=3, classes=4, stop_after=2)) == [["c0", "c1"], ["c2"]]
-    with pytest.raises(SettingError, match="--tasks 5 or fewer"):
+    with pytest.raises(SettingError, match="--tasks 2 or fewer"):
         tasks(data_set, tasks=6)
 
 

@@ -114,6 +114,11 @@ def test_a_note_on_published_figures_is_left_out_with_them():
     assert not experiment_of("cps-ablation", [], {"data": "digits"}).note
 
 
+def test_a_run_on_other_data_is_not_named_after_a_columns_data():
+    runs = experiment_of("cps-comparison", ["cps"], {"data": "digits", "seeds": [0]}).runs
+    assert next(iter(runs.values()))[0] == "CPS-Prompt, column “CIFAR-100”, seed 0"
+
+
 def test_a_method_that_a_table_lacks_joins_it_at_its_setting():
     _, added = experiment_of("os-table-2", ["coda", "cps"], {}).cells
     assert (added.row, added.runs[0].settings["training.batch"]) == ("cps", 128)

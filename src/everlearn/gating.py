@@ -177,6 +177,7 @@ def require_passed(report: CheckReport | None) -> None:
         raise CheckFailed(
             f"The check failed, so nothing was changed. {summary(report)} The classes that "
             f"suffered are {listed(each.label for each in report.suffered)}. Look for a wrong "
-            "label or a look-alike, or raise --max-drop.",
+            "label or a look-alike. More classes to choose from also cost accuracy, so raise "
+            "--max-drop if this change brings many.",
             report,
         )

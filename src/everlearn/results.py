@@ -1,7 +1,9 @@
 """What a learner reports. The command's `--json` prints these same fields."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +14,7 @@ CHECKING, EPOCH = "checking images", "epoch"
 """How the activities begin that `bench` tells apart."""
 
 CAVEAT, ADVICE = {"kind": "caveat"}, {"kind": "advice"}
-"""Mark a warning that puts a result in doubt, and one about the classes, for `bench` to sort."""
+"""Mark a warning that puts a result in doubt, and one that only gives advice."""
 
 Verdict = Literal["kept", "set aside", "dropped", "not needed", "too few images"]
 """What became of prompts that are kept only while they help."""
@@ -276,3 +278,20 @@ class Event:
     unknown: bool
     error: str | None = None
     """Why there is no answer, as when the stream has dropped."""
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """Hide the warnings that advise on a user's own photos and model, where there are none."""
+
+    def is_no_advice(record: logging.LogRecord) -> bool:
+        return not ADVICE.items() <= vars(record).items()
+
+    shown = list(logging.getLogger("everlearn").handlers)
+    for handler in shown:
+        handler.addFilter(is_no_advice)
+    try:
+        yield
+    finally:
+        for handler in shown:
+            handler.removeFilter(is_no_advice)

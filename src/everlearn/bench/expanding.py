@@ -74,7 +74,9 @@ def _built(
             for point, runs in _points(merged(own, with_epochs_set(given)), asked, taken).items():
                 published = row.published(place, len(columns)) if same_data and not point else {}
                 heading = _heading(runs[0].protocol, column.name, same_data=same_data)
-                cells.append(Cell(row.name, column.name, point, runs, published, heading))
+                cells.append(
+                    Cell(row.name, column.name, point, runs, published, heading, same_data)
+                )
     except msgspec.ValidationError as error:
         reason = str(error).replace("`", "").replace("$.", "")
         raise SettingError(f"A value in {source} is wrong: {reason}.") from error

@@ -16,6 +16,8 @@ class Cell:
     published: dict[str, float]
     heading: str
     """Of its table: the data that it runs on, and its column."""
+    same_data: bool
+    """Whether that is the experiment's own data, which the column may be named after."""
 
     @property
     def label(self) -> str:
@@ -38,7 +40,8 @@ class Experiment:
         """Each once, by its id, with a label."""
         runs: dict[str, tuple[str, Run]] = {}
         for cell in self.cells:
+            column = cell.column if cell.same_data else cell.column and f"column “{cell.column}”"
             for run in cell.runs:
-                label = ", ".join(filter(None, [cell.label, cell.column, f"seed {run.seed}"]))
+                label = ", ".join(filter(None, [cell.label, column, f"seed {run.seed}"]))
                 runs.setdefault(run.id, (label, run))
         return runs

@@ -11,6 +11,13 @@ NAMES = ("results.json", "results.csv", "results.md", "results.tex", "report.htm
 LEDGER = ".everlearn-bench"
 
 
+def would_be_lost(file: Path) -> EverlearnError:
+    return EverlearnError(
+        f"{file} is not as bench wrote it, and would be lost. Move it away, or give --out "
+        "another folder."
+    )
+
+
 class Outputs:
     """A file is replaced or removed only if a ledger has its name and hash."""
 
@@ -39,10 +46,7 @@ class Outputs:
 
     def _require_ours(self, file: Path) -> None:
         if file.exists() and not self._is_ours(file):
-            raise EverlearnError(
-                f"{file} is not as bench wrote it, and would be lost. Move it away, or give --out "
-                "another folder."
-            )
+            raise would_be_lost(file)
 
     def _is_ours(self, file: Path) -> bool:
         written = self._ledger.read_text().splitlines() if self._ledger.exists() else []

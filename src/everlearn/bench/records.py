@@ -10,7 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from everlearn.bench.digests import file_digest
 from everlearn.bench.options import Run
+from everlearn.bench.outputs import would_be_lost
 from everlearn.errors import EverlearnError
 from everlearn.store.atomic import locked, write_atomically
 
@@ -50,6 +52,8 @@ class Result(Struct):
     """For each block with a pool, each prompt's share of the choices on test images."""
     warnings: list[str] = msgspec.field(default_factory=list)
     """Those that put its figures in doubt."""
+    model_sha256: str = ""
+    """Of the final model, to tell whether a kept one has been changed since."""
     inference: Inference | None = None
     """Measured last, so that it also marks the run as finished."""
 
@@ -87,6 +91,10 @@ class RunFolder:
     def failure(self) -> Path:
         return self.path / "failure.txt"
 
+    @property
+    def traceback(self) -> Path:
+        return self.path / "traceback.txt"
+
     def job(self) -> Job:
         return msgspec.convert(json.loads((self.path / "job.json").read_bytes()), Job)
 
@@ -106,6 +114,16 @@ class RunFolder:
         """A run whose model is now wanted, and was not kept, has to be repeated."""
         return self.finished(job.inputs) if self.model.exists() or not job.keep_model else None
 
+    def require_room(self) -> None:
+        """Repeating a run replaces its kept model, which its user may have taught since."""
+        result = self.finished(None)
+        if (
+            result
+            and self.model.exists()
+            and file_digest(self.model, "sha256") != result.model_sha256
+        ):
+            raise would_be_lost(self.model)
+
     def keep(self, record: Job | Result) -> None:
         write_json(self.path / f"{type(record).__name__.lower()}.json", record)
 
@@ -117,8 +135,8 @@ class RunFolder:
 
     def fail(self, error: BaseException | str) -> None:
         if isinstance(error, BaseException) and not isinstance(error, EverlearnError):
-            write_text(trace := self.path / "traceback.txt", "".join(format_exception(error)))
-            error = f"{type(error).__name__}: {error}. See {trace}."
+            write_text(self.traceback, "".join(format_exception(error)))
+            error = f"{type(error).__name__}: {error}. See {self.traceback}."
         write_text(self.failure, str(error))
 
 

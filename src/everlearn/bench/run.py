@@ -10,6 +10,7 @@ import numpy as np
 from everlearn.bench import probes
 from everlearn.bench.counting import counting
 from everlearn.bench.data.tasks import listed_images
+from everlearn.bench.digests import file_digest
 from everlearn.bench.records import Job, Result, RunFolder, TaskCost
 from everlearn.bench.scores import average_accuracy
 from everlearn.encoders.locate import DEFAULT_BACKBONE
@@ -21,7 +22,7 @@ from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
 from everlearn.predicting import evaluate
 from everlearn.recipes.parts import BACKBONE, OWN
-from everlearn.results import ADVICE, CAVEAT, CHECKING, EPOCH, OnProgress, no_progress
+from everlearn.results import CAVEAT, CHECKING, EPOCH, OnProgress, no_progress, without_advice
 from everlearn.runtime.machine import hardware, versions
 from everlearn.runtime.processes import is_main, world_size
 from everlearn.runtime.runtime import Runtime
@@ -60,20 +61,13 @@ def _sorted_warnings() -> Iterator[list[str]]:
             if CAVEAT.items() <= vars(record).items():
                 kept.append(record.getMessage())
 
-    def is_no_advice(record: logging.LogRecord) -> bool:
-        return not ADVICE.items() <= vars(record).items()
-
     everlearn = logging.getLogger("everlearn")
-    shown = list(everlearn.handlers)
     everlearn.addHandler(keeper := Keeper())
-    for handler in shown:
-        handler.addFilter(is_no_advice)
     try:
-        yield kept
+        with without_advice():
+            yield kept
     finally:
         everlearn.removeHandler(keeper)
-        for handler in shown:
-            handler.removeFilter(is_no_advice)
 
 
 class _Runner:
@@ -120,8 +114,11 @@ class _Runner:
         self.result.pool_use = probes.pool_use(self.loaded, every)
         self.result.warnings += probes.collapse(self.result.pool_use, self.run.recipe)
         self.result.inference = probes.inference(self.loaded, paths, batches=batches)
+        self.result.model_sha256 = file_digest(self.folder.model, "sha256")
         self.folder.keep(self.result)
         self._tidy(keep_model=self.job.keep_model)
+        if self.job.keep_model:
+            log.info("%s: the model is %s.", self.job.label, self.folder.model)
 
     def _resumed(self) -> tuple[LoadedModel, Result] | None:
         if (result := self.folder.result(self.job.inputs)) is None:

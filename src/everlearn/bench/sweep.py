@@ -77,11 +77,14 @@ def sweep(
     pending = [(folder, jobs[folder]) for folder, result in finished.items() if result is None]
     results = {jobs[folder].run.id: result for folder, result in finished.items() if result}
     failures: dict[str, str] = {}
+    for folder, _ in pending:
+        folder.require_room()
     if results:
         log.info("%d of %d runs were finished before.", len(results), len(jobs))
     for folder, job in pending if is_main() else ():
         folder.keep(job)
         folder.failure.unlink(missing_ok=True)
+        folder.traceback.unlink(missing_ok=True)
     yield Summary(experiment, results, failures)
     if not pending:
         return

@@ -31,6 +31,7 @@ def demo(
 ) -> None:
     """Teach digits, drawn on the spot, two at a time, and leave a model to try."""
     from everlearn.learner import Learner
+    from everlearn.results import without_advice
 
     if folder is None:
         names = (Path("everlearn-demo" + (f"-{run}" if run > 1 else "")) for run in count(1))
@@ -40,7 +41,7 @@ def demo(
     learner = Learner(size=SIZE, device=device)
     tasks, model, test = _write_digits(folder), folder / "digits.safetensors", folder / "test"
     for task in tasks:
-        with show_progress() as progress:
+        with show_progress() as progress, without_advice():
             report = learner.learn(task, progress=progress)
             result = learner.evaluate(test, progress=progress)
         learner.save(model)

@@ -117,7 +117,7 @@ def _precision(weights: Weights, runtime: Runtime, card: Card) -> str:
 
 def _what_needs_torch(recipe: Recipe, runtime: Runtime) -> str:
     if not isinstance(recipe.head, Statistics):
-        return f"A model with head={recipe.head.name}"
+        return f"This method has head={recipe.head.name}, which"
     if not recipe.is_frozen or isinstance(recipe.tokens, Merged):
-        return f"A model with prompts={recipe.prompts.name} and tokens={recipe.tokens.name}"
+        return f"A method with prompts={recipe.prompts.name} and tokens={recipe.tokens.name}"
     return "The precision bfloat16" if runtime.precision == "bfloat16" else "Training prompts"

@@ -126,7 +126,11 @@ def all_methods() -> dict[str, Entry]:
 
 def recipe_of(method: str) -> Recipe:
     known = METHODS if method in METHODS else all_methods()
-    require(method in known, f"There is no method {method!r}. Choose from: {', '.join(known)}.")
+    require(
+        method in known,
+        f"There is no method {method!r}. If a file adds it, start the command with `everlearn "
+        f"--import FILE.py`. The known methods are: {', '.join(known)}.",
+    )
     return known[method].recipe
 
 

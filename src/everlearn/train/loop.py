@@ -19,7 +19,7 @@ from everlearn.nn.lanes import in_lanes
 from everlearn.nn.tensors import is_finite
 from everlearn.nn.vit import ViT
 from everlearn.recipes.recipe import Recipe, Stage, Training
-from everlearn.results import CAVEAT, EPOCH
+from everlearn.results import ADVICE, CAVEAT, EPOCH
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.runtime import Plan
 from everlearn.streams import chunks, stacked
@@ -207,6 +207,7 @@ class Trainer:
                 "This model keeps %d of your images in its file, and in its undo copy any that "
                 "this task pushed out.",
                 len(replay.labels),
+                extra=ADVICE,
             )
 
     def _warn_of_settings(self) -> None:

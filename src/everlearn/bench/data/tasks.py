@@ -70,11 +70,12 @@ def described(protocol: Protocol) -> str:
 
 def task_count(protocol: Protocol, groups: int) -> int:
     """Of so many classes or domains. The papers' methods need two classes a task."""
-    usual = groups if protocol.by == "domain" else max(1, min(USUAL_TASKS, groups // 2))
+    most = groups if protocol.by == "domain" else max(1, groups // 2)
+    usual = most if protocol.by == "domain" else min(USUAL_TASKS, most)
     require(
         (count := protocol.tasks or usual) <= groups,
         f"There cannot be {count} tasks by {protocol.by}, as the data has {groups}. "
-        f"Give --tasks {groups} or fewer.",
+        f"Give --tasks {most} or fewer.",
     )
     return count
 
