@@ -150,6 +150,8 @@ def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(
             return tensor, torch.tensor(int(labels[place]))
 
     lazy, held = (Learner(backbone, method=method) for _ in range(2))
+    given = find_labelled(Pairs())
+    assert not any(isinstance(image, np.ndarray) for image in given.images)
     monkeypatch.setattr("everlearn.images.reader.whole", counted)
     lazy.learn(Pairs(), epochs=3)
     assert max(counts) < 20

@@ -63,14 +63,13 @@ def _built(
         if absent := [at for at in methods if at not in {row.method for row in chosen}]:
             chosen += lines_of([{"method": method} for method in absent], base, folder).values()
         asked, taken, cells, changed = set[str](), set[str](), [], set[str]()
-        on_own_data = False
         for row, (place, column) in product(chosen, _columns_for(given, base, columns)):
             own = merged(base, column.layer, row.layer)
             open_choices = INCIDENTAL if "data" in own else {*INCIDENTAL, "data"}
             usual = msgspec.structs.asdict(Protocol()) | own
             departures = {key for key in given if given[key] != usual.get(key)} - open_choices
             changed |= departures
-            on_own_data |= (same_data := not departures & CUTS)
+            same_data = not departures & CUTS
             for point, runs in _points(merged(own, with_epochs_set(given)), asked, taken).items():
                 published = row.published(place, len(columns)) if same_data and not point else {}
                 heading = _heading(runs[0].protocol, column.name, same_data=same_data)
@@ -89,7 +88,7 @@ def _built(
         )
     changes = [f"{key} {_text(given[key])}" for key in sorted(changed)] if folder else []
     # The note of a paper's experiment is about the published figures, and goes with them.
-    note = page.note if on_own_data or not page.published_in else ""
+    note = page.note if any(cell.same_data for cell in cells) or not page.published_in else ""
     about = (page.title, note, page.published_in, page.show, page.relative_to)
     return Experiment(*about, cells, changes)
 
