@@ -9,7 +9,7 @@ import torch
 from conftest import same, tinted, write_colours
 from PIL import Image
 
-from everlearn import EverlearnError, Learner
+from everlearn import EverlearnError, Learner, SettingError
 from everlearn.images.find import find_labelled
 from everlearn.images.sources import whole
 from everlearn.recipes.catalogue import METHODS
@@ -171,6 +171,15 @@ def test_a_data_set_that_can_only_be_iterated_may_have_a_length():
             return zip(images, labels, strict=True)
 
     assert find_labelled(Stream()).labels == list(labels)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_a_data_loader_is_pointed_to_its_data_set(batch):
+    pairs = torch.utils.data.TensorDataset(torch.zeros(6, 3, 8, 8), torch.arange(6) // 3)
+    loader = torch.utils.data.DataLoader(pairs, batch_size=batch)
+    with pytest.raises(SettingError, match="DataLoader's `dataset`"):
+        find_labelled(loader)
+    assert find_labelled(loader.dataset).labels == list("000111")
 
 
 def test_a_data_sets_own_error_reaches_its_author():

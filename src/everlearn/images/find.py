@@ -119,6 +119,10 @@ def _pairs(data: Any) -> Iterator[tuple[Source, object]]:
         return
     for pair in data.items() if isinstance(data, Mapping) else data:
         require(_is_pair(pair), FORMS)
+        require(
+            getattr(pair[0], "ndim", None) != 4,
+            "A pair holds a batch of images. Give one image in each, or a DataLoader's `dataset`.",
+        )
         yield _taken(pair[0], data), pair[1]
 
 
