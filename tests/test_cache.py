@@ -225,6 +225,19 @@ def test_builds_of_one_graph_may_overlap(root):
     assert [each.name for each in graphs(root)] == [key_of("a")]
 
 
+def test_a_build_that_is_overtaken_at_the_last_moment_is_not_repeated(root, monkeypatch):
+    builds, rename = [], Path.rename
+
+    def overtaken(draft, folder):
+        shutil.copytree(draft, folder)
+        return rename(draft, folder)
+
+    monkeypatch.setattr(Path, "rename", overtaken)
+    assert text_of("a", lambda: builds.append("a")) == "a"
+    assert builds == ["a"]
+    assert [each.name for each in graphs(root)] == [key_of("a")]
+
+
 def test_a_graph_that_another_process_removes_meanwhile_is_cached_again(root, monkeypatch):
     text_of("a")
     [folder], is_whole = graphs(root), cache._is_whole

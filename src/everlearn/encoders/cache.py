@@ -86,10 +86,13 @@ def _publish(folder: Path, build: Callable[[Path], None]) -> None:
         draft.mkdir()
         build(draft)
         (draft / CHECKSUM).write_text(_checksum(draft))
-        if not _is_whole(folder):  # as it is if another process was quicker
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.unlink(missing_ok=True)  # if it was a file
-            draft.rename(folder)
+        try:
+            draft.rename(folder)  # before any check, which another process could outdate
+        except OSError:
+            if not _is_whole(folder):  # as it is if another process was quicker
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.unlink(missing_ok=True)  # if it was a file
+                draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
