@@ -129,6 +129,25 @@ def slow_link(page):
     session.send("Network.emulateNetworkConditions", link | {"latency": 0, "uploadThroughput": -1})
 
 
+@contextmanager
+def slow_storage(page):
+    """Keeps the browser's store of photos busy, so that the page's own writes have to wait."""
+    page.evaluate("""new Promise((held) => {
+      indexedDB.open("everlearn").onsuccess = ({ target }) => {
+        const store = target.result.transaction("photos", "readwrite").objectStore("photos");
+        const hold = () => window.released || (store.count().onsuccess = hold);
+        hold();
+        held();
+      };
+    })""")
+    yield
+    page.evaluate("window.released = true")
+
+
+def asks_before_leaving(page):
+    return not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
+
+
 def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
     context, backbone, path, monkeypatch
 ):
@@ -346,11 +365,14 @@ def test_a_dropped_folder_gives_its_photos_and_a_reload_keeps_them(context, clie
     page = opened(context, client, "known")
     session = context.new_cdp_session(page)
     data = {"items": [], "files": [str(folder.parent)], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        session.send("Input.dispatchDragEvent", {"type": kind, "x": 99, "y": 99, "data": data})
-    page.get_by_label("What is it called?").fill("Fig")
-    expect(page.locator("#photos li")).to_have_count(4)
-    page.wait_for_function("dispatchEvent(new Event('beforeunload', {cancelable: true}))")  # saved
+    with slow_storage(page):
+        for kind in ("dragEnter", "dragOver", "drop"):
+            session.send("Input.dispatchDragEvent", {"type": kind, "x": 99, "y": 99, "data": data})
+        page.get_by_label("What is it called?").fill("Fig")
+        expect(page.locator("#photos li")).to_have_count(4)
+        assert asks_before_leaving(page)
+    # Playwright's wait_for_function polls through eval, which the page's security policy forbids.
+    until(lambda: not asks_before_leaving(page))
     page.reload()
     press(page, "Teach 4 photos")
     says(page, "Learned “Fig”, which is new, from 4 photos.")
@@ -368,6 +390,7 @@ def test_photos_outlive_their_files_and_their_tab_and_a_double_tap_teaches(
     expect(first.locator("#photos li")).to_have_count(3)
     for file in files:
         file.unlink()
+    until(lambda: not asks_before_leaving(first))
     beside = opened(context, client, "teach")
     beside.wait_for_timeout(1000)
     expect(beside.locator("#photos li")).to_have_count(0)
