@@ -89,7 +89,7 @@ def _publish(folder: Path, build: Callable[[Path], None]) -> None:
         try:
             draft.rename(folder)  # before any check, which another process could outdate
         except OSError:
-            if not _is_whole(folder):  # as it is if another process was quicker
+            if not _is_whole(folder):  # a whole one means that another process was quicker
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.unlink(missing_ok=True)  # if it was a file
                 draft.rename(folder)
