@@ -25,14 +25,19 @@ from everlearn.store.epochs import EpochFile
 from everlearn.store.model_file import ModelFiles
 
 MATRIX = [[0.6], [0.9, 0.8], [0.5, 0.7, 0.9]]
-# Starts each job of an array at once, as Slurm would on other machines.
+# Starts each job of an array at once, as Slurm would on other machines. Like Slurm, it runs a copy
+# of the script, because submitit moves the original as soon as sbatch returns.
 SBATCH = """#!/bin/sh
-cp "$1" "$(dirname "$0")/script"
+here=$(dirname "$0")
+cp "$1" "$here/script"
+echo "JobID|State|NodeList" >"$here/states"
 for task in 0 1; do
-  SLURM_JOB_ID=7$task SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$task /bin/sh "$1" >/dev/null 2>&1 &
+  export SLURM_JOB_ID=$$$task SLURM_ARRAY_JOB_ID=$$ SLURM_ARRAY_TASK_ID=$task
+  (/bin/sh "$here/script" || echo "$$_$task|FAILED|node" >>"$here/states") >/dev/null 2>&1 &
 done
-echo Submitted batch job 7
+echo Submitted batch job $$
 """
+SACCT = '#!/bin/sh\ncat "$(dirname "$0")/states"\n'
 SRUN = '#!/bin/sh\nwhile [ "${1#/*python}" = "$1" ]; do shift; done\nexec "$@"\n'
 
 
@@ -169,17 +174,30 @@ def test_a_run_on_data_that_has_changed_is_done_again(bench, quick, data_set, tm
         (data / "train" / "c0" / "000.png").write_text("broken")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs a shell")
-def test_a_sweep_goes_to_slurm_as_an_array(bench, quick, tmp_path, monkeypatch):
-    for name, script in {"sbatch": SBATCH, "srun": SRUN, "sacct": "#!/bin/sh\n"}.items():
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    if os.name != "posix":
+        pytest.skip("needs a shell")
+    for name, script in {"sbatch": SBATCH, "srun": SRUN, "sacct": SACCT}.items():
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(launching, "SLURM_POLL_SECONDS", 0.1)
+
+
+def test_a_sweep_goes_to_slurm_as_an_array(bench, quick, slurm, tmp_path):
     status, results, _ = bench("--method", "ncm,slda", "--slurm", "gres=gpu:1", "--slurm", "time=9")
     assert (status, [run["status"] for run in results["runs"]]) == (0, ["finished"] * 2)
     asked = re.findall(r"#SBATCH (\S+)", (tmp_path / "script").read_text())
     assert {"--gres=gpu:1", "--time=9", "--array=0-1%2"} <= set(asked)
+
+
+def test_a_slurm_job_that_dies_without_a_result_fails_its_run_alone(bench, quick, slurm, tmp_path):
+    dying = SRUN.replace("exec", '[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec')
+    (tmp_path / "srun").write_text(dying)
+    status, results, said = bench("--method", "ncm,slda", "--slurm", "time=9")
+    assert (status, [run["status"] for run in results["runs"]]) == (1, ["finished", "failed"])
+    assert "Its job failed" in said
 
 
 def test_settings_go_to_the_methods_that_have_them(bench, quick):
