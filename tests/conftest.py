@@ -1,41 +1,31 @@
-import copy
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tracemalloc
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-from safetensors.torch import load, load_file, save_file
+from safetensors.numpy import load, load_file, save_file
 
-from everlearn import Learner
-from everlearn.bench import launching, probes
+from everlearn import EverlearnError, Learner
 from everlearn.bench.digits import write_images
 from everlearn.cli import app
 from everlearn.encoders.cache import CACHE_VARIABLE
-from everlearn.encoders.config import HALVES
 from everlearn.encoders.weights import load_weights
 from everlearn.images.decode import decode
 from everlearn.images.find import find_labelled
 from everlearn.images.sources import as_source
 from everlearn.images.views import Views
 from everlearn.keyed import Key
-from everlearn.methods.backbone import choose_device
-from everlearn.nn.encoder import TorchEncoder
-from everlearn.nn.engine import Engine
-from everlearn.nn.vit import ViT
-from everlearn.recipes.catalogue import recipe_of
-from everlearn.recipes.combinations import check_combination
-from everlearn.recipes.settings import configured
 from everlearn.runtime.machine import median_seconds
-from everlearn.runtime.runtime import Runtime
 from everlearn.store.checksum import read_checked
 from everlearn.task import Task
 
@@ -47,6 +37,31 @@ COLOURS = {
     "yellow": (230, 220, 30),
 }
 QUICK = {"training.epochs": 5, "training.rate": 0.03, "training.batch": 8}
+KNOWN_ANSWERS = Path(__file__).parent / "data" / "known_answers.safetensors"
+
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+TRAINING_IMPORT = re.compile(r"^(import|from) (torch|sklearn|everlearn\.bench(?!\.digits))", re.M)
+
+
+def pytest_ignore_collect(collection_path):
+    """Where torch is not installed, leave out the files that are all about training."""
+    if collection_path.match("test_*.py") and not find_spec("torch"):
+        return bool(TRAINING_IMPORT.search(collection_path.read_text("utf-8"))) or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """There, also skip a case whose method asks for torch. `test_core.py` says which may not."""
+    try:
+        return (yield)
+    except EverlearnError as error:
+        if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "torch":
+            pytest.skip("needs torch")
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 def pytest_addoption(parser):
@@ -131,21 +146,19 @@ def everlearn(*words, check=True, **environment):
     return done
 
 
+def failing(error):
+    def fail(*given, **named):
+        raise error
+
+    return fail
+
+
 def task_of(number, classes=(0, 1), known=0):
     return Task(Key(0, number), list(classes), known)
 
 
-def encoder_of(method, vit, settings=None, device="cpu"):
-    """A recipe, and its torch encoder before any task."""
-    recipe = configured(recipe_of(method), settings or {})
-    check_combination(recipe, vit.shape.depth)
-    engine = Engine(Runtime(choose_device(device)))
-    vit = engine.fastest(copy.deepcopy(vit), trains=recipe.training.backbone)
-    return recipe, TorchEncoder.build(recipe, vit, normalisation=HALVES, engine=engine)
-
-
 def same(first, second):
-    return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
+    return first.keys() == second.keys() and all(np.array_equal(first[n], second[n]) for n in first)
 
 
 def contents(path):
@@ -173,7 +186,8 @@ def traced_peak_bytes(work):
 
 def write_backbone(folder, tensors, **config):
     folder.mkdir(exist_ok=True)
-    save_file(tensors, folder / "model.safetensors")
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    save_file(arrays, folder / "model.safetensors")
     usual = {
         "architecture": "vit_tiny_patch16_224",
         "model_args": {"num_heads": 2},
@@ -193,12 +207,20 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def known():
-    return load_file(Path(__file__).parent / "data" / "known_answers.safetensors")
+    return pytest.importorskip("safetensors.torch").load_file(KNOWN_ANSWERS)
 
 
 @pytest.fixture(scope="session")
-def weights(known):
-    return {name[4:]: tensor for name, tensor in known.items() if name.startswith("vit.")}
+def weights():
+    """Of a miniature ViT, in timm's names."""
+    arrays = load_file(KNOWN_ANSWERS)
+    return {name[4:]: array for name, array in arrays.items() if name.startswith("vit.")}
+
+
+@pytest.fixture(scope="session")
+def torch_weights(weights):
+    torch = pytest.importorskip("torch")
+    return {name: torch.tensor(array) for name, array in weights.items()}
 
 
 @pytest.fixture(scope="session")
@@ -209,7 +231,7 @@ def backbone(weights, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vit(backbone):
-    return ViT.of(load_weights(str(backbone)))
+    return pytest.importorskip("everlearn.nn.vit").ViT.of(load_weights(str(backbone)))
 
 
 @pytest.fixture(scope="session")
@@ -234,6 +256,8 @@ def data_set(tmp_path_factory):
 @pytest.fixture
 def light_runs(monkeypatch):
     """Runs of `bench` stay in this process, and time one prediction only."""
+    from everlearn.bench import launching, probes
+
     # Each new process would import torch again.
     monkeypatch.setattr(launching, "in_processes", lambda _, runs: launching.in_this_process(runs))
     # Timing its predictions well would be a third of a miniature run.
@@ -243,6 +267,7 @@ def light_runs(monkeypatch):
 @pytest.fixture
 def one_thread():
     """For many tiny runs, whose threads would only wait for the other worker's."""
+    torch = pytest.importorskip("torch")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -272,6 +297,7 @@ def model(taught_once, tmp_path):
 @pytest.fixture
 def cps_model(taught_once, tmp_path):
     """The same by `cps`, for the tests of what only training does."""
+    pytest.importorskip("torch")
     (path := tmp_path / "cps.safetensors").write_bytes(taught_once("cps"))
     return path
 

@@ -1,9 +1,9 @@
 """`auto` over a model's life."""
 
+import numpy as np
 import pytest
-import torch
 from conftest import same, tinted
-from torch.testing import assert_close
+from numpy.testing import assert_allclose
 
 from everlearn import EverlearnError, Learner
 from everlearn.bench.digits import digit_images
@@ -82,10 +82,10 @@ def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
         assert (learner.predict(tests) == plain.predict(tests)) == (first >= 4)
         if verdicts[-1] == "dropped":
             learner.undo()
-            assert torch.equal(tensors_of(learner)["trial.prefixes"], prefixes[0])
+            assert np.array_equal(tensors_of(learner)["trial.prefixes"], prefixes[0])
     assert verdicts == ["kept", "kept", "dropped", None]
     assert [len(each) for each in prefixes] == [5, 5, 0, 0]
-    assert torch.equal(prefixes[0], prefixes[1])
+    assert np.array_equal(prefixes[0], prefixes[1])
     assert same(tensors_of(learner), tensors_of(plain))
 
 
@@ -101,7 +101,7 @@ def test_stored_prompts_answer_and_learn_on_as_they_do_on_torch(
     for learner in (unbroken, resumed):
         assert learner.learn(tinted([2, 3], 24, spread=HARD + 30)).prompts == "kept"
     for name in ("head.means", "head.scatter", "trial.head.means", "trial.head.scatter"):
-        assert_close(tensors_of(resumed)[name], tensors_of(unbroken)[name], atol=1e-5, rtol=1e-4)
+        assert_allclose(tensors_of(resumed)[name], tensors_of(unbroken)[name], atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(resumed.predict(tests), unbroken.predict(tests), strict=True):
         assert (ours.label, ours.score) == (theirs.label, pytest.approx(theirs.score, abs=1e-4))
 
@@ -133,8 +133,8 @@ def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_o
         assert learner.learn(images, labels, epochs=1).held_out_images == 12
         return tensors_of(learner)["trial.prefixes"]
 
-    assert torch.equal(prefixes(18), prefixes(47))
-    assert not torch.equal(prefixes(18), prefixes(17))
+    assert np.array_equal(prefixes(18), prefixes(47))
+    assert not np.array_equal(prefixes(18), prefixes(17))
 
 
 def test_real_prompts_win_where_images_are_strange_to_the_backbone():
@@ -161,7 +161,7 @@ def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
         assert stepwise.learn(images[start : start + 1], labels[start : start + 1]).new_classes
         assert not stepwise.learn(images[start + 1 : start + 5], [labels[start]] * 4).new_classes
     for name in ("head.counts", "head.means", "head.scatter"):
-        assert_close(tensors_of(stepwise)[name], tensors_of(at_once)[name], atol=1e-5, rtol=1e-4)
+        assert_allclose(tensors_of(stepwise)[name], tensors_of(at_once)[name], atol=1e-5, rtol=1e-4)
     assert stepwise.evaluate(tinted(range(12), 5, seed=1)).accuracy > 0.8
 
 
@@ -221,7 +221,7 @@ def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torc
             tensors_of(learner)[f"head.{name}"],
             tensors_of(plain)[f"head.{name}"],
         )
-        assert torch.equal(kept, expected)
+        assert np.array_equal(kept, expected)
 
 
 @pytest.mark.parametrize("count", [1, 16])
@@ -252,8 +252,8 @@ def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tenso
         states.append(tensors_of(learner))
     for name in ("trial.prefixes", "trial.head.means"):
         first, second, third = (each[name][:2] for each in states)
-        assert not torch.equal(first, second)
-        assert torch.equal(second, third)
+        assert not np.array_equal(first, second)
+        assert np.array_equal(second, third)
 
 
 @pytest.mark.parametrize(

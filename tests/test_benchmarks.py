@@ -7,8 +7,9 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import torch
-from conftest import encoder_of, task_of, write_backbone
+from conftest import task_of, write_backbone
 from torch.testing import assert_close
+from training import encoder_of
 
 from everlearn.encoders.weights import load_weights
 from everlearn.nn.vit import ViT

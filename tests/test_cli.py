@@ -3,12 +3,13 @@ import json
 import sys
 
 import pytest
-from conftest import write_colours
+from conftest import needs_torch, write_colours
 
 from everlearn import Learner
 from everlearn.cli import demo, terminal
 
 
+@needs_torch
 def test_the_contract_as_json(run, backbone, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0)
     model = tmp_path / "new folder" / "model.safetensors"
@@ -81,6 +82,7 @@ def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     assert run("undo", model)[0] == 1
 
 
+@needs_torch
 def test_prompts_that_were_asked_for_get_a_verdict(run, backbone, photos, tmp_path):
     flags = ["--backbone", backbone, "--set", "prompts=shared"]
     assert "Plain features are in use" in run("learn", tmp_path / "m", photos / "first", *flags)[1]
@@ -204,6 +206,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(
     assert files() == before
 
 
+@needs_torch
 def test_profile(run, backbone):
     result = json.loads(run("profile", "--method", "cps", "--backbone", backbone, "--json")[1])
     steps = [(step["step"], step["images"]) for step in result["steps"]]
@@ -229,6 +232,7 @@ def test_the_demo_leaves_what_its_suggestions_need(run, tmp_path, monkeypatch):
     assert [run(*line.split()[1:])[0] for line in suggestions.splitlines()] == [0, 0, 0, 0]
 
 
+@needs_torch
 def test_methods_are_listed_with_settings_that_set_takes(run, backbone, photos, tmp_path):
     code, out, _ = run("methods")
     assert code == 0

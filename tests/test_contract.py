@@ -3,10 +3,11 @@
 from functools import cache
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from conftest import QUICK, same, tinted, write_backbone
-from safetensors.torch import load_file
+from safetensors.numpy import load_file
 
 from everlearn import EverlearnError, Learner
 from everlearn.methods.backbone import Backbone
@@ -136,16 +137,16 @@ def test_what_is_frozen_stays_frozen(life, name):
     for each, old in before.items():
         new = after[each.replace("current", "earlier")]
         if "current" in each or each == "prompts.prefixes":
-            assert torch.equal(new, old)
+            assert np.array_equal(new, old)
         elif each in ("prompts.tokens", "prompts.routes.keys", "head.bias"):
-            assert torch.equal(new[: len(old)], old)
-            assert not torch.equal(new[len(old) :], old)
+            assert np.array_equal(new[: len(old)], old)
+            assert not np.array_equal(new[len(old) :], old)
         elif each == "head.means":  # they follow prompts that move
-            assert torch.equal(new[:2], old) == (name != "cps with statistics")
+            assert np.array_equal(new[:2], old) == (name != "cps with statistics")
         elif "dual" in name and each in ("prompts.keys", "prompts.prompts"):
-            assert torch.equal(new[:, :1], old)
+            assert np.array_equal(new[:, :1], old)
     if "head.bias" in before:
-        assert torch.equal(after["head.weight"][:2], before["head.weight"])
+        assert np.array_equal(after["head.weight"][:2], before["head.weight"])
 
 
 @pytest.mark.parametrize("name", SEQUENTIAL)
@@ -201,7 +202,7 @@ def test_a_task_of_one_class_is_learned_or_refused_with_advice(life, name):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_training_that_breaks_down_is_an_error(life, name, shallow, tmp_path):
-    broken = shallow | {"blocks.5.mlp.fc2.bias": torch.full((32,), torch.nan)}
+    broken = shallow | {"blocks.5.mlp.fc2.bias": np.full(32, np.nan, np.float32)}
     learner = life(name).new(
         write_backbone(tmp_path, broken, model_args={"num_heads": 2, "depth": 6})
     )

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -16,7 +17,7 @@ from test_stored_models import FORMAT_1, LIVES, MODELS, weights_of
 
 from everlearn.bench.digits import write_images
 
-PYTHON = Path(sys.prefix) / "core" / "bin" / "python"
+PYTHON = Path(sys.prefix, "core/bin/python") if find_spec("torch") else sys.executable
 # These stored models still train prompts in their next task, or have a head of torch's.
 NEED_TORCH = ("auto-later-share", "auto-projection")
 FROZEN = [at for at in MODELS if at.startswith(("auto", "slda", "ncm")) and at not in NEED_TORCH]

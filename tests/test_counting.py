@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import timm
 import torch
-from conftest import encoder_of, task_of
+from conftest import task_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from training import encoder_of
 
 from everlearn.architecture import Architecture
 from everlearn.bench.counting import counting, dense_multiply_adds

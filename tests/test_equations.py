@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import textbook
 import torch
-from conftest import encoder_of, task_of
+from conftest import task_of
 from textbook import cos, cross_entropy
 from torch.testing import assert_close
+from training import encoder_of
 
 from everlearn.architecture import Architecture
 from everlearn.recipes.parts import AllPatches, Consistency, Merged, QueryPool
@@ -63,7 +64,7 @@ def test_the_qr_loss_by_hand():
 
 
 @pytest.mark.parametrize("cut", [0, 8])
-def test_os_prompt_plus_plus(third_task, weights, known, cut):
+def test_os_prompt_plus_plus(third_task, torch_weights, known, cut):
     encoder, _, ours = third_task("os-prompt++", {"loss.weight": 50, "loss.reference_blocks": cut})
     pool, expected = encoder.network.prompts, 0
     keys, prompts = pool.joined("keys"), pool.joined("prompts")
@@ -75,22 +76,24 @@ def test_os_prompt_plus_plus(third_task, weights, known, cut):
         return (scores(block, token) @ prompts[block]).view(8, -1) if block < 5 else None
 
     for image, label in zip(known["images"], LABELS, strict=True):
-        plain, tokens = (textbook.class_tokens(weights, image, *how) for how in ([], [prefix]))
-        reference = plain[cut] if cut else textbook.norm(weights, "norm", plain[-1])
+        plain, tokens = (
+            textbook.class_tokens(torch_weights, image, *how) for how in ([], [prefix])
+        )
+        reference = plain[cut] if cut else textbook.norm(torch_weights, "norm", plain[-1])
         for block in range(5):
             apart = scores(block, tokens[block]).softmax(0) - scores(block, reference).softmax(0)
             expected += 50 * apart.square().sum() / 4
-        feature = textbook.norm(weights, "norm", tokens[-1])
+        feature = textbook.norm(torch_weights, "norm", tokens[-1])
         expected += masked_loss(encoder.network.head, feature, label) / 4
     assert_same_loss(ours, expected, pool.trained())
 
 
 @pytest.mark.parametrize(("method", "over"), [("deep-l2p", "mean"), ("os-l2p", "sum")])
-def test_l2p_pulls_each_images_own_keys(third_task, weights, known, method, over):
+def test_l2p_pulls_each_images_own_keys(third_task, torch_weights, known, method, over):
     encoder, _, ours = third_task(method, {"prompts.over_blocks": over})
     pool, terms = encoder.network.prompts, []
     for image, label in zip(known["images"], LABELS, strict=True):
-        plain = textbook.feature(weights, image)
+        plain = textbook.feature(torch_weights, image)
 
         def prefix(block, token, plain=plain):
             if block >= 5:
@@ -102,17 +105,17 @@ def test_l2p_pulls_each_images_own_keys(third_task, weights, known, method, over
             chosen = pool.prompts[block, best]
             return torch.cat([*chosen[:, :10], *chosen[:, 10:]])
 
-        feature = textbook.feature(weights, image, prefix=prefix)
+        feature = textbook.feature(torch_weights, image, prefix=prefix)
         terms.append(masked_loss(encoder.network.head, feature, label) / 4)
     assert_same_loss(ours / 100, sum(terms) / 100, pool.trained())
 
 
 @pytest.mark.parametrize("method", ["dual-prompt", "os-dual"])
-def test_dual_prompt_trains_the_current_expert(third_task, weights, known, method):
+def test_dual_prompt_trains_the_current_expert(third_task, torch_weights, known, method):
     encoder, _, ours = third_task(method)
     pool, terms = encoder.network.prompts, []
     for image, label in zip(known["images"], LABELS, strict=True):
-        plain = textbook.feature(weights, image)
+        plain = textbook.feature(torch_weights, image)
 
         def prefix(block, token, plain=plain):
             if block not in (2, 3, 4):
@@ -121,7 +124,7 @@ def test_dual_prompt_trains_the_current_expert(third_task, weights, known, metho
             terms.append((1 - cos(query, pool.keys[block - 2, 2])) / 3)
             return pool.prompts[block - 2, 2]
 
-        feature = textbook.feature(weights, image, prefix=prefix)
+        feature = textbook.feature(torch_weights, image, prefix=prefix)
         terms.append(masked_loss(encoder.network.head, feature, label) / 4)
     assert_same_loss(ours, sum(terms), pool.trained())
 
@@ -135,7 +138,7 @@ def test_c_prompts_smoothing_by_hand():
     assert ours.item() == pytest.approx(np.mean(expected))
 
 
-def test_c_prompts_four_losses_and_its_inference(third_task, weights, known):
+def test_c_prompts_four_losses_and_its_inference(third_task, torch_weights, known):
     settings = {"prompts.length": 3, "loss.weight": 0.7, "loss.temperature": 1.5}
     encoder, objective, ours = third_task("c-prompt", settings)
     network, expected, drawn, inferred = encoder.network, 0, set(), []
@@ -144,11 +147,11 @@ def test_c_prompts_four_losses_and_its_inference(third_task, weights, known):
 
     def under(task, image):
         return textbook.class_tokens(
-            weights, image, joining=dict(zip((0, 5), tokens[task], strict=True))
+            torch_weights, image, joining=dict(zip((0, 5), tokens[task], strict=True))
         )[-1]
 
     for number, (image, label) in enumerate(zip(known["images"], LABELS, strict=True)):
-        query, feature = textbook.class_tokens(weights, image)[-1], under(2, image)
+        query, feature = textbook.class_tokens(torch_weights, image)[-1], under(2, image)
         expected += masked_loss(objective.head, feature, label)
 
         *earlier, current = (head.weight.detach() @ feature + head.bias.detach()).chunk(3)
@@ -199,12 +202,12 @@ def test_lwf_distils_the_model_from_before_the_task(third_task, known):
     assert_same_loss(ours, expected / 4, [encoder.vit.embed.positions])
 
 
-def test_tome_merges_in_every_block_of_the_prompted_pass(third_task, weights, known):
+def test_tome_merges_in_every_block_of_the_prompted_pass(third_task, torch_weights, known):
     encoder, _, _ = third_task("coda-tome", {"tokens.drop": 0.6})
     pool, expected = encoder.network.prompts, []
     keys, attention, prompts = map(pool.joined, ("keys", "attention", "prompts"))
     for image in known["images"]:
-        query = textbook.feature(weights, image)
+        query = textbook.feature(torch_weights, image)
 
         def prefix(block, token, query=query):
             if block >= 5:
@@ -212,7 +215,7 @@ def test_tome_merges_in_every_block_of_the_prompted_pass(third_task, weights, kn
             parts = zip(attention[block], keys[block], prompts[block], strict=True)
             return sum(cos(query * a, k) * p for a, k, p in parts).view(8, -1)
 
-        expected.append(textbook.feature(weights, image, prefix=prefix, pairs=2))
+        expected.append(textbook.feature(torch_weights, image, prefix=prefix, pairs=2))
     ours = encoder.tokens(known["images"])[:, 0]
     assert_close(ours, torch.stack(expected), atol=1e-5, rtol=1e-5)
 
@@ -224,12 +227,15 @@ def test_tome_follows_the_supplements_table():
     assert Merged(drop=0.1).removed_share(paper) == pytest.approx(6 * 5.5 / 197)
 
 
-def test_features_without_prompts_are_read_as_those_with_them_are(vit, weights, known):
+def test_features_without_prompts_are_read_as_those_with_them_are(vit, torch_weights, known):
     def unprompted(method):
         return encoder_of(method, vit)[1].with_prefixes(None).tokens(known["images"])[0, 0]
 
     image = known["images"][0]
     assert_close(
-        unprompted("c-prompt"), textbook.class_tokens(weights, image)[-1], atol=1e-4, rtol=1e-4
+        unprompted("c-prompt"),
+        textbook.class_tokens(torch_weights, image)[-1],
+        atol=1e-4,
+        rtol=1e-4,
     )
-    assert_close(unprompted("coda-tome"), textbook.feature(weights, image, pairs=1))
+    assert_close(unprompted("coda-tome"), textbook.feature(torch_weights, image, pairs=1))

@@ -12,12 +12,10 @@ import time
 from collections import Counter
 
 import pytest
-import torch
 from conftest import COMMAND, QUICK, everlearn, same, tinted, write_backbone
-from safetensors.torch import load
+from safetensors.numpy import load
 
 from everlearn import EverlearnError, Learner
-from everlearn.nn.heads import LinearHead
 from everlearn.store.atomic import locked
 from everlearn.store.model_file import ModelFiles
 
@@ -206,8 +204,10 @@ def test_a_learner_is_told_rather_than_write_over_anothers_work(model, tmp_path)
 
 
 def test_a_loss_that_is_not_finite_stops_the_task_whatever_its_gradient(cps_model, monkeypatch):
+    from everlearn.nn.heads import LinearHead
+
     loss, before = LinearHead.loss, cps_model.read_bytes()
-    monkeypatch.setattr(LinearHead, "loss", lambda *given: loss(*given) + torch.inf)
+    monkeypatch.setattr(LinearHead, "loss", lambda *given: loss(*given) + float("inf"))
     with pytest.raises(EverlearnError, match="not finite"):
         Learner.load(cps_model).learn(TASK, save_to=cps_model)
     assert (cps_model.read_bytes(), visible(cps_model.parent)) == (before, [cps_model.name])

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from conftest import found, picture, seen, touch
 from PIL import Image, ImageSequence
 
@@ -13,13 +12,23 @@ from everlearn import EverlearnError, SettingError
 from everlearn.images.find import find_images, find_labelled
 
 
+def as_tensor(array):
+    return pytest.importorskip("torch").from_numpy(array)
+
+
 def test_images_and_labels_apart_or_as_a_pair():
     images, labels = np.zeros((2, 4, 4, 3), np.uint8), np.array([7, 8])
     assert find_labelled(images, labels).labels == find_labelled((images, labels)).labels
     assert find_labelled(images, labels).labels == ["7", "8"]
-    assert find_labelled(torch.zeros(2, 3, 8, 8), torch.tensor([7, 8])).labels == ["7", "8"]
     assert find_labelled(images, "ab").labels == ["ab", "ab"]
-    assert find_labelled(images[0], torch.tensor(3)).labels == ["3"]
+
+
+def test_images_and_labels_as_tensors():
+    torch = pytest.importorskip("torch")
+    assert find_labelled(torch.zeros(2, 3, 8, 8), torch.tensor([7, 8])).labels == ["7", "8"]
+    assert find_labelled(np.zeros((4, 4, 3), np.uint8), torch.tensor(3)).labels == ["3"]
+    row = np.arange(100, dtype=np.uint8)
+    assert find_images(torch.from_numpy(row)) == [row.tobytes()]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +85,7 @@ def test_labels_that_cannot_be_matched_with_images_are_refused():
         find_labelled(["a.jpg", "a.jpg"], ["x", "y"])
 
 
-@pytest.mark.parametrize("form", [np.asarray, torch.from_numpy, Image.fromarray])
+@pytest.mark.parametrize("form", [np.asarray, as_tensor, Image.fromarray])
 def test_a_frame_that_is_filled_again_is_taken_as_it_was_yielded(form):
     def camera():
         frame = form(buffer := np.zeros((9, 9), np.uint8))  # which each of these forms shares
@@ -105,7 +114,7 @@ def test_an_open_file_or_a_row_of_bytes_is_read_as_a_file(tmp_path):
     picture(60, 40).save(buffer := io.BytesIO(), "JPEG")
     row = np.fromfile(path, np.uint8)
     with path.open("rb") as file:
-        for form in (file, buffer, row, row[None], row[:, None], torch.from_numpy(row)):
+        for form in (file, buffer, row, row[None], row[:, None]):
             assert find_images(form) == find_images([form]) == [path.read_bytes()]
         assert file.read() == path.read_bytes()
     with path.open() as text, pytest.raises(SettingError, match='"rb"'):

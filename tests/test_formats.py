@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from conftest import picture, seen
 from PIL import Image, ImageCms, ImageFile
 
@@ -176,7 +175,6 @@ def test_tiny_and_thin_images(shape, kind):
 def test_all_forms_in_python_agree(tmp_path):
     CLEAN.save(path := tmp_path / "photo.png")
     array, data = np.array(CLEAN), path.read_bytes()
-    first = torch.from_numpy(array).permute(2, 0, 1)
     forms = [
         path,
         str(path),
@@ -186,12 +184,23 @@ def test_all_forms_in_python_agree(tmp_path):
         array / 255,
         np.array(CLEAN.convert("RGBA")),
     ]
-    forms += [first, torch.from_numpy(array), (first / 255).requires_grad_(), first.half() / 255]
     for form in forms:
         [source] = find_images(form)
         assert distance(source) == 0
-    assert len(find_images(torch.stack([first] * 5))) == 5
     assert distance(np.array(GREY), GREY) == distance(np.array(GREY)[..., None], GREY) == 0
+
+
+def test_tensors_agree_with_arrays_and_doubtful_ones_are_refused():
+    torch = pytest.importorskip("torch")
+    last = torch.from_numpy(np.array(CLEAN))
+    first = last.permute(2, 0, 1)
+    for form in (first, last, (first / 255).requires_grad_(), first.half() / 255):
+        [source] = find_images(form)
+        assert distance(source) == 0
+    assert len(find_images(torch.stack([first] * 5))) == 5
+    for shape in ((3, 9, 3), (9, 9, 9)):
+        with pytest.raises(SettingError, match="RGB"):
+            find_images([torch.zeros(shape)])
 
 
 @pytest.mark.parametrize(
@@ -204,8 +213,6 @@ def test_all_forms_in_python_agree(tmp_path):
         np.zeros((9, 9, 3), np.uint16),
         np.zeros((3, 9, 9), np.uint8),
         np.zeros((0, 9, 3), np.uint8),
-        torch.zeros(3, 9, 3),
-        torch.zeros(9, 9, 9),
         None,
         5,
     ],

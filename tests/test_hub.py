@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from conftest import write_backbone
 from huggingface_hub import constants, hf_hub_download
-from safetensors.torch import save
+from safetensors.numpy import save
 
 from everlearn import EverlearnError, Learner
 from everlearn.encoders.weights import load_weights

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from conftest import COMMAND, everlearn
+from conftest import COMMAND, everlearn, needs_torch
 from PIL import Image
 
 from everlearn.bench.digits import digit_images, write_images
@@ -25,6 +25,7 @@ def imports_of(*words):
     return {line.rpartition("|")[2].strip() for line in lines}
 
 
+@needs_torch
 def test_two_tasks_of_real_images_from_folders_to_predictions(tmp_path):
     first, second, test = (tmp_path / name for name in ("first", "second", "test"))
     model, digits = tmp_path / "digits.safetensors", digit_images()
@@ -55,7 +56,7 @@ def assert_the_named_cap_is_met(model, *words, slack):
 
 
 @on_glibc
-@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("method", ["auto", pytest.param("cps", marks=needs_torch)])
 def test_the_smallest_cap_is_named_and_then_met(method, tmp_path):
     rng = np.random.default_rng(0)
     for number in range(4):

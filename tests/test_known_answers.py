@@ -1,8 +1,9 @@
 """Against the numbers that the authors' programs give."""
 
 import pytest
-from conftest import encoder_of, task_of
+from conftest import task_of
 from torch.testing import assert_close
+from training import encoder_of
 
 from everlearn.nn.merging import BlockMerge
 from everlearn.nn.recompute import recomputing

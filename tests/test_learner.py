@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-import torch
 from conftest import same, tinted, write_colours
 from PIL import Image
 
@@ -36,6 +35,7 @@ def test_a_score_does_not_depend_on_the_images_form(any_model, photos):
 
 @contextmanager
 def hosts_modes():
+    torch = pytest.importorskip("torch")
     torch.set_default_dtype(torch.float64)
     try:
         with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
@@ -78,8 +78,8 @@ def test_a_class_may_come_again(cps_model, tmp_path, tensors_of):
     assert learner.learn(write_colours(tmp_path / "again", ["red", "blue"])).new_classes == ["blue"]
     after = tensors_of(learner)["head.weight"]
     assert learner.classes == ["green", "red", "blue"]
-    assert torch.equal(after[0], before[0])
-    assert not torch.equal(after[1], before[1])
+    assert np.array_equal(after[0], before[0])
+    assert not np.array_equal(after[1], before[1])
 
 
 def test_unreadable_files_are_skipped_as_if_absent(any_model, tmp_path, tensors_of):
@@ -132,6 +132,7 @@ def test_an_evaluation_says_how_many_are_called_unknown(backbone):
 def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(
     method, backbone, tensors_of, monkeypatch
 ):
+    torch = pytest.importorskip("torch")
     images, labels = tinted([1, 2], 60)
     alive, counts = weakref.WeakValueDictionary(), []
 
@@ -161,6 +162,7 @@ def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(
 
 
 def test_a_data_set_that_can_only_be_iterated_may_have_a_length():
+    torch = pytest.importorskip("torch")
     images, labels = tinted([1, 2], 2)
 
     class Stream(torch.utils.data.IterableDataset):
@@ -175,6 +177,7 @@ def test_a_data_set_that_can_only_be_iterated_may_have_a_length():
 
 @pytest.mark.parametrize("batch", [1, 2, 3])
 def test_a_data_loader_is_pointed_to_its_data_set(batch):
+    torch = pytest.importorskip("torch")
     pairs = torch.utils.data.TensorDataset(torch.zeros(6, 3, 8, 8), torch.arange(6) // 3)
     loader = torch.utils.data.DataLoader(pairs, batch_size=batch)
     with pytest.raises(SettingError, match="DataLoader's `dataset`"):
@@ -183,6 +186,8 @@ def test_a_data_loader_is_pointed_to_its_data_set(batch):
 
 
 def test_a_data_sets_own_error_reaches_its_author():
+    torch = pytest.importorskip("torch")
+
     class Holed(torch.utils.data.Dataset):
         def __len__(self):
             return 2

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import QUICK, encoder_of, task_of, tinted
+from conftest import QUICK, task_of, tinted
 from sklearn.datasets import load_sample_images
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from training import encoder_of
 
 from everlearn import Learner
 from everlearn.bench.profile import profile

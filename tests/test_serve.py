@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import COMMAND, tinted
+from conftest import COMMAND, needs_torch, tinted
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from serving import Client, form, pictures, serving, until
@@ -271,6 +271,7 @@ def test_accepted_tasks_are_finished_in_order_after_a_restart(path, backbone, en
         assert (client.classes(), uploads(path)) == (["one", "two", "three"], [])
 
 
+@needs_torch
 def test_a_task_that_was_saved_just_before_a_crash_is_not_learned_again(
     path, backbone, monkeypatch
 ):

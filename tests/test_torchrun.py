@@ -54,4 +54,4 @@ def test_the_commands_write_and_print_once(out, backbone, data_set, tensors_of):
     assert (learned["images"], benched["runs"][0]["environment"]["processes"]) == (25, 2)
     alone = Learner(backbone, method="cps", device="cpu")
     alone.learn(data_set / "train", epochs=3)
-    assert_close(load_file(out / "model")["head.weight"], tensors_of(alone)["head.weight"])
+    assert_close(load_file(out / "model")["head.weight"].numpy(), tensors_of(alone)["head.weight"])

@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import QUICK, encoder_of, task_of, tinted
+from conftest import QUICK, task_of, tinted
 from torch.testing import assert_close
+from training import encoder_of
 
 from everlearn import Learner
 from everlearn.images import reader

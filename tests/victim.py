@@ -6,15 +6,14 @@ import signal
 import sys
 import threading
 
-import torch
-
 from everlearn.cli import app
 
 
 def learn(words, fault=None, amount=0):
     """`amount` is the seconds, the calls made while saving or the bytes, before the fault."""
     os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+    if torch := sys.modules.get("torch"):  # which read that variable at its import
+        torch.set_num_threads(1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if fault == "killed after a time":
         threading.Timer(amount, die).start()

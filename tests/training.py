@@ -1,0 +1,21 @@
+"""Helpers that need torch."""
+
+import copy
+
+from everlearn.encoders.config import HALVES
+from everlearn.methods.backbone import choose_device
+from everlearn.nn.encoder import TorchEncoder
+from everlearn.nn.engine import Engine
+from everlearn.recipes.catalogue import recipe_of
+from everlearn.recipes.combinations import check_combination
+from everlearn.recipes.settings import configured
+from everlearn.runtime.runtime import Runtime
+
+
+def encoder_of(method, vit, settings=None, device="cpu"):
+    """A recipe, and its torch encoder before any task."""
+    recipe = configured(recipe_of(method), settings or {})
+    check_combination(recipe, vit.shape.depth)
+    engine = Engine(Runtime(choose_device(device)))
+    vit = engine.fastest(copy.deepcopy(vit), trains=recipe.training.backbone)
+    return recipe, TorchEncoder.build(recipe, vit, normalisation=HALVES, engine=engine)
