@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from conftest import contents, scene, scenes, thumbnails, tinted
+from conftest import contents, picture, scene, scenes, thumbnails, tinted
+from PIL import Image
 from safetensors.numpy import load_file
 
 from everlearn import EverlearnError, Learner
@@ -38,6 +39,15 @@ def test_thumbnails_are_held_out_with_their_photos(backbone, tensors_of):
 def test_later_thumbnails_hardly_count_and_are_not_held_out(learner, tensors_of):
     assert learner.learn(thumbnails(IMAGES), LABELS).held_out_images == 0
     assert tensors_of(learner)["head.counts"].tolist() == pytest.approx([11] * 3)
+
+
+def test_a_small_change_before_a_fixed_camera_makes_a_new_photo(backbone, tensors_of):
+    background, things = picture(224, 224), scenes([0, 1, 2, 4, 5, 6, 7, 8, 9, 10], 1)[0]
+    learner = Learner(backbone)
+    for thing in things:
+        background.paste(Image.fromarray(thing).resize((24, 24)), (150, 60))
+        learner.learn(background, "shelf")
+    assert tensors_of(learner)["head.counts"].tolist() == [len(things)]
 
 
 def test_a_folder_that_has_grown_teaches_only_what_is_new(learner):

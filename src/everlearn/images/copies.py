@@ -17,11 +17,18 @@ NEAR, NOISE = 0.35, 2
 # A frame is blank if all its values lie within this range, as when the lens was covered.
 BLANK = 16
 LATEST = 256
-MOST_BITS_APART = 4
 MOST_COPIES = 4
 """More pictures alike than this are frames of one scene, and not copies of one photo."""
-WAVES = np.cos(np.pi * np.arange(8)[:, None] * (np.arange(SIDE) + 0.5) / SIDE)
-BITS_SET = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(axis=1)
+# A sketch is 16 sums of a thumbnail's values under fixed random signs, each kept to 4 bits. Two
+# sketches differ as much as their thumbnails do, in levels, wherever in the frame that is. A hash
+# of the broad pattern would miss a small thing before a fixed camera.
+SKETCH_SIDE, SUMS, LEVELS = 16, 16, 16
+_RANDOM_BYTES = hashlib.shake_128(b"everlearn sketch").digest(SUMS * 3 * SKETCH_SIDE**2)
+SIGNS = np.where(np.frombuffer(_RANDOM_BYTES, np.uint8).reshape(SUMS, -1) < 128, -1, 1)
+TO_YCBCR = np.array([[0.3, 0.59, 0.11], [-0.17, -0.33, 0.5], [0.5, -0.42, -0.08]])
+SHIFTS = 4 * np.arange(SUMS)
+# Saving as a JPEG moves a sketch by under 1 level, and another thing in 1% of the frame by about 3.
+MOST_LEVELS_APART = 1.3
 
 Hashes = NDArray[np.int64]
 """[N, 2], rows of `Fingerprint`."""
@@ -30,8 +37,12 @@ Hashes = NDArray[np.int64]
 class Fingerprint(NamedTuple):
     exact: int
     """Of the pixels that the network sees."""
-    rough: int
-    """A perceptual hash, of which resizing and compression change few bits."""
+    sketch: int
+    """Which resizing and compression change little."""
+
+
+def is_blank(pixels: Pixels) -> bool:
+    return bool(np.ptp(pixels) <= BLANK)
 
 
 class Sorter:
@@ -54,12 +65,9 @@ class Sorter:
         else:
             self.originals.append(place)
             firsts.append((place, small.tobytes()))
-        self._blank.append(bool(np.ptp(view) <= BLANK))
-        waves = (WAVES @ small.mean(axis=2) @ WAVES.T).ravel()
-        hashes = (hashlib.sha256(view.data).digest()[:8], np.packbits(waves > np.median(waves)))
-        self.fingerprints.append(
-            Fingerprint(*(int.from_bytes(bytes(each), "little", signed=True) for each in hashes))
-        )
+        self._blank.append(is_blank(view))
+        exact = int.from_bytes(hashlib.sha256(view.data).digest()[:8], "little", signed=True)
+        self.fingerprints.append(Fingerprint(exact, _sketch_of(view)))
 
     def strays(self, labels: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each is a blank frame in a class of mostly other pictures, and so a mishap."""
@@ -87,12 +95,20 @@ def copies(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) -> 
     for label in np.intersect1d(classes, taught[:, 0]):
         places = np.flatnonzero(classes == label)
         earlier, given = taught[taught[:, 0] == label, 2], hashes[places, 1]
-        for place, rough in zip(places, given, strict=True):
-            alike = _count_near(earlier, rough)
-            found[place] = alike and alike + _count_near(given, rough) <= MOST_COPIES
+        for place, sketch in zip(places, given, strict=True):
+            alike = _count_near(earlier, sketch)
+            found[place] = alike and alike + _count_near(given, sketch) <= MOST_COPIES
     return found
 
 
-def _count_near(hashes: NDArray[np.int64], rough: np.int64) -> int:
-    bits_apart = BITS_SET[(hashes ^ rough).view(np.uint8)].reshape(-1, 8).sum(axis=1)
-    return int((bits_apart <= MOST_BITS_APART).sum())
+def _sketch_of(view: Pixels) -> int:
+    small = Image.fromarray(view).resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR)
+    values = np.ravel(np.asarray(small) @ TO_YCBCR.T)
+    sums = np.rint(SIGNS @ values / SKETCH_SIDE).astype(np.int64)
+    return int(np.bitwise_or.reduce(sums % LEVELS << SHIFTS))
+
+
+def _count_near(sketches: NDArray[np.int64], sketch: np.int64) -> int:
+    differences = ((sketches[:, None] >> SHIFTS) - (sketch >> SHIFTS)) % LEVELS
+    apart = np.minimum(differences, LEVELS - differences)  # the sums wrap round
+    return int(((apart**2).mean(axis=1) <= MOST_LEVELS_APART**2).sum())
