@@ -5,11 +5,13 @@ import io
 import re
 import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from collections import Counter
+from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 
 import av
@@ -17,6 +19,9 @@ import numpy as np
 from conftest import COLOURS
 from PIL import Image
 from serving import until
+
+from everlearn import Learner
+from everlearn.video import watching
 
 PASSWORD = "hunter2x"
 
@@ -36,8 +41,9 @@ def film(path, frames, times=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(f"file:{path}", "w") as container:
         stream = container.add_stream("libx264", 10, options={"qp": "0", "preset": "ultrafast"})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, stream.codec_context.time_base = "yuv444p", Fraction(1, 1000)
+        coder = stream.codec_context
+        coder.height, coder.width = frames[0].shape[:2]
+        coder.pix_fmt, coder.time_base = "yuv444p", Fraction(1, 1000)
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels)
             frame.pts = round(1000 * (times[number] if times else number / 10))
@@ -61,9 +67,16 @@ class Camera:
     """Motion JPEG over HTTP, or H.264 over RTSP, behind a password.
 
     Its `state` is "running", "frozen" (the same frame), "stalled" (silent) or "down" (it hangs up).
+    Over RTSP it may have a `quirk`: "udp" (it offers nothing else), "sound" (which goes on while it
+    is stalled) or "playback" (a second of red and one of green). Over HTTP, the quirk "snapshot"
+    gives one JPEG for each request. With the file of a `certificate` and its key, it speaks TLS.
     """
 
-    def __init__(self, scheme="http"):
+    def __init__(self, scheme="http", quirk=None, certificate=None):
+        self.quirk, self.logins, self._tls = quirk, 0, None
+        if certificate:
+            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            self._tls.load_cert_chain(certificate)
         self.colour, self.state, self.sent, self.clients = "red", "running", 0, set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.settimeout(0.05)
@@ -84,16 +97,23 @@ class Camera:
                 threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client):
+        if self._tls:
+            try:
+                client = self._tls.wrap_socket(client, server_side=True)
+            except OSError:
+                return
         self.clients.add(client)
         with suppress(OSError), client, client.makefile("rb") as lines:
             while self.state != "down" and (request := _request(lines)):
                 if base64.b64encode(f"viewer:{PASSWORD}".encode()).decode() not in request:
                     refusal = 'WWW-Authenticate: Basic realm="camera"\r\n'
                     client.sendall(_reply(request, "401 Unauthorized", refusal))
-                elif request.startswith("GET"):
-                    self._http(client)
+                    continue
+                self.logins += 1
+                if request.startswith("GET"):
+                    (self._snapshot if self.quirk == "snapshot" else self._http)(client)
                     break
-                elif self._rtsp(client, request):
+                if self._rtsp(client, request):
                     break
         self.clients.discard(client)
 
@@ -102,6 +122,8 @@ class Camera:
             if self.state != "stalled":
                 yield shots(self.colour, seed=self.sent * (self.state != "frozen"))[0]
                 self.sent += 1
+            elif self.quirk == "sound":
+                yield None
             time.sleep(0.02)
 
     def _http(self, client):
@@ -113,23 +135,55 @@ class Camera:
             head = b"--a\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % file.tell()
             client.sendall(head + file.getvalue() + b"\r\n")
 
+    def _snapshot(self, client):
+        """In chunks, as an ESP32 sends it, and larger than what FFmpeg reads to tell a format."""
+        image = Image.fromarray(next(self._frames())).resize((960, 800), Image.Resampling.NEAREST)
+        image.save(file := io.BytesIO(), "JPEG", quality=95)
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: image/jpeg\r\nTransfer-Encoding: chunked\r\n\r\n"
+        client.sendall(head + b"%x\r\n%s\r\n0\r\n\r\n" % (file.tell(), file.getvalue()))
+
     def _rtsp(self, client, request):
         """Whether it has played."""
-        head = "Session: 1\r\nTransport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n"
-        media = "v=0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\n"
-        client.sendall(_reply(request, "200 OK", head, media * request.startswith("DESCRIBE")))
-        if not request.startswith("PLAY"):
-            return False
-        coder, count = av.CodecContext.create("libx264", "w"), 0
+        head, status = "Session: 1\r\n", "200 OK"
+        if request.startswith("SETUP"):
+            transport = re.search(r"Transport: (.*)\r\n", request)[1]
+            if port := re.search(r"client_port=(\d+)", transport):
+                self._udp_port = int(port[1])
+            if bool(port) != (self.quirk == "udp"):
+                status = "461 Unsupported Transport"
+            head += f"Transport: {transport}\r\n"
+        media = "v=0\r\n" + "a=range:npt=0-2\r\n" * (self.quirk == "playback")
+        media += "m=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\n"
+        media += "m=audio 0 RTP/AVP 0\r\n" * (self.quirk == "sound")
+        client.sendall(_reply(request, status, head, media * request.startswith("DESCRIBE")))
+        if request.startswith("PLAY"):
+            self._play(client)
+        return request.startswith("PLAY")
+
+    def _play(self, client):
+        coder, counts = av.CodecContext.create("libx264", "w"), Counter()
         coder.width, coder.height, coder.pix_fmt = 48, 40, "yuv444p"
         coder.time_base, coder.options = Fraction(1, 25), {"qp": "0", "tune": "zerolatency"}
-        for number, pixels in enumerate(self._frames()):
-            [packet] = coder.encode(av.VideoFrame.from_ndarray(pixels))
-            for unit in re.split(b"\0?\0\0\1", bytes(packet))[1:]:
-                count += 1
-                rtp = struct.pack(">BBHII", 0x80, 96, count % 2**16, 3600 * number, 1) + unit
-                client.sendall(struct.pack(">cBH", b"$", 0, len(rtp)) + rtp)
-        return True
+
+        def send(channel, kind, stamp, payload):
+            counts[channel] += 1
+            rtp = struct.pack(">BBHII", 0x80, kind, counts[channel] % 2**16, stamp, 1 + channel)
+            if self.quirk == "udp":
+                with socket.socket(type=socket.SOCK_DGRAM) as sender:
+                    sender.sendto(rtp + payload, ("127.0.0.1", self._udp_port))
+            else:
+                client.sendall(
+                    struct.pack(">cBH", b"$", channel, 12 + len(payload)) + rtp + payload
+                )
+
+        recorded = shots("red", 25) + shots("green", 25)
+        for number, pixels in enumerate(recorded if self.quirk == "playback" else self._frames()):
+            if self.quirk == "sound":
+                send(2, 0, 320 * number, bytes(320))
+            if pixels is not None:
+                [packet] = coder.encode(av.VideoFrame.from_ndarray(pixels))
+                for unit in re.split(b"\0?\0\0\1", bytes(packet))[1:]:
+                    send(0, 96, 3600 * number, unit)
 
 
 def _request(lines):
@@ -163,3 +217,36 @@ class Broker:
     def close(self):
         self._process.kill()
         self._process.wait()
+
+
+@contextmanager
+def watched(model, source, monkeypatch, **options):
+    """Gives what waits for the latest event to have a label, or None for an error."""
+    events, done, looks = [], threading.Event(), watching.looks
+
+    def until_done(*given):
+        with closing(looks(*given)) as feed:
+            while not done.is_set() and (look := next(feed, None)):
+                yield look
+
+    def comes(label):
+        return until(lambda: events and events[-1].label == label and events[-1])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(watching, "looks", until_done)
+        feed = Learner.load(model).watch(source, **options)
+    (thread := threading.Thread(target=events.extend, args=[feed], daemon=True)).start()
+    comes.events = events
+    try:
+        yield comes
+    finally:
+        done.set()
+        thread.join(60)
+    assert PASSWORD not in repr(events)
+
+
+def refused(run, *words):
+    """The one line of a `watch` that fails."""
+    status, said, noted = run("watch", *words)
+    assert (status > 0, said, noted.count("\n"), PASSWORD in noted) == (True, "", 1, False), noted
+    return noted

@@ -112,11 +112,9 @@ def test_the_head_has_a_rate_of_its_own(backbone, vit, tensors_of):
             tinted([1, 2], 3), epochs=1
         )
         found.append(tensors_of(learner))
-    assert (found[0]["head.bias"] - found[1]["head.bias"]).abs().max() == pytest.approx(
-        0.02, rel=0.01
-    )
-    moved = found[0]["backbone.norm.bias"] - vit.state_dict()["norm.bias"]
-    assert moved.abs().max() == pytest.approx(1e-4, rel=0.01)
+    assert abs(found[0]["head.bias"] - found[1]["head.bias"]).max() == pytest.approx(0.02, rel=0.01)
+    moved = found[0]["backbone.norm.bias"] - vit.state_dict()["norm.bias"].numpy()
+    assert abs(moved).max() == pytest.approx(1e-4, rel=0.01)
 
 
 @pytest.mark.parametrize("method", ["ft", "er", "lwf", "joint"])

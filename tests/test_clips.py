@@ -5,11 +5,12 @@ import json
 import shutil
 import struct
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import picture, seen
-from filming import ffmpeg, film, shots
+from filming import ffmpeg, film, refused, shots
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
@@ -66,7 +67,7 @@ def test_only_change_within_the_region_counts(tmp_path):
 def test_a_variable_rate_is_sampled_by_time(tmp_path):
     times = [0, 0.01, 0.02, 0.03, 2, 2.01, 5, 9]
     clip = film(tmp_path / "a.mp4", greys(range(0, 240, 30)), times)
-    assert levels_in(clip) == pytest.approx([0, 120, 180, 210], abs=2)
+    assert levels_in(clip) == pytest.approx([0, 90, 120, 150, 180, 210], abs=2)
 
 
 def test_joined_recordings_are_both_read(tmp_path):
@@ -76,22 +77,98 @@ def test_joined_recordings_are_both_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "suffix", ["MOV", "mkv", "avi", "ts", "h264", "mpg", "wmv", "mjpeg", "webm"]
+    "suffix", ["MOV", "mkv", "avi", "ts", "h264", "mpg", "wmv", "mjpeg", "webm", "flv", "ogv"]
 )
 def test_the_usual_containers_are_read(suffix, tmp_path):
     ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x48:d=2", clip := tmp_path / f"a: b%d.{suffix}")
     assert len(picked(clip)) >= FEWEST_FRAMES
 
 
-@pytest.mark.parametrize("turns", [1, 2, 3])
-def test_a_rotated_clip_is_turned_upright(turns, tmp_path):
-    stored = np.ascontiguousarray(np.rot90(np.asarray(STILL), turns))
-    data = bytearray(film(clip := tmp_path / "a.mp4", [stored]).read_bytes())
-    # The track's matrix turns it clockwise, as a phone writes it.
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("cam.mjpg", "mjpeg"),
+        ("cam.mjpeg", "mjpeg"),
+        ("cam", "mjpeg"),
+        ("cam.264", "h264"),
+        ("cam.hevc", "hevc"),
+        ("cam.media", "mp4"),
+        ("7", "mpegts"),
+    ],
+)
+def test_the_decoder_says_what_is_a_clip(name, form, backbone, model, tmp_path):
+    (clip := tmp_path / "data" / "test" / name).parent.mkdir(parents=True)
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=640x360:d=2", "-preset", "ultrafast", "-f", form, clip)
+    for data in (clip, clip.parent):
+        assert Learner(backbone).learn(data, "test", strict=True).images >= FEWEST_FRAMES
+    assert next(Learner.load(model).watch(clip)).label
+
+
+def test_a_photo_is_no_clip_whatever_its_name(backbone, tmp_path):
+    STILL.save(tmp_path / "1", "JPEG")
+    STILL.rotate(90).save(tmp_path / "2.mp4", "PNG")
+    STILL.rotate(180).save(tmp_path / "3", "MPO", save_all=True, append_images=[STILL])
+    (tmp_path / "4").write_text("neither")
+    report = Learner(backbone).learn(tmp_path, "a")
+    assert (report.images, [at.reason for at in report.skipped]) == (
+        3,
+        ["not an image in a known format"],
+    )
+
+
+def test_a_heic_photo_with_no_name_is_not_left_to_ffmpeg(backbone, monkeypatch, tmp_path):
+    """Which would give one of its tiles."""
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    shutil.copy(Path(__file__).with_name("data") / "turned.heic", tmp_path / "0")
+    with pytest.raises(EverlearnError, match="heic extra"):
+        Learner(backbone).learn(tmp_path, "a")
+
+
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    clip = from_still(tmp_path / "a.avi", "-metadata", "title=cafe")
+    clip.write_bytes(clip.read_bytes().replace(b"cafe", b"caf\xe9"))
+    assert len(picked(clip)) == 1
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "mpeg2video"])
+def test_a_recording_that_starts_before_a_keyframe_gives_what_follows(codec, tmp_path):
+    source = film(tmp_path / "a.mp4", [np.asarray(picture(160, 120))] * 80)
+    ffmpeg("-i", source, "-c:v", codec, "-pix_fmt", "yuv420p", "-g", 40, clip := tmp_path / "b.ts")
+    clip.write_bytes(clip.read_bytes()[188 * 12 + 77 :])
+    assert 35 <= len(list(clip_frames(clip))) <= 45
+    assert error_of(clip, picture(160, 120)) < 6
+
+
+@pytest.mark.parametrize("rate", [5, 12.5, 30])
+def test_raw_h264_has_its_own_rate(rate, model, tmp_path):
+    source = film(tmp_path / "a.mp4", shots("red") * 40 + shots("green") * 20)
+    ffmpeg("-i", source, "-vf", f"fps={rate}", clip := tmp_path / "b.h264")
+    times = [at.time for at in Learner.load(model).watch(clip)]
+    assert times == pytest.approx([0, 4], abs=0.11)
+
+
+def test_colours_that_cannot_be_converted_are_skipped_with_the_reason(clips, model, run):
+    bad = from_still(clips / "red" / "bad.mp4", "-pix_fmt", "yuv420p", "-colorspace", "ycgco")
+    [skipped] = Learner.load(model).learn(clips).skipped
+    assert (skipped.path, "colours" in skipped.reason) == (str(bad), True)
+    assert "colours" in refused(run, model, bad)
+
+
+@pytest.mark.parametrize("mirror", [1, -1])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_turned_or_mirrored_clip_is_as_ffmpeg_shows_it(turns, mirror, tmp_path):
+    data = bytearray(film(clip := tmp_path / "a.mp4", [np.asarray(STILL)]).read_bytes())
     cos, sin = (round(each(turns * np.pi / 2)) << 16 for each in (np.cos, np.sin))
-    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, cos, sin, 0, -sin, cos)
+    matrix = mirror * cos, sin, 0, -mirror * sin, cos
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, *matrix)
     clip.write_bytes(data)
-    assert error_of(clip) < 2
+    ffmpeg("-i", clip, shown := tmp_path / "shown.png")
+    assert error_of(clip, shown) < 2
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
+def test_an_anamorphic_clip_is_not_squeezed(suffix, tmp_path):
+    assert error_of(from_still(tmp_path / f"a.{suffix}", "-vf", "scale=48:64,setsar=2")) < 4
 
 
 @pytest.mark.parametrize("levels", ["tv", "pc"])
@@ -110,8 +187,8 @@ def test_hdr_matches_the_still(transfer, tmp_path):
     )
     tags = "-color_trc", transfer, "-color_primaries", "bt2020", "-colorspace", "bt2020nc"
     clip = from_still(tmp_path / "a.mp4", "-vf", convert, *tags)
-    [(_, frame)] = clip_frames(clip)
-    unmapped = abs(seen(frame.to_ndarray(format="rgb24")) - seen(STILL)).mean()
+    [frame] = clip_frames(clip)
+    unmapped = abs(seen(frame.decoded.to_ndarray(format="rgb24")) - seen(STILL)).mean()
     assert error_of(clip) < 6 < unmapped / 2
 
 
@@ -168,6 +245,24 @@ def test_a_live_photo_counts_once(tmp_path, backbone):
     STILL.save(photo := clip.with_suffix(".JPG"))
     for data in (clip.parent, [clip, photo]):
         assert Learner(backbone).learn(data, "red").images == 1
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "264"])
+def test_a_recorders_clip_is_learned_beside_its_snapshot(suffix, tmp_path, backbone):
+    made = film(tmp_path / "a.mp4", shots("red", 150))
+    (clip := tmp_path / "red" / f"event1.{suffix}").parent.mkdir()
+    ffmpeg("-i", made, clip)
+    STILL.save(photo := clip.with_suffix(".jpg"))
+    for data in (clip.parent, [clip, photo]):
+        assert Learner(backbone).learn(data, "red", strict=True).images > FEWEST_FRAMES
+    clip.write_bytes(clip.read_bytes()[:30])
+    assert [at.path for at in Learner(backbone).learn(clip.parent, "red").skipped] == [str(clip)]
+
+
+def test_a_live_photo_is_known_without_the_video_extra(tmp_path, backbone, monkeypatch):
+    STILL.save(film(tmp_path / "IMG_1.MOV", shots("red", 30)).with_suffix(".JPG"))
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert Learner(backbone).learn(tmp_path, "red", strict=True).images == 1
 
 
 def spoil(kind, path):

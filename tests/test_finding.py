@@ -1,6 +1,7 @@
 """The forms in which a program may give images and labels."""
 
 import io
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from conftest import found, picture, seen, touch
 from PIL import Image, ImageSequence
 
-from everlearn import EverlearnError, SettingError
+from everlearn import EverlearnError, Learner, SettingError
 from everlearn.images.find import find_images, find_labelled
 
 
@@ -119,3 +120,19 @@ def test_an_open_file_or_a_row_of_bytes_is_read_as_a_file(tmp_path):
         assert file.read() == path.read_bytes()
     with path.open() as text, pytest.raises(SettingError, match='"rb"'):
         find_images(text)
+
+
+def test_an_empty_crop_gets_an_error_in_its_place(model):
+    frame = np.asarray(picture(60, 40))
+    crops = [frame, frame[5:5], frame[:, 70:], frame[5:5] / 255, frame[5:5, :, 0], frame]
+    answers = Learner.load(model).predict([*crops, Image.new("RGB", (0, 9))])
+    assert [at.label is None for at in answers] == [False, True, True, True, True, False, True]
+    assert all("no pixels" in at.error for at in answers if at.label is None)
+
+
+@pytest.mark.parametrize(("kind", "value"), [(str, "ok"), (int, 7), (object, "ok")])
+def test_an_enum_stands_for_its_value(kind, value, backbone):
+    label = Enum("State", {"FINE": value}, type=None if kind is object else kind).FINE
+    (learner := Learner(backbone)).learn([picture(9, 9)], label)
+    learner.learn([(picture(8, 9), label), (picture(7, 9), label)])
+    assert learner.classes == [learner.predict(picture(9, 9), among=label)[0].label] == [str(value)]

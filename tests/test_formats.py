@@ -212,7 +212,6 @@ def test_tensors_agree_with_arrays_and_doubtful_ones_are_refused():
         np.zeros((9, 9, 3), int),
         np.zeros((9, 9, 3), np.uint16),
         np.zeros((3, 9, 9), np.uint8),
-        np.zeros((0, 9, 3), np.uint8),
         None,
         5,
     ],

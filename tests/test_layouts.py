@@ -1,5 +1,9 @@
 """Folders as people really keep them are read rightly, or refused with the cause."""
 
+import json
+import re
+import shlex
+
 import pytest
 from conftest import found, touch, write_colours
 
@@ -26,13 +30,21 @@ def test_class_folders(tmp_path, caplog):
 
 
 def test_links_bring_each_folder_once_and_nothing_from_above(tmp_path):
-    touch(tmp_path, "data/train/1.jpg", "test/train/2.jpg", "nas/3.jpg", "nas/@eaDir/3.jpg")
+    touch(
+        tmp_path,
+        "data/train/1.jpg",
+        "data/z/1.jpg",
+        "test/train/2.jpg",
+        "nas/3.jpg",
+        "nas/@eaDir/3.jpg",
+    )
     touch(tmp_path, "data/猫 x/.ipynb_checkpoints/4.jpg")
     for name, target in {"a": "nas", "b": "nas", "up": ".", "self": "data/猫 x/self"}.items():
         (tmp_path / "data" / "猫 x" / name).symlink_to(tmp_path / target)
     (tmp_path / "data" / "above").symlink_to(tmp_path)
     assert found(tmp_path / "data", tmp_path / "data") == [
         ("train/1.jpg", "train"),
+        ("z/1.jpg", "z"),
         ("猫 x/a/3.jpg", "猫 x"),
         ("猫 x/self", "猫 x"),
     ]
@@ -54,27 +66,9 @@ def photos_in(folders):
         ("train_images test_images", r"splits \(test_images, train_images\)"),
         ("train2017 val2017", "splits"),
         ("TrainingSet TestData", "splits"),
-        ("images", "'images' seems to be no name"),
-        ("JPEGImages masks", "'JPEGImages' seems to be no name"),
-        ("images_001 images_002", "no name"),
-        ("images/cat images/dog", "name .*images"),
-        ("week1/apple week1/pear week2/kiwi kiwis", "week1 holds folders"),
-        ("2026-03-01/apple 2026-03-08/pear", "2026-03-01 holds folders"),
-        ("task1/0 task1/1 task2/2 task2/3", "task1 holds folders"),
-        ("site_a/apple site_a/pear site_b/apple site_b/pear", "site_a holds folders"),
-        ("fruit/apple fruit/pear veg/leek veg/kale", "fruit holds folders"),
         ("train test1", "splits"),
         ("train_v2 public_test", "splits"),
-        ("images ground_truth", "no name"),
-        ("week1 week1/apple week1/pear week1/fig", "week1 holds folders"),
-        ("Garbage/Garbage/glass Garbage/Garbage/metal", "'glass'"),
-        ("shop/week1/apple shop/week2/fig", "'apple'"),
-        ("mnist/0 mnist/1", "mnist holds folders"),
-        ("parts/SKU1001 parts/SKU1002", "parts holds folders"),
-        ("lineA/ok lineA/ng lineB/ok lineB/ng", "lineA holds folders"),
         ("cat/train cat/test dog/train dog/test", "'test' and 'train'"),
-        ("covid/images covid/masks normal/images normal/masks", "'masks'"),
-        ("download/apple download/pear", "download holds folders"),
     ],
 )
 def test_folders_that_are_not_classes_are_refused(folders, cause, tmp_path):
@@ -84,30 +78,77 @@ def test_folders_that_are_not_classes_are_refused(folders, cause, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("folders", "inner"),
+    [
+        ("week1/day week1/night", "day night"),
+        ("monday/apple monday/pear tuesday/apple tuesday/pear", "apple pear"),
+        ("apple/monday apple/tuesday pear/monday pear/tuesday", "monday tuesday"),
+        ("Montag/Apfel Montag/Birne Dienstag/Apfel", "Apfel Birne"),
+        ("dataset/open dataset/shut train", "open shut"),
+        ("week1/apple", "apple"),
+        ("week1/apple week2/pear", "apple pear"),
+        ("week1/apple week1/pear week2/kiwi kiwis", "apple kiwi pear"),
+        ("week1/apple week1/fig apple kiwi lime", "apple fig"),
+        ("2026-03-01/apple 2026-03-08/apple", "apple"),
+        ("2026-03-01/apple 2026-03-01/fig kiwi lime", "apple fig"),
+        ("task1/0 task1/1 task2/2 task2/3", "0 1 2 3"),
+        ("week1 week1/apple week1/pear week1/fig", "apple fig pear"),
+        ("Garbage/Garbage/glass Garbage/Garbage/metal", "glass metal"),
+        ("a/images/apple a/images/fig b/images/apple", "apple fig"),
+        ("shop/2026-03-01/apple shop/2026-03-08/fig", "apple fig"),
+        ("covid/images covid/masks normal/images normal/masks", "images masks"),
+    ],
+)
+def test_a_folder_that_could_mean_two_things_gets_the_data_for_each(folders, inner, tmp_path):
+    touch(tmp_path, *photos_in(folders))
+    with pytest.raises(EverlearnError, match="two things") as raised:
+        find_labelled(tmp_path)
+    readings = re.findall(r"give '(.*?)' as the data", str(raised.value))
+    outer = {folder.split("/")[0] for folder in folders.split()}
+    assert [set(find_labelled(at).labels) for at in readings] == [set(inner.split()), outer]
+
+
+@pytest.mark.parametrize("label", [[], ["--label", "fruit"]])
+def test_the_commands_in_the_refusal_run(label, model, run, tmp_path):
+    for seed, day in enumerate(["monday", "tuesday"]):
+        write_colours(tmp_path / "my photos" / day, ["blue", "yellow"], count=2, seed=seed)
+    status, _, noted = run("learn", model, tmp_path / "my photos", "--json", *label)
+    assert (status, noted.count("\n")) == (1, 1)
+    commands = [shlex.split(line)[1:] for line in re.findall(r"`(everlearn .*?)`", noted)]
+    learned = [json.loads(run(*words)[1])["new_classes"] for words in commands]
+    assert learned == ([["fruit"]] if label else [["blue", "yellow"], ["monday", "tuesday"]])
+
+
+def test_a_pattern_and_a_label_must_agree(tmp_path):
+    touch(tmp_path, "a/1.jpg")
+    for name, label in (("{class}", "a"), ("{any}", None)):
+        with pytest.raises(EverlearnError, match="End the pattern"):
+            find_labelled(tmp_path / name, label)
+    with pytest.raises(EverlearnError, match="no folder or file"):
+        find_labelled(tmp_path / "gone" / "{any}" / "{class}")
+
+
+@pytest.mark.parametrize(
     "folders",
     [
         "train car",
         "train_station test_tube",
         "valid invalid",
-        "photos drawings",
+        "photo frame",
+        "images",
         "masks gloves",
         "trash recycle unknown other",
         "#8_screw $5_bill",
         "day night",
-        "apple/day1 apple/day2 pear/day3 pear/day4",
-        "apple/monday apple/Tuesday",
         "apple/2026-03-01 apple/2026-03-08",
-        "apple/100APPLE apple/101APPLE",
-        "apple/kitchen apple/garden pear/kitchen pear/garden",
         "apple/red apple/green pear kiwi",
         "cat/images dog/images",
+        "cat/Bilder dog/Bilder",
+        "cat/cat dog/dog",
         "dev_board test_board cable",
         "labeled unlabeled no_label",
         "camera/canon laptop phone",
-        "apple/12_March_2024 apple/3_April_2024 pear/May_2024 pear/1.6.2024",
-        "apple/iphone apple/pixel pear/iphone pear/canon",
-        "Part_A/s1 Part_A/s2 Part_B/s1 Part_B/s2",
-        "apple/1 apple/2 pear/3 pear/4",
+        "apple/12_March_2024 apple/3_April_2024 pear/May_2024 pear/1.6.2024 pear/2024-07",
     ],
 )
 def test_ordinary_classes_are_never_refused(folders, tmp_path):
@@ -130,7 +171,7 @@ def test_a_list_that_knows_better_than_the_folders_is_named(folder, label, tmp_p
         ("leaves", "labels.csv"),
         ("shots", "labels.xlsx"),
         ("train", "train/_classes.csv"),
-        ("ham_images_part_1 ham_images_part_2", "ham_metadata.csv"),
+        ("Bilder", "Zuordnung.tsv"),
     ],
 )
 def test_one_folder_that_comes_with_a_file_of_labels_is_no_class(folders, name, tmp_path):
@@ -149,13 +190,14 @@ def test_a_list_that_agrees_with_the_folders_changes_nothing(tmp_path):
 
 def test_images_beside_their_annotations_are_no_class(tmp_path):
     touch(tmp_path, "images/1.jpg", "labels/1.txt")
-    with pytest.raises(EverlearnError, match="'images' seems to be no name"):
+    with pytest.raises(EverlearnError, match="labels may hold the labels"):
         find_labelled(tmp_path)
+    assert find_labelled(tmp_path / "{class}").labels == ["images"]
 
 
 def test_one_label_is_refused_for_a_folder_of_classes(tmp_path):
     touch(tmp_path, *photos_in("fruit/apple fruit/pear kiwi/day1 kiwi/day2"))
-    with pytest.raises(EverlearnError, match="'apple' and 'pear'"):
+    with pytest.raises(EverlearnError, match="'apple', 'pear'"):
         find_labelled(tmp_path / "fruit", "apple")
     assert find_labelled(tmp_path / "fruit", "Fruit").labels == ["Fruit"] * 2
     assert find_labelled(tmp_path / "kiwi", "x").labels == ["x"] * 2

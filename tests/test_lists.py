@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import random
 import zipfile
 
@@ -86,10 +87,6 @@ def test_lists_as_spreadsheets_save_them(text, encoding, tmp_path):
         (b"path,label,set\n1.jpg,a,train\n2.jpg,a,test\n3.jpg,a,unassigned", "'set'.*splits"),
         (b"path,label,xtl,ytl\n1.jpg,cat,5,7\n", "'xtl'.*box"),
         (b"path,label\n1.jpg,4.00638E+12\n", "Line 2 .* spreadsheet"),
-        *(
-            (f"1.jpg,a\n2.jpg,{name}\n".encode(page), "Line 2.*--encoding")
-            for name, page in [("кот", "cp1251"), ("jabłko", "cp1250"), ("りんご", "cp932")]
-        ),
     ],
 )
 def test_doubtful_lists_are_refused_with_the_cause(data, cause, tmp_path):
@@ -102,7 +99,36 @@ def test_a_code_page_is_named_or_else_assumed_aloud(tmp_path, caplog):
     (path := tmp_path / "list.csv").write_bytes("1.jpg,kočka\n".encode("cp1250"))
     assert (found(tmp_path, path, encoding="cp1250"), caplog.text) == ([("1.jpg", "kočka")], "")
     assert found(tmp_path, path) == [("1.jpg", "koèka")]
-    assert "spells a word 'koèka'" in caplog.text
+    assert "as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_short_lists_are_never_taken_for_another_encoding(encoding, tmp_path):
+    words = ["é", "café", "piña", "Açaí", "½kg", "œuf", "20°C", "+AGE-", "~{x~}", "hääyö", "þýða"]
+    words += ["кот", "猫", "사과", "γάτα", "Ã©", "🍎", "żółw"] * (encoding == "utf-8")
+    for first, second in itertools.product(words, repeat=2):
+        for text in (f"BM.jpg,{first}", f"1.jpg;{first}\r\n2.jpg;{second}\r\n"):
+            (tmp_path / "list").write_bytes(text.encode(encoding))
+            assert list_text.read_text(tmp_path / "list", None) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_may_come_at_the_end_of_a_long_list(encoding, tmp_path):
+    (tmp_path / "list").write_bytes((text := "1.jpg,cat\n" * 50_000 + "2.jpg,é\n").encode(encoding))
+    assert list_text.read_text(tmp_path / "list", None) == text
+
+
+def test_a_column_of_masks_is_no_column_of_labels(tmp_path):
+    touch(tmp_path, "images/1.jpg", "images/2.jpg", "masks/1.png", "masks/2.png", "1.xml", "2.xml")
+    for text in (
+        "image,mask\nimages/1.jpg,masks/1.png\nimages/2.jpg,masks/2.png",
+        "image,label\nimages/1.jpg,gone/1.png\nimages/2.jpg,gone/2.png",
+        "images/1.jpg,masks/1\nimages/2.jpg,masks/2",
+        "image,annotation\nimages/1.jpg,1.xml\nimages/2.jpg,2.xml",
+        "images/1.jpg,gone/1.npy\nimages/2.jpg,gone/2.npy",
+    ):
+        with pytest.raises(EverlearnError, match="names of files"):
+            read(tmp_path, text)
 
 
 @pytest.mark.parametrize("name", ["\u00e9t\u00e9/\u00e0.jpg", "e\u0301te\u0301/a\u0300.JPG"])
@@ -183,7 +209,8 @@ def test_a_catalogue_with_one_image_a_class_is_read(heading, tmp_path):
         ("clip.MP4", "a video"),
         ("shop.safetensors", "a model file"),
         ("list.xlsx", "a spreadsheet, so save it as CSV"),
-        ("download", "not a text file"),
+        ("download", "a zip file"),
+        ("project.tm", "a zip file, an archive, so unpack"),
     ],
 )
 def test_another_kind_of_file_is_named_for_what_it_is(name, cause, tmp_path):

@@ -14,9 +14,10 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from signal import SIGINT
 
+import filming
 import pytest
 from conftest import COMMAND
-from filming import PASSWORD, Broker, Camera, ffmpeg, film, free_port, shots
+from filming import PASSWORD, Broker, Camera, ffmpeg, film, free_port, refused, shots, watched
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 from serving import until
@@ -24,9 +25,9 @@ from serving import until
 from everlearn import EverlearnError, Learner
 from everlearn.names import without_secrets
 from everlearn.results import Event
-from everlearn.video import feeds, mqtt, watching
-from everlearn.video.frames import picture
+from everlearn.video import cameras, feeds, mqtt, watching
 from everlearn.video.mqtt import Sensor, identifier_of
+from everlearn.video.pictures import picture
 
 CONFIG = "homeassistant/sensor/everlearn_door/config"
 STATE, EVENT, AVAILABLE = (f"everlearn/door/{at}" for at in ("state", "event", "availability"))
@@ -50,30 +51,6 @@ def camera(request):
         yield camera
 
 
-@contextmanager
-def watched(model, source, monkeypatch):
-    """Gives what waits for the latest event to have a label, or None for an error."""
-    events, done, looks = [], threading.Event(), feeds.looks
-
-    def until_done(source):
-        with closing(looks(source)) as feed:
-            while not done.is_set() and (look := next(feed, None)):
-                yield look
-
-    def comes(label):
-        return until(lambda: events and events[-1].label == label and events[-1])
-
-    monkeypatch.setattr(watching, "looks", until_done)
-    feed = Learner.load(model).watch(source)
-    (thread := threading.Thread(target=events.extend, args=[feed], daemon=True)).start()
-    try:
-        yield comes
-    finally:
-        done.set()
-        thread.join(60)
-    assert PASSWORD not in repr(events)
-
-
 def test_a_dropped_stream_is_told_and_rejoined(camera, model, monkeypatch, caplog):
     with watched(model, camera.url, monkeypatch) as comes:
         comes("red")
@@ -89,7 +66,7 @@ def test_a_dropped_stream_is_told_and_rejoined(camera, model, monkeypatch, caplo
 
 
 def test_a_stalled_stream_has_no_answer(camera, model, monkeypatch, caplog):
-    monkeypatch.setattr(feeds, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(cameras, "SILENT_SECONDS", 1)
     with watched(model, camera.url, monkeypatch) as comes:
         comes("red")
         camera.state = "stalled"
@@ -100,6 +77,7 @@ def test_a_stalled_stream_has_no_answer(camera, model, monkeypatch, caplog):
     assert "immediate exit" not in caplog.text
 
 
+@pytest.mark.parametrize("camera", ["http"], indirect=True)
 def test_a_frozen_picture_has_no_answer(camera, model, monkeypatch):
     monkeypatch.setattr(watching, "FROZEN_SECONDS", 0.5)
     with watched(model, camera.url, monkeypatch) as comes:
@@ -110,10 +88,21 @@ def test_a_frozen_picture_has_no_answer(camera, model, monkeypatch):
         comes("red")
 
 
+@pytest.mark.parametrize(("camera", "light"), [("rtsp", 1), ("http", 0)], indirect=["camera"])
+def test_a_still_or_dark_scene_is_not_called_frozen(camera, light, model, monkeypatch):
+    monkeypatch.setattr(watching, "FROZEN_SECONDS", 0.2)
+    monkeypatch.setattr(filming, "shots", lambda *_, **__: [light * shots("red")[0]])
+    with watched(model, camera.url, monkeypatch) as comes:
+        until(lambda: comes.events)
+        start = camera.sent
+        until(lambda: camera.sent > start + 60)
+    assert [each.error for each in comes.events] == [None]
+
+
 def test_the_newest_frame_wins_and_a_dead_cameras_last_is_not_given(camera, caplog):
     with closing(feeds.looks(camera.url)) as looks:
         next(looks)
-        [reader] = [at for at in threading.enumerate() if camera.host in getattr(at, "_shown", "")]
+        [reader] = [at for at in threading.enumerate() if camera.host in repr(vars(at))]
         start = camera.sent
         until(lambda: camera.sent > start + 10)
         camera.colour = "green"
@@ -140,7 +129,7 @@ def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
             return server
 
         # It serves one client only, so a probe would use it up. The watch itself tries again.
-        opened = feeds.opened
+        opened = cameras.opened
 
         def once_it_listens(*given, **options):
             with ExitStack() as inner:
@@ -148,14 +137,14 @@ def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
                 def attempt():
                     try:
                         return [inner.enter_context(opened(*given, **options))]
-                    except feeds.VideoFault:
+                    except cameras.VideoFault:
                         return None
 
                 [container] = until(attempt)
-                monkeypatch.setattr(feeds, "opened", opened)
+                monkeypatch.setattr(cameras, "opened", opened)
                 yield container
 
-        monkeypatch.setattr(feeds, "opened", contextmanager(once_it_listens))
+        monkeypatch.setattr(cameras, "opened", contextmanager(once_it_listens))
         first = serve("red")
         with watched(model, url, monkeypatch) as comes:
             comes("red")
@@ -186,22 +175,17 @@ def test_standard_input(model, tmp_path):
 
 
 def test_a_source_that_never_gives_a_frame_is_told(monkeypatch):
-    monkeypatch.setattr(feeds, "OPEN_SECONDS", 0)
-    monkeypatch.setattr(feeds, "SILENT_SECONDS", 0.1)
+    monkeypatch.setattr(cameras, "OPEN_SECONDS", 0)
+    monkeypatch.setattr(cameras, "SILENT_SECONDS", 0.1)
     read, write = os.pipe()
-    looks = feeds._live(f"pipe:{read}", "the pipe", again=False)
+    looks = feeds._from_camera(
+        cameras.Camera("the pipe", partial(cameras.opened, f"pipe:{read}"), reconnects=False)
+    )
     assert next(looks).fault == "the camera sends no frames"
     os.close(write)
     with pytest.raises(EverlearnError, match="Cannot watch the pipe"):
         list(looks)
     os.close(read)
-
-
-def refused(run, *words):
-    """The one line of a command that fails."""
-    status, said, noted = run("watch", *words)
-    assert (status > 0, said, noted.count("\n"), PASSWORD in noted) == (True, "", 1, False), noted
-    return noted
 
 
 def test_a_wrong_password_is_told_and_not_shown(camera, model, run):
@@ -217,7 +201,7 @@ def test_a_wrong_password_is_told_and_not_shown(camera, model, run):
 def test_an_unreachable_or_mute_camera_gets_one_line(scheme, model, run, monkeypatch):
     start = f"{scheme}://viewer:{PASSWORD}@127.0.0.1"
     assert "refused" in refused(run, model, f"{start}:{free_port()}/live")
-    monkeypatch.setattr(feeds, "OPEN_SECONDS", 0.3)
+    monkeypatch.setattr(cameras, "OPEN_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         assert "does not answer" in refused(run, model, f"{start}:{mute.getsockname()[1]}/live")
 
@@ -226,15 +210,28 @@ def test_a_mistyped_command_does_not_show_the_password(model, run):
     url = f"viewer:{PASSWORD}@127.0.0.1:{free_port()}/live"
     assert "model first" in refused(run, f"rtsp://{url}", model)
     assert "--mqtt" in refused(run, model, "a.mp4", f"mqtt://{url}")
-    for source in (url, f"rstp://{url}", f"rtsp:/{url}", f"camera/live?pwd={PASSWORD}"):
+    for source in (
+        url,
+        f"rstp://{url}",
+        f"rtsp:/{url}",
+        f"camera/live?pwd={PASSWORD}",
+        f"rtsp//{url}",
+        f"//{url}",
+        f"camera/user=admin_password={PASSWORD}",
+        f"camera/admin/{PASSWORD}/live",
+    ):
         refused(run, model, source)
+        refused(run, source, model)
+        for words in (["learn", model, source, "--label", "a"], ["predict", model, source, source]):
+            status, said, noted = run(*words)
+            assert (status, PASSWORD in said + noted) == (1, False)
 
 
 def test_an_unforeseen_failure_is_no_ordinary_end(model, run, monkeypatch):
     def fail(address, **_):
         raise ValueError(address)
 
-    monkeypatch.setattr(feeds, "opened", fail)
+    monkeypatch.setattr(cameras, "opened", fail)
     assert "ValueError" in refused(run, model, f"rtsp://a:{PASSWORD}@127.0.0.1:{free_port()}")
 
 
@@ -246,8 +243,11 @@ def test_an_unforeseen_failure_is_no_ordinary_end(model, run, monkeypatch):
         ("rtsp://me:sec/ret@camera/live", "rtsp://..."),
         ("rtsp://camera/user=me&password=secret", "rtsp://camera"),
         ("http://camera?pwd=secret", "http://camera"),
-        ("photos/me@home/a.mp4", "photos/me@home/a.mp4"),
-        ("C:/clips/a.mp4", "C:/clips/a.mp4"),
+        ("rtsp://me:secret", "rtsp://me"),
+        ("rtsp://camera;pwd=secret", "rtsp://camera"),
+        ("rtsp://[::1]:554/secret", "rtsp://[::1]:554"),
+        ("/clips/me@home/a.mp4", "/clips/me@home/a.mp4"),
+        ("gone.mp4", "gone.mp4"),
     ],
 )
 def test_an_address_is_shown_without_secrets(address, shown):
@@ -380,6 +380,20 @@ def test_a_broker_that_cannot_be_used_gets_one_line(broker, model, run, monkeypa
         assert "did not answer" in refused(run, *words, f"{start}:{mute.getsockname()[1]}")
     monkeypatch.setitem(sys.modules, "paho.mqtt.client", None)
     assert "everlearn[video]" in refused(run, *words, broker.url)
+
+
+def test_each_device_is_a_sensor_of_its_own(model, broker, home, run, monkeypatch, tmp_path):
+    """Their cards are copies of one, so only the boards differ."""
+    clip, serial = film(tmp_path / "a.mp4", shots("red")), tmp_path / "serial"
+    monkeypatch.setattr(mqtt, "DEVICE_IDS", [serial], raising=False)
+    for board in ("1", "2", "1"):
+        serial.write_text(board)
+        assert (
+            "Publishing to everlearn/model-" in run("watch", model, clip, "--mqtt", broker.url)[2]
+        )
+    run("watch", model, clip, "--mqtt", broker.url, "--name", "model")
+    home.hears("everlearn/model/state", "red")
+    assert sum(topic.endswith("/state") for topic in list(home.heard)) == 3
 
 
 def test_odd_names_are_safe_in_topics_and_stay_apart(broker, home):

@@ -139,8 +139,8 @@ def test_reused_views_are_the_first_epochs_own(backbone, tensors_of, monkeypatch
     (paper, all_passes), (each_once, _), (one, passes) = run(0), run(3), run(1)
     assert_close(each_once, paper)
     assert passes == all_passes - 2
-    assert torch.equal(one["prompts.current.keys"], paper["prompts.current.keys"])
-    assert not torch.equal(one["head.weight"], paper["head.weight"])
+    assert (one["prompts.current.keys"] == paper["prompts.current.keys"]).all()
+    assert (one["head.weight"] != paper["head.weight"]).any()
 
 
 def test_stages():

@@ -1,8 +1,10 @@
 """Watching clips and a program's own frames."""
 
+import errno
 import json
 import shutil
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,7 +99,7 @@ def test_a_glimpse_is_no_change(model, tmp_path):
         assert labels(Learner.load(model).watch(source)) == ["red"]
 
 
-def shown(answers):
+def events_for(answers):
     """For looks a tenth of a second apart: the score of "a" against "b", or None for unknown."""
     steady, events = _Steady(), []
     for number, score in enumerate(answers):
@@ -105,7 +107,27 @@ def shown(answers):
         top.sort(key=lambda each: -each.score)
         found = Prediction(None, top[0].label, top[0].score, unknown=score is None, top=top)
         events.append(steady.after(Look(number / 10, None), found))
-    return ["?" if at.unknown else at.label for at in events if at]
+    return list(filter(None, events))
+
+
+def shown(answers):
+    return ["?" if at.unknown else at.label for at in events_for(answers)]
+
+
+@pytest.mark.parametrize("between", [[0] * 9, [1] + [0] * 8])
+def test_an_event_is_timed_from_its_own_answer(between):
+    events = events_for([None] * 10 + between + [1] * 20)
+    assert [(at.time, at.label) for at in events[1:]] == [(1.9, "a")]
+
+
+@pytest.mark.parametrize(
+    ("frames", "times"),
+    [([RED, GREEN, RED], [0, 2.2, 5.6]), ([RED, RED, GREEN, RED], [0, 2.17, 2.2, 5.6])],
+)
+def test_a_frame_counts_for_as_long_as_it_stays(frames, times, model, tmp_path):
+    clip = film(tmp_path / "a.mp4", [*frames, RED], [*times, 7.7])
+    events = [(at.time, at.label) for at in Learner.load(model).watch(clip)]
+    assert events == [(0, "red"), (2.2, "green"), (5.6, "red")]
 
 
 def test_a_near_tie_does_not_flicker():
@@ -149,6 +171,23 @@ def test_a_changed_model_is_taken_up_in_a_still_scene(how, model, run, tmp_path)
     assert (first.unknown, last.label, last.unknown) == (True, "blue", False)
 
 
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_file_that_changed_before_the_watch_is_taken_up(exported, model, run, tmp_path):
+    export = ["export", model, out := tmp_path / "model.onnx"]
+    assert not exported or run(*export)[0] == 0
+    watcher = Predictor(out) if exported else Learner.load(model)
+    assert run("rename", model, "red", "rose")[0] == 0
+    assert not exported or run(*export)[0] == 0
+    assert labels(watcher.watch([RED], among="rose")) == ["rose"]
+
+
+def test_a_learners_own_save_does_not_hide_its_later_changes(model):
+    learner = Learner.load(model)
+    learner.learn(shots("blue", 8), "blue", save_to=model)
+    learner.rename("red", "rose")
+    assert labels(learner.watch([RED])) == ["rose"]
+
+
 @pytest.mark.parametrize("damage", ["cut", "empty", "gone"])
 def test_a_damaged_model_file_is_warned_of_once(damage, model, caplog, tmp_path):
     (renamed := Learner.load(model)).rename("green", "lime")
@@ -189,13 +228,30 @@ def test_a_thing_that_comes_to_rest_is_saved_once(model, tmp_path):
     assert abs(np.asarray(Image.open(resting)) - BLUE.astype(int)).mean() < 10
 
 
-def test_a_folder_that_fails_does_not_end_the_watch(model, caplog, monkeypatch, tmp_path):
+def test_a_full_disk_loses_no_frame_and_a_moved_folder_comes_back(
+    model, caplog, monkeypatch, tmp_path
+):
     monkeypatch.setattr(saving, "SECONDS_APART", 0)
-    frames = [BLUE, BLUE // 2, *[RED] * 10]
-    events = Learner.load(model).watch(frames, save_unsure=tmp_path / "unsure")
-    (tmp_path / "unsure").rmdir()
-    assert labels(events)[-1] == "red"
-    assert caplog.text.count("Cannot save a frame") == 1
+    folder, held = tmp_path / "unsure", []
+
+    def full(path, content):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def frames():
+        yield from (BLUE, BLUE // 2)
+        held.append({file: file.read_bytes() for file in folder.iterdir()})
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "write_bytes", full)
+            yield from (BLUE // 3, BLUE // 4, BLUE)
+        held.append({file: file.read_bytes() for file in folder.iterdir()})
+        folder.rename(tmp_path / "moved")
+        yield BLUE
+
+    list(Learner.load(model).watch(frames(), save_unsure=folder, keep=2))
+    assert (len(held[0]), held[1]) == (2, held[0])
+    assert [Image.open(file).size for file in folder.iterdir()] == [(48, 40)]
+    assert caplog.text.count("No space left") == 1
 
 
 def test_an_endless_iterable_is_asked_only_for_what_is_needed(model):

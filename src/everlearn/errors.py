@@ -1,9 +1,11 @@
 """Failures that the user can put right. Each message is one line and says what to do."""
 
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
+from pathlib import Path
 
 from everlearn.results import CheckReport
 
@@ -26,6 +28,34 @@ class CheckFailed(EverlearnError):
     def __init__(self, message: str, check: CheckReport | None = None) -> None:
         super().__init__(message)
         self.check = check
+
+
+class AmbiguousFolder(EverlearnError):
+    """A folder could mean several things."""
+
+    folder: Path
+    cause: str
+    readings: Mapping[str, Path]
+    """The data to give in its place, by a phrase that says when."""
+
+    @classmethod
+    def of(cls, folder: Path, cause: str, readings: Mapping[str, Path]) -> "AmbiguousFolder":
+        advice = (f"{when}, give {str(data)!r} as the data." for when, data in readings.items())
+        error = cls(" ".join([cause, *advice]))
+        error.folder, error.cause, error.readings = folder, cause, readings
+        return error
+
+    def with_commands(self, words: Sequence[str]) -> str:
+        """The message for a command line, with that line mended for each reading."""
+        places = [at for at, word in enumerate(words) if at and Path(word) == self.folder]
+        if not places:
+            return str(self)
+        before, after = words[: places[0]], words[places[0] + 1 :]
+        advice = (
+            f"{when}, run `{shlex.join(['everlearn', *before, str(data), *after])}`."
+            for when, data in self.readings.items()
+        )
+        return " ".join([self.cause, *advice])
 
 
 def require(condition: bool, message: str) -> None:

@@ -33,7 +33,7 @@ from everlearn.results import (
 from everlearn.runtime.processes import is_main
 from everlearn.runtime.runtime import Runtime
 from everlearn.stats.unknown import UNKNOWN_RATE
-from everlearn.store.atomic import locked
+from everlearn.store.atomic import locked, stamp_of
 from everlearn.store.model_file import ModelFiles
 
 
@@ -106,9 +106,9 @@ class Learner(Predicting):
         learner, runtime = cls.__new__(cls), Runtime(choose_device(device), memory, precision)
         moved = None if backbone is None else os.fspath(backbone)
         learner._files, learner._turns = ModelFiles(), _Turns()
+        learner._path, learner._stamp = Path(path).absolute(), stamp_of(Path(path))
         model = learner._files.read(Path(path))
         learner._loaded = LoadedModel.of(model, runtime, path=Path(path), backbone=moved)
-        learner._path = Path(path).absolute()
         return learner
 
     def learn(
@@ -152,7 +152,7 @@ class Learner(Predicting):
             )
             require_passed(report.check)
             if file:
-                self._files.write(file, loaded.model)
+                self._write(file, loaded)
             self._loaded = loaded  # under the file's lock, or a `save` could put the old one back
         return report
 
@@ -233,7 +233,13 @@ class Learner(Predicting):
         """
         if is_main():
             with locked(Path(path)):
-                self._files.write(Path(path), self._loaded.model, overwrite=overwrite)
+                self._write(Path(path), self._loaded, overwrite=overwrite)
+
+    def _write(self, path: Path, loaded: LoadedModel, *, overwrite: bool = False) -> None:
+        """The caller holds the file's lock."""
+        self._files.write(path, loaded.model, overwrite=overwrite)
+        if self._path and path.resolve() == self._path.resolve():
+            self._stamp = stamp_of(path)
 
     def __copy__(self) -> "Learner":
         """It shares the loaded model, which never changes, and its changes are its own."""

@@ -1,11 +1,14 @@
 """Class names, and the names of cameras."""
 
+import os
 import re
 import reprlib
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
+from enum import Enum
 from numbers import Integral
+from pathlib import Path
 from typing import cast
 
 from everlearn.errors import EverlearnError, require
@@ -21,9 +24,14 @@ SIGN = re.compile(r"(?:^|(?<=[\s_]))-(?=\d)|-$")
 SPACING = re.compile(r"(?<=\d)(?P<between_digits>[\s_-]+)(?=\d)|[\s_-]")
 # Spreadsheets drop a number's leading zeros, and tables with a gap turn 1 into 1.0.
 WHOLE_NUMBER = re.compile(r"(-?)0*(\d+)(?:\.00?)?")
+# With one slash too, as pathlib leaves it. One letter would be a drive.
+ADDRESS = re.compile(r"[a-z][a-z0-9+]+:/+", re.I)
+HOST = re.compile(r"(\[[\da-f:.]+\]|[\w.-]+)(:\d{1,5}(?=[/?#]|$))?", re.I)
 
 
 def class_name(label: object) -> str:
+    if isinstance(label, Enum):  # whose own text is like Fruit.APPLE
+        label = label.value
     if getattr(label, "ndim", None) == 0:  # one of an array or a tensor of labels
         label = label.item()  # type: ignore[attr-defined]
     require(
@@ -73,7 +81,7 @@ def known_name(label: object, known: Sequence[str]) -> str:
 
 def known_names(labels: object, known: Sequence[str]) -> set[str]:
     """Of one label, or several."""
-    given = [labels] if isinstance(labels, str | Integral) else labels
+    given = [labels] if isinstance(labels, str | Integral | Enum) else labels
     require(isinstance(given, Iterable), f"Give a class's name, or a list, not {labels!r}.")
     names, taught = map(class_name, cast(Iterable[object], given)), set(known)
     return {name if name in taught else known_name(name, known) for name in names}
@@ -112,12 +120,17 @@ def gist(name: str) -> str:
 
 
 def without_secrets(address: str) -> str:
-    """A URL's scheme and host alone, as cameras take passwords in any other part. A path stays."""
-    scheme = re.match(r"\w{2,}:/+", address)
-    if not (scheme or re.match(r"[^/\\]{2,}:.*@|.*[?&]\w+=", address)):
+    """A URL's scheme and host alone, as cameras take passwords in any other part.
+
+    A mistyped URL looks like a path, so a path is shown whole only if its first folder exists.
+    """
+    if scheme := ADDRESS.match(address):
+        rest = address[scheme.end() :]
+        # An @ after a slash may be in the password or in a later part, so nothing after it is safe.
+        host = None if re.search(r"[/?#].*@", rest) else HOST.match(rest.rpartition("@")[2])
+        return scheme[0] + (host[0] if host else "...")
+    first, *others = Path(address).parts or [""]
+    if os.path.exists(first) and first != "//":  # noqa: PTH110 (pathlib fails on a long name)
         return address
-    start, rest = (scheme[0], address[scheme.end() :]) if scheme else ("", address)
-    # An @ after a slash may be in the password or in a later part, so nothing after it is safe.
-    if re.search(r"[/?#].*@", rest):
-        return f"{start}..."
-    return start + re.split(r"[/?#]", rest.rpartition("@")[2])[0]
+    harmless = "" if "@" in first else re.split(r"[:=?&;]", first)[0]
+    return address if harmless == first and not others else f"{harmless}..."

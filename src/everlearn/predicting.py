@@ -34,7 +34,7 @@ from everlearn.runtime.runtime import computing
 from everlearn.store.atomic import stamp_of
 from everlearn.streams import stacked
 from everlearn.video.clips import with_frames
-from everlearn.video.feeds import Camera
+from everlearn.video.feeds import Watchable
 from everlearn.video.saving import MOST_KEPT, UnsureFrames
 from everlearn.video.watching import Answerer, watch
 
@@ -71,6 +71,8 @@ class Predicting:
     """Each call takes it once, since another thread may put a new one in its place."""
     _path: Path | None = None
     """The file that it was opened from."""
+    _stamp: tuple[int, ...] = ()
+    """Of that file, when it was last read or written here."""
 
     @property
     def classes(self) -> list[str]:
@@ -139,33 +141,46 @@ class Predicting:
 
     def watch(
         self,
-        source: Camera,
+        source: Watchable,
         *,
         region: Region | None = None,
         among: Labels | None = None,
         save_unsure: str | os.PathLike[str] | None = None,
         keep: int = MOST_KEPT,
+        trust: str | os.PathLike[str] | None = None,
     ) -> Generator[Event, None, None]:
         """An event for each change of the answer, in a clip, a stream, a camera or any frames.
 
         It takes up a change to the model, or to the file that it was opened from. `save_unsure` is
-        a folder for the latest `keep` frames that were unknown or unsure.
+        a folder for the latest `keep` frames that were unknown or unsure. `trust` is a PEM file
+        with the certificate of a camera that no authority has signed.
         """
-        model = Followed(lambda: self._loaded, self._path, region=region, among=among)
+        model = Followed(lambda: self._loaded, self._path, self._stamp, region=region, among=among)
         unsure = None if save_unsure is None else UnsureFrames(Path(save_unsure), keep)
-        return watch(source, model.current, unsure)
+        return watch(source, model.current, unsure, None if trust is None else Path(trust))
 
 
 class Followed:
     """The latest of a program's own model and its file's, for a watch."""
 
     def __init__(
-        self, own: Callable[[], Answering], path: Path | None, *, region: object, among: object
+        self,
+        own: Callable[[], Answering],
+        path: Path | None,
+        stamp: tuple[int, ...],
+        *,
+        region: object,
+        among: object,
     ) -> None:
+        """`stamp` is the file's from before it was read, so that no change goes unseen."""
         self._own, self._path, self._region = own, path, region
         self._among = list(among) if isinstance(among, Iterator) else among
-        self._stamp, self._seen = path and stamp_of(path), own()
-        self._adopt(self._seen)
+        self._stamp, self._seen = stamp, own()
+        latest = self._seen
+        if path and stamp_of(path) != stamp:  # here, as only that one may have the classes `among`
+            with suppress(EverlearnError):  # which the first look warns of
+                self._stamp, latest = stamp_of(path), latest.reopened(path)
+        self._adopt(latest)
 
     def current(self) -> Answerer:
         try:

@@ -17,6 +17,7 @@ from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import Views, region_of
 from everlearn.predicting import Predicting
 from everlearn.results import Answers, Skipped
+from everlearn.store.atomic import stamp_of
 from everlearn.store.export_metadata import FEATURES, INPUT, Metadata
 
 
@@ -24,7 +25,8 @@ class Predictor(Predicting):
     """A file from `everlearn export`, which predicts and evaluates as its learner did."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._loaded, self._path = Export(Path(path)), Path(path).absolute()
+        self._path, self._stamp = Path(path).absolute(), stamp_of(Path(path))
+        self._loaded = Export(Path(path))
 
 
 class Export:

@@ -23,7 +23,7 @@ from everlearn.cli import (
     watch,
 )
 from everlearn.cli.terminal import note, show_log
-from everlearn.errors import EverlearnError, SettingError
+from everlearn.errors import AmbiguousFolder, EverlearnError, SettingError
 
 INTERRUPTED = 130
 
@@ -88,6 +88,9 @@ def run() -> int:
         if end.code == INTERRUPTED:
             note("Interrupted. Every file is whole, and the same `learn` or `bench` resumes.")
         return int(end.code or 0)
+    except AmbiguousFolder as error:
+        note(f"Error: {error.with_commands(sys.argv[1:])}")
+        return 1
     except (EverlearnError, OSError) as error:
         note(f"Error: {error}")
         return 2 if isinstance(error, SettingError) else 1

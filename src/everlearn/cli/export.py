@@ -27,7 +27,8 @@ def export(
 ) -> None:
     """Write a model as one ONNX graph, which any ONNX runtime can predict with."""
     from everlearn.export import writing
-    from everlearn.images.find import existing, find_images
+    from everlearn.images.find import find_images
+    from everlearn.images.folders import existing
 
     require_not_exported(model)
     require(is_exported(out), f"The name of {out} must end in .onnx.")

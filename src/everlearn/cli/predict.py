@@ -9,6 +9,7 @@ from everlearn.cli import options
 from everlearn.cli.opening import Running, opened_to_predict
 from everlearn.cli.terminal import note, say, say_json, say_table, show_progress
 from everlearn.errors import EverlearnError, require
+from everlearn.names import without_secrets
 from everlearn.results import Evaluation, Prediction
 
 
@@ -31,11 +32,15 @@ def predict(
 ) -> None:
     """Name the class of each image, or say that it is unknown."""
     from everlearn import predicting
-    from everlearn.images.find import existing, find_images
+    from everlearn.images.find import find_images
+    from everlearn.images.folders import existing
     from everlearn.images.text import read_names
 
     # Among several, a file that has gone is reported in its place like any that cannot be read.
-    images = find_images(paths if len(paths) > 1 else existing(paths[0]))
+    for path in paths:
+        if len(paths) == 1 or without_secrets(str(path)) != str(path):
+            existing(path)
+    images = find_images(paths)
     running = Running(
         backbone=backbone, device=device, memory=memory, precision=precision, region=region
     )

@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 from everlearn.cli import options
 from everlearn.cli.opening import Running, opened_to_predict
 from everlearn.cli.terminal import say, say_json
-from everlearn.errors import require
+from everlearn.errors import EverlearnError, require
 from everlearn.names import without_secrets
 from everlearn.results import Event
 
@@ -26,7 +26,7 @@ def watch(
     source: Annotated[
         str,
         Argument(
-            help="A clip, an RTSP or HTTP URL, a camera such as 0, or - for standard input.",
+            help="A clip, a stream's address, a camera such as 0, or - for standard input.",
             metavar="SOURCE",
             envvar="EVERLEARN_SOURCE",
             callback=_allowing_more,
@@ -47,7 +47,14 @@ def watch(
         ),
     ] = None,
     name: Annotated[
-        str | None, Option(help="The sensor's name in MQTT. Default: the model's.", metavar="TEXT")
+        str | None,
+        Option(
+            help="The sensor's name in MQTT. Default: one for this model on this device.",
+            metavar="TEXT",
+        ),
+    ] = None,
+    trust: Annotated[
+        Path | None, Option(help="The camera's own certificate, as a PEM file.", metavar="FILE")
     ] = None,
     backbone: options.MovedBackbone = None,
     memory: options.Memory = None,
@@ -57,23 +64,31 @@ def watch(
 ) -> None:
     """Watch a camera or a clip, and print a line whenever the answer changes."""
     from everlearn.predicting import Followed
+    from everlearn.store.atomic import stamp_of
     from everlearn.video import watching
-    from everlearn.video.mqtt import Sensor
+    from everlearn.video.mqtt import Sensor, default_name
     from everlearn.video.saving import UnsureFrames
 
     require(
         not context.args, "Give one SOURCE, in quotes if it has spaces. A broker goes after --mqtt."
     )
-    is_address = without_secrets(model.as_posix()) != model.as_posix()
-    require(not is_address or model.exists(), "Name the model first, then the camera.")
+    if not model.exists():  # it may be the camera's address, which no later message must quote
+        raise EverlearnError(
+            f"There is no model file at {without_secrets(model.as_posix())}. Name the model first, "
+            "then the camera."
+        )
     running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
-    loaded = opened_to_predict(model, running)
-    followed = Followed(lambda: loaded, model, region=region, among=among)
+    stamp, loaded = stamp_of(model), opened_to_predict(model, running)
+    followed = Followed(lambda: loaded, model, stamp, region=region, among=among)
     unsure = None if save_unsure is None else UnsureFrames(save_unsure, keep)
     # Ctrl-C is how a watch ends.
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        events = stack.enter_context(closing(watching.watch(source, followed.current, unsure)))
-        sensor = stack.enter_context(closing(Sensor(mqtt, name or model.stem))) if mqtt else None
+        events = stack.enter_context(
+            closing(watching.watch(source, followed.current, unsure, trust))
+        )
+        sensor = None
+        if mqtt:
+            sensor = stack.enter_context(closing(Sensor(mqtt, name or default_name(model))))
         for event in events:
             if json:
                 say_json(event)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
-from everlearn.images.conventions import split_of, splits_among, subject_of, words
+from everlearn.images.conventions import is_split, splits_among, words
 
 NUMBERING = re.compile(r"id|index|no\.?|#|unnamed: 0|", re.I)
 LABEL_HEADING = re.compile(r"(label|class|category|species)(s|es|[ _]?name)?", re.I)
@@ -107,7 +107,7 @@ def _refuse_splits(path: Path, columns: list[Column], *, alone: bool) -> None:
     """A column that is alone is the labels', unless it plainly is not."""
     for column in columns:
         values, heading = set(column.cells), column.heading
-        flag = column.is_marks and split_of(heading) and not (subject_of(heading) or alone)
+        flag = column.is_marks and is_split(heading) and not alone
         headed = len(values) > 1 and (flag or column.is_headed(SPLIT_HEADING))
         if headed or splits_among(values):
             raise EverlearnError(

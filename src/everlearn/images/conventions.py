@@ -1,4 +1,4 @@
-"""The names that data sets give to folders and columns that are not classes."""
+"""The few names that are known to be no class: splits, dates, and the likes of Unlabeled."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,10 +8,11 @@ SPLIT = re.compile(
     r"(?:(?P<train>train(?:ing)?)|(?P<test>test(?:ing)?|holdout)"
     r"|(?P<validation>val(?:id(?:ation)?)?|eval(?:uation)?|dev))(?:set|data|images|imgs)?"
 )
-CONTAINER = re.compile(r"(image|img|photo|picture|pic|frame|file|jpe?g|png|set|data(set)?)s?")
-ANNOTATION = re.compile(r"(label|annotation|mask|meta(data)?|list|thumb(nail)?)s?|gt|ground|truth")
-# Words that only qualify a split, as in public_test, is_valid or train_v2.
-QUALIFIER = re.compile(r"public|private|is|in|for|v|\d+")
+# What else the name of a split may say, as in public_test, is_valid, train_v2 or train_labels.
+QUALIFIER = re.compile(
+    r"public|private|is|in|for|v|\d+"
+    r"|(image|img|photo|set|data(set)?|label|annotation|meta(data)?|list)s?"
+)
 UNLABELLED = re.compile(
     r"un(?P<opposite>label+ed|sorted|classified|categori[sz]ed)( images| photos)?"
     r"|to (sort|label)|(new|untitled) folder( \d+)?"
@@ -20,14 +21,8 @@ MONTH = (
     r"jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(tember)?|oct(ober)?"
     r"|nov(ember)?|dec(ember)?"
 )
-BATCH = re.compile(
-    r"(week|day|month|task|batch|session|sitting|visit|shoot|round|site|shift|line) (\d+|[a-z])"
-    rf"( \d+)*|.*\b(20\d\d ?\d\d ?\d\d|\d\d? \d\d? 20\d\d|\d+ ({MONTH})|({MONTH}) \d+)\b.*"
-)
-SITTING = re.compile(
-    r"(s|take|run|part|cam|camera|video|clip|seq) (\d+|[a-z])|dcim|1\d\d [a-z]{3,5}|morning"
-    rf"|afternoon|evening|(mon|tues|wednes|thurs|fri|satur|sun)?day|{MONTH}|night|old|new|front"
-    r"|back|side|top|bottom|left|right"
+DATE = re.compile(
+    rf"\b(20\d\d ?[01]\d ?[0-3]\d|20\d\d [01]\d|\d\d? \d\d? 20\d\d|\d+ ({MONTH})|({MONTH}) \d+)\b"
 )
 
 
@@ -42,18 +37,13 @@ def split_of(name: str) -> str | None:
 
 
 def subject_of(name: str) -> tuple[str, ...]:
-    """Its words but those for a split, for images or for labels: ("seg",) for seg_train_images."""
-    usual = (SPLIT, QUALIFIER, CONTAINER, ANNOTATION)
-    return tuple(word for word in words(name) if not any(each.fullmatch(word) for each in usual))
+    """Its words but those of a split: ("seg",) for seg_train_images."""
+    return tuple(at for at in words(name) if not (SPLIT.fullmatch(at) or QUALIFIER.fullmatch(at)))
 
 
-def is_container(name: str) -> bool:
-    """Such as images, JPEGImages or images_001."""
-    return _only(CONTAINER, name)
-
-
-def is_annotation(name: str) -> bool:
-    return _only(ANNOTATION, name)
+def is_split(name: str) -> bool:
+    """Whether it names a split and nothing else, unlike train_station."""
+    return bool(split_of(name)) and not subject_of(name)
 
 
 def splits_among(names: Iterable[str]) -> list[str]:
@@ -75,16 +65,5 @@ def unlabelled_among(names: Collection[str]) -> set[str]:
     return {name for name, match in found if match and match["opposite"] not in plain.values()}
 
 
-def is_batch(name: str) -> bool:
-    """Whether it names a delivery of photos and hardly a class, such as week2 or a date."""
-    return bool(BATCH.fullmatch(" ".join(words(name))))
-
-
-def is_sitting(name: str) -> bool:
-    """Whether it may say when or how one class's photos were taken, such as monday or front."""
-    return is_batch(name) or bool(SITTING.fullmatch(" ".join(words(name))))
-
-
-def _only(kind: re.Pattern[str], name: str) -> bool:
-    letters = [word for word in words(name) if not word.isdigit()]
-    return bool(letters) and all(map(kind.fullmatch, letters))
+def is_date(name: str) -> bool:
+    return bool(DATE.search(" ".join(words(name))))

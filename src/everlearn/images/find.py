@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
+from enum import Enum
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -13,8 +14,8 @@ from PIL import Image
 
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.images.filetypes import LIST_SUFFIXES, looks_like_image
-from everlearn.images.folders import files_under, is_hidden
-from everlearn.images.layout import class_folders, one_class
+from everlearn.images.folders import existing, files_under, is_hidden
+from everlearn.images.layout import class_folders, is_pattern, one_class, read_pattern
 from everlearn.images.levels import is_deep
 from everlearn.images.lists import read_list
 from everlearn.images.opening import UnreadableImage, copy_of, opened
@@ -27,10 +28,10 @@ from everlearn.images.sources import (
     as_source,
     is_one_image,
 )
-from everlearn.names import class_name, without_secrets
+from everlearn.names import class_name
 
 Images = ImageLike | Iterable[ImageLike]
-Label = str | int
+Label = str | int | Enum
 Labels = Label | Iterable[Label] | Mapping[Any, Label]
 """One for all the images, one for each, or each path's."""
 Data = (
@@ -52,10 +53,12 @@ def find_labelled(
     if isinstance(data, Labelled):
         return data
     if isinstance(data, str | os.PathLike):
-        data = existing(data)
+        data = Path(data) if is_pattern(Path(data)) else existing(data)
     if isinstance(data, Path) and labels is not None and data.suffix.lower() in LIST_SUFFIXES:
         raise SettingError(f"{data} is a list, which has labels of its own. Leave out the label.")
-    if isinstance(data, Path) and labels is None:
+    if isinstance(data, Path) and is_pattern(data):
+        found = read_pattern(data, None if labels is None else class_name(labels))
+    elif isinstance(data, Path) and labels is None:
         found = class_folders(data) if data.is_dir() else read_list(data, encoding)
     else:
         found = Labelled()
@@ -74,14 +77,6 @@ def find_images(images: Images) -> list[Source]:
         files = _shown_files(source) if _is_folder(source) else []
         found += files or [source]  # among several, an empty folder is reported in its place
     return found
-
-
-def existing(path: str | os.PathLike[str]) -> Path:
-    if not os.fspath(path) or not Path(path).exists():
-        raise EverlearnError(
-            f"There is no folder or file at {without_secrets(os.fspath(path))!r}. Check the path."
-        )
-    return Path(path)
 
 
 def _sources(images: Any) -> list[Source]:
@@ -154,7 +149,7 @@ def _paired(images: Any, labels: Any) -> Iterable[tuple[Source, object]]:
     if isinstance(labels, Mapping):
         return _looked_up(find_images(images), labels)
     sources = _sources(images)
-    if isinstance(labels, str) or not isinstance(labels, Iterable) or _is_scalar(labels):
+    if isinstance(labels, str | Enum) or not isinstance(labels, Iterable) or _is_scalar(labels):
         return [(source, labels) for source in sources]
     names = list(labels)
     require(
@@ -191,7 +186,7 @@ def _are_two_pairs(data: Any) -> bool:
 def _likeness_to_image(given: object) -> int:
     """2 if it can only be an image, 0 if a label, and 1 for a folder's name, which may be both."""
     if not isinstance(given, str):
-        return 0 if isinstance(given, Integral) or _is_scalar(given) else 2
+        return 0 if isinstance(given, Integral | Enum) or _is_scalar(given) else 2
     return 2 if looks_like_image(given) or os.path.isfile(given) else int(_is_folder(Path(given)))  # noqa: PTH113
 
 

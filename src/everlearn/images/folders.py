@@ -3,17 +3,22 @@
 import logging
 import os
 import re
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.filetypes import (
     NOTE_SUFFIXES,
     PLACEHOLDER_SUFFIX,
     RAW_SUFFIXES,
+    looks_like_clip,
     looks_like_image,
     suffix_of,
 )
+from everlearn.names import ADDRESS, without_secrets
 
 # What systems, network drives and tools keep beside a user's files. Some of it looks like photos.
 CLUTTER = re.compile(
@@ -26,8 +31,24 @@ CLUTTER = re.compile(
 
 # Copies of photos that were deleted or have changed, which a user may have expected to count.
 BIN = re.compile(r"[#@$]recycle(\.bin)?|recycler|[#@](recently-)?snapshot", re.I)
+# A live photo's clip lasts about three seconds.
+LIVE_PHOTO_SECONDS = 4
 
 log = logging.getLogger(__name__)
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    name = os.fspath(path)
+    if os.path.exists(name):  # noqa: PTH110 (pathlib fails on a name that is too long)
+        return Path(name)
+    if ADDRESS.match(name):
+        raise EverlearnError(
+            f"{without_secrets(name)} is an address, which only `watch` takes. Download a photo "
+            "first, or record a stream: ffmpeg -i ADDRESS -t 10 -c:v copy -an clip.mkv"
+        )
+    raise EverlearnError(
+        f"There is no folder or file at {without_secrets(name)!r}. Check the path."
+    )
 
 
 def files_under(top: Path, outside: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -66,14 +87,45 @@ def entries(folder: Path) -> list[Path]:
             return True
         if suffix == PLACEHOLDER_SUFFIX:
             return may_be_photo(Path(name).stem.removeprefix("."))
-        # Such as a live photo's clip. Any other file is tried, since its content decides.
+        # Such as an editor's settings. Any other file is tried, since its content decides.
         beside_photo = suffix and Path(name).stem.lower() in photos
+        if beside_photo and looks_like_clip(name):  # a recorder saves a snapshot beside each
+            return not fits_live_photo(folder / name)
         return not (name[0] == "." or suffix in NOTE_SUFFIXES or beside_photo)
 
     for name in filter(BIN.fullmatch, names):
         log.warning("Left out %s, which holds deleted or earlier files.", folder / name)
     paths = (folder / at for at in names if not (CLUTTER.fullmatch(at) or BIN.fullmatch(at)))
     return [path for path in paths if may_be_photo(path.name) or path.is_dir()]
+
+
+def fits_live_photo(clip: Path) -> bool:
+    """Whether it is an MP4 or QuickTime file as short as a live photo's, or holds nothing at all.
+
+    Its header is read here, since a phone's folder must be understood without the video extra.
+    """
+    if not clip.is_file():
+        return False
+    with suppress(OSError, struct.error), clip.open("rb") as file:
+        if not file.peek(1):
+            return True
+        for box in (b"moov", b"mvhd"):
+            _enter_box(file, box)
+        version, ticks_a_second, ticks = struct.unpack(">B11xII", file.read(20))
+        return bool(version == 0 and 0 < ticks <= LIVE_PHOTO_SECONDS * ticks_a_second)
+    return False
+
+
+def _enter_box(file: BinaryIO, wanted: bytes) -> None:
+    """Each box starts with its size and kind. Raises `struct.error` if none is of that kind."""
+    while True:
+        size, kind = struct.unpack(">I4s", file.read(8))
+        if kind == wanted:
+            return
+        rest = struct.unpack(">Q", file.read(8))[0] - 16 if size == 1 else size - 8
+        if not 0 <= rest < 2**62:
+            raise struct.error
+        file.seek(rest, os.SEEK_CUR)
 
 
 def subfolders(folder: Path) -> list[Path]:

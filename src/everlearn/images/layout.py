@@ -1,76 +1,115 @@
-"""Reading folders as classes, and refusing a layout that shows them to be something else."""
+"""What a folder means: which folders in it are the classes. Its structure decides, or the user."""
 
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from everlearn.errors import EverlearnError
+from everlearn.errors import AmbiguousFolder, EverlearnError, require
 from everlearn.images import conventions
-from everlearn.images.filetypes import LIST_SUFFIXES, is_image_or_clip
-from everlearn.images.folders import entries, files_under, is_hidden, leads_back, subfolders
+from everlearn.images.filetypes import TABLE_SUFFIXES, is_image_or_clip, suffix_of
+from everlearn.images.folders import (
+    entries,
+    existing,
+    files_under,
+    is_hidden,
+    leads_back,
+    subfolders,
+)
 from everlearn.images.lists import has_label_heading, read_list
 from everlearn.images.sources import Labelled
 from everlearn.names import class_name, gist
 from everlearn.results import Skipped
 
-SITTINGS_ADVICE = "If they are all one class, name them like day1 and day2."
+# In a pattern such as photos/{any}/{class}, by which a user says where the classes are.
+CLASS, ANY = "{class}", "{any}"
 # A cover photo beside the classes does not make their folder a class.
 MOST_LOOSE = 1 / 3
-MOST_PLACES = 3
 
 Classes = Mapping[Path, Sequence[Path]]
 """The files of each class folder."""
+Place = tuple[str, ...]
+"""The names of the folders between a class folder and one of its images."""
 
 log = logging.getLogger(__name__)
 
 
-def class_folders(root: Path) -> Labelled:
-    """Each folder in `root` is a class."""
-    found, classes = Labelled(), dict[Path, list[Path]]()
-    listed = entries(root)
-    unlabelled = conventions.unlabelled_among([each.name for each in listed if each.is_dir()])
-    for entry in listed:
-        if not entry.is_dir():
-            found.skipped += _loose(entry)
-        elif entry.name in unlabelled:
-            log.warning("Left out %s, whose name is no class. --label can teach it.", entry)
-        elif not leads_back(entry):
-            files, hidden = _visible(list(files_under(entry, frozenset([root.resolve()]))), root)
-            found.skipped += hidden
-            if not is_hidden(entry, root):
-                if hidden and not files:
-                    raise EverlearnError(f"Every image in {entry} is hidden: {hidden[0].reason}.")
-                classes[entry] = files
-    _refuse_splits(root, classes)
+def class_folders(root: Path, *, certain: bool = False) -> Labelled:
+    """Each folder in `root` is a class. Unless that is `certain`, it must be the only reading."""
+    classes, skipped = _folders_in(root)
     filled = {folder: files for folder, files in classes.items() if files}
-    _refuse_listed(root, filled)
-    _refuse_containers(root, filled, loose=bool(found.skipped))
-    _refuse_too_high(root, filled)
+    empty = [folder for folder in classes if folder not in filled]
     for folder, files in filled.items():
-        _refuse_parts(folder, files)
-    if empty := [folder.name for folder in classes if folder not in filled]:
-        log.warning("Left out empty class folders: %s.", ", ".join(empty))
+        _refuse_inner_splits(folder, files)
+    if not certain:
+        _refuse_splits(root, classes)
+        _refuse_listed(_tables_in(root, headed=True), filled)
+        _refuse_no_class(root, filled, loose=bool(skipped))
+        _refuse_nested(root, filled)
+        _refuse_labelled_elsewhere(root, filled, empty)
+    if empty:
+        log.warning("Left out empty class folders: %s.", ", ".join(each.name for each in empty))
+    found = Labelled(skipped=skipped)
     for folder, files in filled.items():
         found.add(files, class_name(folder.name))
     return found
 
 
-def one_class(folder: Path, label: str) -> Labelled:
+def one_class(folder: Path, label: str, *, certain: bool = False) -> Labelled:
     """All the files under a folder. An empty one stands for itself, to be reported."""
     files, hidden = _visible(list(files_under(folder)), folder)
-    _refuse_listed(folder, {folder: files})
-    _refuse_parts(folder, files)
-    inner = _inner_classes(folder, files)
-    if len(inner) > 1 and gist(folder.absolute().name) != gist(label):
-        raise EverlearnError(
-            f"{folder} holds folders such as {inner[0]!r} and {inner[1]!r}, which would all become "
-            f"{label!r}. If they are classes, leave out the label. {SITTINGS_ADVICE}"
-        )
+    _refuse_inner_splits(folder, files)
+    if not certain:
+        _refuse_listed(_tables_in(folder, headed=True), {folder: files})
+        _refuse_classes_as_one(folder, files, label)
     found = Labelled(skipped=hidden)
     found.add(files or [folder], label)
     return found
+
+
+def is_pattern(path: Path) -> bool:
+    return path.name in (CLASS, ANY) and not path.exists()
+
+
+def read_pattern(pattern: Path, label: str | None) -> Labelled:
+    require(
+        (pattern.name == CLASS) == (label is None),
+        f"End the pattern with {CLASS} and give no label, or end it with {ANY} and give one.",
+    )
+    found = Labelled()
+    for folder in _matching(pattern.parent):
+        if label is None:
+            found.extend(class_folders(folder, certain=True))
+        else:
+            found.extend(one_class(folder, label, certain=True))
+    return found
+
+
+def _matching(pattern: Path) -> list[Path]:
+    if ANY not in pattern.parts:
+        return [existing(pattern)]
+    folders = (each for parent in _matching(pattern.parent) for each in subfolders(parent))
+    return [folder for folder in folders if pattern.name in (ANY, folder.name)]
+
+
+def _folders_in(root: Path) -> tuple[Classes, list[Skipped]]:
+    """Those that may be classes, and the images that none of them will teach."""
+    classes, skipped, listed = dict[Path, list[Path]](), list[Skipped](), entries(root)
+    unlabelled = conventions.unlabelled_among([each.name for each in listed if each.is_dir()])
+    for entry in listed:
+        if not entry.is_dir():
+            skipped += _loose(entry)
+        elif entry.name in unlabelled:
+            log.warning("Left out %s, whose name is no class. --label can teach it.", entry)
+        elif not leads_back(entry):
+            files, hidden = _visible(list(files_under(entry, frozenset([root.resolve()]))), root)
+            skipped += hidden
+            if not is_hidden(entry, root):
+                if hidden and not files:
+                    raise EverlearnError(f"Every image in {entry} is hidden: {hidden[0].reason}.")
+                classes[entry] = files
+    return classes, skipped
 
 
 def _loose(file: Path) -> list[Skipped]:
@@ -87,25 +126,43 @@ def _visible(files: list[Path], top: Path) -> tuple[list[Path], list[Skipped]]:
     return visible, [Skipped(str(file), reason) for file in hidden]
 
 
+def _refuse_no_class(root: Path, classes: Classes, *, loose: bool) -> None:
+    if classes:
+        return
+    advice = f"Arrange them as {root / 'CLASS' / 'photo.jpg'}"
+    if tables := _tables_in(root):
+        advice += f", or give the list {tables[0]} as the data"
+    if loose:
+        advice += ", or name their class with --label NAME"
+    raise EverlearnError(f"There are no images in class folders under {root}. {advice}.")
+
+
 def _refuse_splits(root: Path, classes: Classes) -> None:
     """A class may be called "train", but not beside "test", nor where it holds the classes."""
     names = [folder.name for folder in classes]
-    plain = all(conventions.split_of(name) and not conventions.subject_of(name) for name in names)
-    if (
-        splits := names
-        if plain and any(map(subfolders, classes))
-        else conventions.splits_among(names)
-    ):
+    splits = conventions.splits_among(names)
+    if all(map(conventions.is_split, names)) and any(map(subfolders, classes)):
+        splits = names
+    if splits:
         raise EverlearnError(
             f"{root} holds splits ({', '.join(splits)}), not classes. Name one of those."
         )
 
 
-def _refuse_listed(root: Path, classes: Classes) -> None:
-    """Refuse where a list of labels in `root` sorts one folder's files into several classes."""
-    for file in _tables_in(root):
+def _refuse_inner_splits(folder: Path, files: Sequence[Path]) -> None:
+    names = sorted({place[0] for place in _places(folder, files) if place})
+    if splits := conventions.splits_among(names):
+        raise EverlearnError(
+            f"{folder} holds {' and '.join(map(repr, splits))}, which would be learned with the "
+            "rest. Move out what is not to be learned, or give a list of the images."
+        )
+
+
+def _refuse_listed(lists: Iterable[Path], classes: Classes) -> None:
+    """Refuse where one of these lists sorts one folder's files into several classes."""
+    for file in lists:
         try:
-            listed = read_list(file) if has_label_heading(file) else Labelled()
+            listed = read_list(file)
         except EverlearnError:  # some other table
             continue
         labels = dict(zip(listed.images, listed.labels, strict=True))
@@ -117,96 +174,102 @@ def _refuse_listed(root: Path, classes: Classes) -> None:
                 )
 
 
-def _refuse_containers(root: Path, classes: Classes, *, loose: bool) -> None:
-    """Refuse where no folder is a class: there is none, or only the likes of `images`."""
-    folders = [each for each in classes if not conventions.is_annotation(each.name)] or [*classes]
-    names = [folder.name for folder in folders]
-    # One folder, or one in numbered parts, is no class if a file of labels comes with it.
-    one = len(names) == 1 or (_are_numbered(names) and "images" in conventions.words(names[0]))
-    tables = [*_tables_in(root, ".txt", ".xlsx"), *(_tables_in(folders[0]) if one else [])]
-    lists = [file for file in tables if _is_named_for_labels(file)]
-    if not (all(map(conventions.is_container, names)) or (one and lists)):
+def _refuse_labelled_elsewhere(root: Path, classes: Classes, empty: Sequence[Path]) -> None:
+    """A single folder may be no class if it comes with a table, or with a folder of notes."""
+    if len(classes) != 1:
         return
-    advice = f"Arrange them as {root / 'CLASS' / 'photo.jpg'}"
-    if lists := lists or _tables_in(root):
-        advice += f", or give the list {lists[0]} as the data"
-    if folders and subfolders(folders[0]):
-        advice += f", or name {folders[0]}"
-    elif folders or loose:
-        advice += ", or name their class with --label NAME"
-    named = f": {names[0]!r} seems to be no name of a class" if names else ""
-    raise EverlearnError(f"There are no images in class folders under {root}{named}. {advice}.")
-
-
-def _refuse_too_high(root: Path, classes: Classes) -> None:
-    """Refuse where the classes lie further down, as in week1/apple and week2/pear."""
-    inner = {folder: _inner_classes(folder, files) for folder, files in classes.items()}
-    wrong = [at for at, names in inner.items() if names and conventions.is_batch(at.name)]
-    several = [at for at, names in inner.items() if len(names) > 1]
-    if len(classes) > 1:  # among other classes, numbered folders are the sittings of one
-        several = [folder for folder in several if not _are_numbered(inner[folder])]
-    if not wrong and 2 * len(several) > len(classes):
-        # A few names that recur, such as kitchen and garden, are most likely places.
-        names = [name for folder in several for name in inner[folder]]
-        if len(set(names)) < len(names) <= len(several) * max(len(several), MOST_PLACES):
-            log.warning(
-                "%r counts as one class. If the classes are its folders, such as %r, name %s.",
-                *(several[0].name, names[0], several[0]),
-            )
-        else:
-            wrong = several
-    if wrong:
-        raise EverlearnError(
-            f"{wrong[0]} holds folders such as {inner[wrong[0]][0]!r}. If those are the classes, "
-            f"name the folder that has them, and not {root}. {SITTINGS_ADVICE}"
+    [folder] = classes
+    _refuse_listed(sorted(root.glob("[!.]*.txt")), classes)
+    of_notes = [each for each in empty if any(map(Path.is_file, each.glob("[!.]*.*")))]
+    if beside := [*_tables_in(root), *_tables_in(folder), *of_notes]:
+        raise AmbiguousFolder.of(
+            root,
+            f"{beside[0]} may hold the labels of the images in {folder}. If so, give those as a "
+            "list.",
+            {f"If they are all {folder.name!r}": root / CLASS},
         )
 
 
-def _refuse_parts(folder: Path, files: Sequence[Path]) -> None:
-    """Refuse a class whose folders are splits, or its images and their masks."""
-    names = sorted({parts[0] for parts in _places(folder, files) if parts})
-    masks = any(map(conventions.is_container, names)) and list(
-        filter(conventions.is_annotation, names)
+def _refuse_nested(root: Path, classes: Classes) -> None:
+    """Refuse where the classes may as well lie further down, as in week1/apple and week2/pear."""
+    nested = {
+        folder: places for folder, files in classes.items() if (places := _inner(folder, files))
+    }
+    if not nested:
+        return
+    depth, inner = _first_fork(set().union(*nested.values()))
+    outer = {folder.name for folder in classes}
+    # With the same one folder in each, as in cat/images and dog/images, nothing else differs.
+    only_wrapped = len(inner) == 1 and len(nested) == len(classes) > 1
+    # Where most hold their photos themselves, they show which level the classes are on.
+    outnumbered = 2 * len(nested) < len(classes) and outer.isdisjoint(inner)
+    dated = any(conventions.is_date(folder.name) for folder in nested)
+    if (only_wrapped or outnumbered) and not dated:
+        return
+    below = root.joinpath(*[ANY] * (depth + 1), CLASS)
+    parents = {file.parts[: len(below.parts) - 1] for at in nested for file in classes[at]}
+    if len(parents) == 1:  # which needs no pattern
+        below = Path(*parents.pop())
+    raise AmbiguousFolder.of(
+        root,
+        f"{root} could mean two things, since {next(iter(nested))} holds folders.",
+        {
+            f"If the classes are {_some(inner)}": below,
+            f"If they are {_some(outer)}": root / CLASS,
+        },
     )
-    if parts := masks or conventions.splits_among(names):
-        raise EverlearnError(
-            f"{folder} holds {' and '.join(map(repr, parts))}, which would be learned with the "
-            "rest. Move out what is not to be learned, or give a list of the images."
+
+
+def _refuse_classes_as_one(folder: Path, files: Sequence[Path], label: str) -> None:
+    """Refuse a label for a folder of classes, unless the folder is named for that label."""
+    if not (places := _inner(folder, files)):
+        return
+    _, inner = _first_fork(places)
+    numbered = len({re.sub(r"\d+", "", name) for name in inner}) == 1  # such as day1 and day2
+    named = gist(label) in gist(folder.absolute().name)
+    if len(inner) > 1 and not named and (not numbered or label in inner):
+        raise AmbiguousFolder.of(
+            folder,
+            f"{folder} holds the folders {_some(inner)}, which would all become {label!r}. If they "
+            "are classes, leave out the label.",
+            {"If they are one class": folder / ANY},
         )
 
 
-def _inner_classes(folder: Path, files: Sequence[Path]) -> list[str]:
-    """The names of folders below it that may well be classes, if those hold most of its images."""
+def _inner(folder: Path, files: Sequence[Path]) -> set[Place]:
+    """The places below it that may be classes, if those hold most of its images.
 
-    def may_be_class(name: str) -> bool:
-        wrapper = (
-            name == folder.name or conventions.is_container(name) or conventions.is_annotation(name)
-        )
-        split = conventions.split_of(name) and not conventions.subject_of(name)
-        return not (wrapper or split or conventions.is_sitting(name))
+    A date is no class, and nor is the folder's own name again, as an archive unpacks. Each of
+    those becomes `ANY`, or is dropped at the end of a place.
+    """
+    counts = Counter[Place]()
+    for place, count in Counter(_places(folder, files)).items():
+        names = [ANY if at == folder.name or conventions.is_date(at) else at for at in place]
+        while names and names[-1] == ANY:
+            names.pop()
+        counts[tuple(names)] += count
+    return set() if counts[()] > MOST_LOOSE * counts.total() else counts.keys() - {()}
 
-    places = Counter(_places(folder, files))
-    names = {parts: next(filter(may_be_class, parts), "") for parts in places}
-    loose = sum(count for parts, count in places.items() if not names[parts])
-    return [] if loose > MOST_LOOSE * places.total() else sorted(set(names.values()) - {""})
+
+def _first_fork(places: Collection[Place]) -> tuple[int, set[str]]:
+    """The first depth at which they have several names, or else the last, and its names."""
+    for depth in range(max(map(len, places))):
+        names = {place[depth] for place in places if len(place) > depth} - {ANY}
+        if len(names) > 1:
+            break
+    return depth, names
 
 
-def _places(folder: Path, files: Sequence[Path]) -> list[tuple[str, ...]]:
-    """The folders between it and each of its images."""
+def _places(folder: Path, files: Sequence[Path]) -> list[Place]:
     return [file.parts[len(folder.parts) : -1] for file in files if is_image_or_clip(file.name)]
 
 
-def _are_numbered(names: Collection[str]) -> bool:
-    return len(names) > 1 and len({re.sub(r"\d+", "", name) for name in names}) == 1
+def _tables_in(folder: Path, *, headed: bool = False) -> list[Path]:
+    """All of them, or those with a column that is `headed` as the labels."""
+    files = (file for file in folder.glob("[!.]*") if suffix_of(file.name) in TABLE_SUFFIXES)
+    return sorted(at for at in files if at.is_file() and (not headed or has_label_heading(at)))
 
 
-def _is_named_for_labels(file: Path) -> bool:
-    words = conventions.words(file.stem)
-    return any(conventions.is_annotation(at) or at in ("classes", "train") for at in words)
-
-
-def _tables_in(folder: Path, *more: str) -> list[Path]:
-    files = (
-        file for file in folder.glob("[!.]*") if file.suffix.lower() in (*LIST_SUFFIXES, *more)
-    )
-    return sorted(filter(Path.is_file, files))
+def _some(names: Collection[str]) -> str:
+    first = sorted(names)[:2]
+    return ", ".join(map(repr, first)) + (" and so on" if len(names) > len(first) else "")

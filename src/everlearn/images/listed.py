@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
-from everlearn.images.conventions import is_annotation, split_of, subject_of, words
+from everlearn.images.conventions import split_of, subject_of, words
 from everlearn.images.filetypes import looks_like_image
 from everlearn.images.folders import subfolders
 
@@ -53,11 +53,7 @@ def folders_for(path: Path) -> list[Path]:
     """Where a list's images may be: beside it, or for train.csv in train_images/ or images/."""
     split, subject = _kind(path.stem)
     kinds = [(split, subject), (None, ()), (split or "train", subject)]
-    named = [
-        folder
-        for folder in subfolders(path.parent)
-        if _kind(folder.name) in kinds and not any(map(is_annotation, words(folder.name)))
-    ]
+    named = [folder for folder in subfolders(path.parent) if _kind(folder.name) in kinds]
     # An archive often unpacks into a folder of its own name.
     twice = [inner for folder in named if (inner := folder / folder.name).is_dir()]
     return [path.parent, *named, *twice]

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -13,13 +14,14 @@ from pathlib import Path
 from everlearn.errors import EverlearnError
 from everlearn.images.columns import LABEL_HEADING, MANGLED, Row, labels_of
 from everlearn.images.conventions import unlabelled_among
-from everlearn.images.filetypes import is_image_or_clip, looks_like_image, other_kind
+from everlearn.images.filetypes import ARCHIVE, is_image_or_clip, looks_like_image, other_kind
 from everlearn.images.listed import files_of, folders_for
 from everlearn.images.sources import Labelled
 from everlearn.images.text import read_text
 from everlearn.names import class_name
 from everlearn.results import Skipped
 
+FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,3}$")
 FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,2}$|^\S*[^\W\d][/\\]\S*\d")
 # From the least likely to head the paths to the most.
 PATH_HEADINGS = (re.compile(r"id", re.I), re.compile(r"(image|img|file|photo|path).*", re.I))
@@ -33,11 +35,16 @@ def read_list(path: Path, encoding: str | None = None) -> Labelled:
         raise EverlearnError(f"{path} is one image. Name its class with --label NAME.")
     if kind := other_kind(path.name):
         raise EverlearnError(f"{path} is {kind}.")
+    if path.is_file() and zipfile.is_zipfile(path):  # such as a Teachable Machine project
+        raise EverlearnError(f"{path} is a zip file, {', so '.join(ARCHIVE)}.")
     return _List(path, read_text(path, encoding)).labelled()
 
 
 def has_label_heading(path: Path) -> bool:
-    first_line = read_text(path, None).lstrip().partition("\n")[0]
+    try:
+        first_line = read_text(path, None).lstrip().partition("\n")[0]
+    except EverlearnError:  # such as a spreadsheet
+        return False
     return any(map(LABEL_HEADING.fullmatch, re.split(r'\s*[,;|\t":]\s*', first_line.strip())))
 
 
@@ -63,6 +70,7 @@ class _List:
         header = above if self.paths in above or self._label_headings(above) else {}
         rows = [row for row in self.rows[start:] if row.cells != header]  # lists get joined
         labels = labels_of(self.path, header, rows, self.paths)
+        self._refuse_files_as_labels(labels)
         width = 1 + max(header if self._label_headings(header) else header | rows[0].cells)
         found, unlabelled = Labelled(), unlabelled_among(set(labels))
         for (line, cells), label in zip(rows, labels, strict=True):
@@ -87,6 +95,23 @@ class _List:
             else:
                 found.skipped.append(Skipped(str(self.files.path(name)), "there is no such file"))
         return found
+
+    def _refuse_files_as_labels(self, labels: list[str]) -> None:
+        """Such as each image's mask. A lone name is a class, even if some image has it as stem."""
+
+        def is_file(label: str) -> bool:
+            if "/" in label or "\\" in label:
+                return bool(FILE_SUFFIX.search(label) or self.files.find(label))
+            return self._is_whole_name(label) and bool(FILE_SUFFIX.search(label))
+
+        sample = labels[:SAMPLE_ROWS]
+        files = sorted(filter(is_file, set(sample)))  # a class comes again, and a mask does not
+        if len(files) > max(1, len(sample) / 2):
+            raise EverlearnError(
+                f"In place of labels, {self.path} has the names of files, such as "
+                f"{files[0]!r}. Give each image's class in a column headed "
+                "`label`."
+            )
 
     def _fit(self, rows: list[Row]) -> tuple[int, ...]:
         """The rows in which a delimiter finds a file beside more, a name beside more, a name."""

@@ -1,7 +1,9 @@
 """Opening an image of any format that we read, or saying why it cannot be read."""
 
 import io
+import re
 import stat
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,12 +25,18 @@ HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 MOST_PIXELS = 250_000_000
 MOST_BYTES = 1_000_000_000
 NEGATIVE = "everlearn.negative"
+# A photo may hold its picture twice, as a stereo pair does. Three frames fit in this many bytes.
+FEWEST_FRAMES, START_BYTES = 3, 4_000_000
 
 
 class UnreadableImage(EverlearnError):
     def __init__(self, source: Whole, reason: str) -> None:
         self.path, self.reason = path_of(source), reason
         super().__init__(f"Cannot read {self.path or 'an image'}: {reason}. Replace or remove it.")
+
+
+class _UnknownFormat(ValueError):
+    pass
 
 
 class _NoPadding:
@@ -59,6 +67,8 @@ def opened(source: Whole) -> Iterator[Image.Image]:
     """Any failure inside, such as while loading the pixels, becomes `UnreadableImage`."""
     try:
         with _NO_PADDING, _image(source) as image:
+            if not image.width * image.height:
+                raise ValueError(f"it has no pixels, being {image.width} by {image.height}")
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has more than {MOST_PIXELS // 10**6} megapixels")
             yield image
@@ -71,6 +81,22 @@ def opened(source: Whole) -> Iterator[Image.Image]:
         raise  # the machine's fault, and no reason to skip the image
     except Exception as error:  # Pillow's decoders fail in many ways on a damaged file
         raise UnreadableImage(source, cause_of(error)) from error
+
+
+def is_still(path: Path) -> bool:
+    """Whether it starts as an image does, even one that cannot be read, and is no Motion JPEG."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(START_BYTES)
+        with opened(start) as image:
+            kind, size = image.format, (image.height, image.width)
+    except (OSError, UnreadableImage) as error:
+        return not isinstance(error.__cause__, _UnknownFormat)
+    if kind != "JPEG":
+        return True
+    # Each frame's header gives its size, which a photo's thumbnails do not share.
+    header = b"\xff\xc0\0.\x08" + re.escape(struct.pack(">HH", *size))
+    return len(re.findall(header, start, re.S)) < FEWEST_FRAMES
 
 
 def is_negative(image: Image.Image) -> bool:
@@ -126,7 +152,7 @@ def _open(file: BinaryIO, name: str) -> Image.Image:
             if accepts and accepts(start) is True:
                 return _Tiff(file) if kind == "TIFF" else factory(file, "")
     other = other_kind(name)
-    raise ValueError(f"it is {other}" if other else "not an image in a known format")
+    raise _UnknownFormat(f"it is {other}" if other else "not an image in a known format")
 
 
 def _heic_class() -> Callable[[BinaryIO], Image.Image]:

@@ -155,9 +155,11 @@ def _checked(array: NDArray[Any]) -> NDArray[Any] | bytes:
     if array.dtype == np.uint8 and max(CHANNELS) < array.size == max(array.shape):
         return array.tobytes()
     require(
-        array.size > 0 and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)),
+        array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS),
         f"An image cannot have the shape {array.shape}. {ARRAY_FORM}",
     )
+    if not array.size:  # such as a crop at the frame's edge, which is reported in its place
+        return np.zeros(array.shape[:2], np.uint8)
     array = array[..., 0] if array.shape[2:] == (1,) else array
     if array.dtype == np.uint8 or (array.dtype == np.uint16 and array.ndim == 2):
         return array

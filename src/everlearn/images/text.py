@@ -1,6 +1,5 @@
 """The text of a list file, in the encodings that spreadsheets save."""
 
-import json
 import logging
 import re
 from collections.abc import Sequence
@@ -10,10 +9,10 @@ from everlearn.errors import EverlearnError, SettingError, cause_of
 from everlearn.names import class_name
 
 MOST_BYTES = 200_000_000
-# What other code pages look like when read as the Western one: runs of accented letters, signs
-# that no name has, and signs inside a word. Libraries that detect encodings need more words than
-# a list has: they misread short lists, even some in UTF-8.
-NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}|[ƒ†‡‰¤¦¨¬¯¶\ufffd]|[^\W\d][³¹¿¼¾£¥][^\W\d]")
+# A list has too few words to tell one code page from another: offered more, chardet takes a
+# quarter of French and Spanish lists for Greek, Cyrillic or Central European.
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+WESTERN = "cp1252"
 ADVICE = "Save the list as CSV UTF-8, or give the command its code page: --encoding cp1251."
 
 log = logging.getLogger(__name__)
@@ -30,25 +29,29 @@ def read_text(path: Path, encoding: str | None) -> str:
             data = file.read(MOST_BYTES)
     except OSError as error:
         raise EverlearnError(f"Cannot read {path}: {cause_of(error)}.") from error
-    form = encoding or json.detect_encoding(data)  # which form of Unicode, by its first bytes
-    if not encoding and "\0" in data[:1000].decode(form, "ignore"):
-        raise EverlearnError(f"{path} is not a text file. Give a folder, or a list saved as CSV.")
+    if not (form := encoding or _encoding_of(data)):
+        raise EverlearnError(
+            f"{path} is not a text file. Give a folder, a list saved as CSV UTF-8, or an image or "
+            "a clip with --label NAME."
+        )
     try:
-        return data.decode(form).lstrip("\ufeff")
+        text = data.decode(form).lstrip("\ufeff")
     except LookupError as error:
         raise SettingError(f"There is no encoding {encoding!r}. {ADVICE}") from error
     except UnicodeError as error:
-        if encoding or form != "utf-8":
-            raise EverlearnError(f"{path} is not {form} text. {ADVICE}") from error
-    text = data.decode("cp1252", "replace")
-    if odd := NOT_WESTERN.search(text):
-        line = text.count("\n", 0, odd.start()) + 1
-        raise EverlearnError(f"Line {line} of {path} is not UTF-8 or Western text. {ADVICE}")
-    word = next(word for word in re.split(r"[\t\n\r ,;|]", text) if not word.isascii())
-    log.warning(
-        "Read %s as Windows-1252, which spells a word %r. If that is wrong: %s", path, word, ADVICE
-    )
+        raise EverlearnError(f"{path} is not {form} text. {ADVICE}") from error
+    if form == WESTERN and not encoding:
+        log.warning("Read %s as Windows-1252. If its names come out wrong: %s", path, ADVICE)
     return text
+
+
+def _encoding_of(data: bytes) -> str | None:
+    import chardet  # here, as only a list needs it
+
+    found = chardet.detect(
+        data, include_encodings=[*UNICODE, WESTERN], max_bytes=MOST_BYTES, compat_names=False
+    )
+    return found["encoding"]
 
 
 def read_names(path: Path, known: Sequence[str], encoding: str | None) -> list[str]:

@@ -1,18 +1,24 @@
 """Clips among a task's images. Each gives a few varied frames, in the order of their time."""
 
 import io
+import os
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
 from PIL import Image
 
 from everlearn.errors import EverlearnError
-from everlearn.images.filetypes import is_clip, looks_like_image
+from everlearn.images.filetypes import looks_like_clip, looks_like_image, other_kind
+from everlearn.images.folders import fits_live_photo
+from everlearn.images.opening import is_still
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Labelled, Pixels
+from everlearn.images.sources import Labelled, Pixels, Source
 from everlearn.results import OnProgress, Skipped
-from everlearn.video.frames import VideoFault, clip_frames, picture, spaced
+from everlearn.video.frames import VideoFault, clip_frames
+from everlearn.video.pictures import picture
 
 MOST_FRAMES, FEWEST_FRAMES = 40, 8
 SIDE = 32
@@ -24,22 +30,25 @@ def with_frames(
     given: Labelled, reader: Reader, progress: OnProgress, *, every_class: bool
 ) -> Labelled:
     """With each clip replaced by its frames, or else entered as skipped."""
-    paths = [image for image in given.images if isinstance(image, Path)]
-    if not (clips := sum(is_clip(path.name) for path in paths)):
+    if not (clips := set(filter(_may_be_clip, given.images))):
         return given
+    paths = (image for image in given.images if isinstance(image, Path))
     photos = {path.with_suffix("") for path in paths if looks_like_image(path.name)}
     found, failed, done = Labelled(skipped=list(given.skipped)), dict[str, Skipped](), 0
     for image, label in zip(given.images, given.labels, strict=True):
-        if not (isinstance(image, Path) and is_clip(image.name)):
+        if not (isinstance(image, Path) and image in clips):
             found.add([image], label)
             continue
         try:
-            if image.with_suffix("") not in photos:  # as a live photo's is
+            if not (image.with_suffix("") in photos and fits_live_photo(image)):
                 found.add(varied_frames(image, reader), label)
         except (VideoFault, EverlearnError) as error:
-            failed[label] = Skipped(str(image), str(error).rstrip("."))
-            found.skipped.append(failed[label])
-        progress("reading clips", done := done + 1, clips)
+            if looks_like_clip(image.name) or _has_frames(image):
+                failed[label] = Skipped(str(image), str(error).rstrip("."))
+                found.skipped.append(failed[label])
+            else:  # it is reported with the other files that are no images
+                found.add([image], label)
+        progress("reading clips", done := min(done + 1, len(clips)), len(clips))
     lost = failed.keys() - set(found.labels)
     for label in sorted(lost) if every_class or not found.labels else ():
         raise EverlearnError(
@@ -49,10 +58,23 @@ def with_frames(
     return found
 
 
+def _may_be_clip(image: Source) -> TypeGuard[Path]:
+    """Unless its name tells of something else, it is for the decoder to say."""
+    if not isinstance(image, Path) or looks_like_image(image.name) or not os.path.isfile(image):  # noqa: PTH113
+        return False
+    return (looks_like_clip(image.name) or not other_kind(image.name)) and not is_still(image)
+
+
+def _has_frames(path: Path) -> bool:
+    with suppress(VideoFault, EverlearnError), closing(clip_frames(path)) as frames:
+        return bool(next(frames))
+    return False
+
+
 def varied_frames(path: Path, reader: Reader) -> list[bytes]:
     """As JPEGs. However long the clip, no more are ever held."""
     picked = _Varied()
-    for _, frame in spaced(clip_frames(path)):
+    for frame in clip_frames(path):
         pixels = picture(frame, reader.size, reader.region)
         picked.offer(pixels, thumbnail(pixels, reader))
     return picked.frames()

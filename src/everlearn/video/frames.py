@@ -1,36 +1,66 @@
-"""Decoding video into upright pictures, as a still camera would have given them."""
+"""Decoding video into frames, each with its time."""
 
-import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
-import numpy as np
-
 from everlearn.errors import cause_of, needing
-from everlearn.images.sources import Pixels
-from everlearn.images.views import WHOLE, Region
 
 # Named, because FFmpeg also reads playlists, which could lead it to any other file or address.
-CLIP_FORMATS = "mov,matroska,avi,mpeg,mpegts,asf,h264,hevc,mjpeg"
+CLIP_FORMATS = (
+    "mov,matroska,avi,mpeg,mpegts,asf,flv,dhav,ogg,mxf,ivf,nut,yuv4mpegpipe,"
+    "h264,hevc,m4v,mpegvideo,obu,mjpeg,mpjpeg,jpeg_pipe"
+)
 SECONDS_APART = 0.1
-HEADROOM = 1.5
 MOST_MISSING_SECONDS = 1
 USUAL_RATE = 25
-# FFmpeg's numbers for the two kinds of HDR.
-PQ, HLG = 16, 18
-WHITE_NITS, KNEE, DISPLAY_GAMMA = 203, 0.8, 2.4
-LUMA_2020 = np.array([0.2627, 0.6780, 0.0593], np.float32)
-FROM_2020 = np.array(
-    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
-)
 
 
 class VideoFault(Exception):
     """Its text is the reason alone, since FFmpeg's own messages quote a URL with its password."""
+
+
+@dataclass(frozen=True)
+class Display:
+    """How a stream's frames are meant to be shown."""
+
+    pixel_aspect: float
+    transposed: bool = False
+    flip_across: bool = False
+    flip_down: bool = False
+    """Both flips come after the transposing."""
+
+    @classmethod
+    def of(cls, stream: Any, first: Any) -> "Display":
+        aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
+        try:
+            matrix = first.side_data.get("DISPLAYMATRIX")
+        except ValueError:  # PyAV 17 fails on side data that it has no name for
+            turns = round(first.rotation / 90) % 4
+            return cls(aspect, turns in (1, 3), turns in (2, 3), turns in (1, 2))
+        if matrix is None:
+            return cls(aspect)
+        # It takes the point (x, y) to (ax + cy, bx + dy). PyAV's `rotation` would miss a mirror.
+        a, b, _, c, d = memoryview(bytes(matrix)).cast("i")[:5]
+        if abs(b) > abs(a):
+            return cls(aspect, transposed=True, flip_across=c < 0, flip_down=b < 0)
+        return cls(aspect, flip_across=a < 0, flip_down=d < 0)
+
+
+@dataclass(frozen=True)
+class Frame:
+    decoded: Any
+    """PyAV's."""
+    display: Display
+    time: float = 0
+    """In a recording, seconds from the start."""
+    lasts: float = 0
+    """In a recording, seconds until the next frame."""
 
 
 def pyav() -> Any:
@@ -45,10 +75,14 @@ def opened(
 ) -> Iterator[Any]:
     """A container with video in it. Any failure inside becomes `VideoFault`."""
     av, start, container = pyav(), monotonic(), None
+    if int(av.__version__.split(".")[0]) < 19:  # which would fail on a title that is not UTF-8
+        options["metadata_errors"] = "replace"
     try:
-        with av.open(address, timeout=timeout, metadata_errors="replace", **options) as container:
+        with av.open(address, timeout=timeout, **options) as container:
             if not container.streams.video:
                 raise VideoFault("it holds no video")
+            if container.streams.best("video").codec_context is None:
+                raise VideoFault("FFmpeg has no decoder for its video")
             yield container
             return
     except (av.FFmpegError, OSError) as error:
@@ -60,80 +94,110 @@ def opened(
     raise VideoFault(reason[0].lower() + reason[1:])  # out here, so that nothing is chained to it
 
 
-def clip_frames(path: Path) -> Iterator[tuple[float, Any]]:
-    """Each frame of a file, with its seconds from the start."""
+def clip_frames(path: Path) -> Generator[Frame, None, None]:
     if not path.is_file():  # a pipe would be waited on for ever
         raise VideoFault("it is not a plain file")
     with opened(f"file:{path}", options={"format_whitelist": CLIP_FORMATS}) as container:
-        yield from timed_frames(container)
+        yield from recorded_frames(container)
 
 
-def timed_frames(container: Any) -> Iterator[tuple[float, Any]]:
-    """Of a recording, which must be whole."""
-    stream, start, time, lasts = container.streams.best("video"), None, -1.0, 0.0
-    stream.thread_type, rate = "AUTO", float(stream.guessed_rate or USUAL_RATE)
-    for number, frame in enumerate(container.decode(stream)):
-        stamp = number / rate if frame.time is None else frame.time
-        start = stamp if start is None else start
+def recorded_frames(container: Any) -> Iterator[Frame]:
+    """Those that are worth looking at, since neighbours hardly differ."""
+    due = 0.0
+    for frame in _with_durations(_timed_frames(container)):
+        if frame.time >= due or frame.lasts >= SECONDS_APART:
+            due = frame.time + SECONDS_APART - 1e-3
+            yield frame
+
+
+def _with_durations(frames: Iterator[Frame]) -> Iterator[Frame]:
+    """Where the rate varies, a frame's own duration may be far less than the time that it stays."""
+    last = next(frames)
+    for frame in frames:
+        yield replace(last, lasts=frame.time - last.time)
+        last = frame
+    yield last
+
+
+def _timed_frames(container: Any) -> Iterator[Frame]:
+    """Of a recording, which must have one and be whole at its end."""
+    stream = container.streams.best("video")
+    stream.codec_context.thread_type = "AUTO"
+    usual = 1 / float(stream.guessed_rate or USUAL_RATE)
+    display, start, time, end = None, 0.0, 0.0, 0.0
+    for decoded in _decoded(container, stream):
+        if display is None:
+            display, start = Display.of(stream, decoded), decoded.time or 0
+            left = _stated_end(container, stream) - start
+        # Raw H.264 has no times, and only its frames' durations give its true rate.
+        stamp = start + end if decoded.time is None else decoded.time
         if stamp - start < time - MOST_MISSING_SECONDS:  # where two recordings were joined
-            start = stamp - time - 1 / rate
-        time, lasts = stamp - start, float((frame.duration or 0) * (frame.time_base or 0))
-        yield time, frame
-    if time < 0:
+            start = stamp - end
+        time, lasts = stamp - start, float((decoded.duration or 0) * (decoded.time_base or 0))
+        end = time + (lasts or usual)
+        yield Frame(decoded, display, time, end - time)
+    if display is None:
         raise VideoFault("it has no frames")
-    length = _stated_seconds(container, stream, start or 0)
-    if length - time - lasts > MOST_MISSING_SECONDS:
-        raise VideoFault(f"it is cut short after {time:.0f} of its {length:.0f} seconds")
+    if left - end > MOST_MISSING_SECONDS:
+        raise VideoFault(f"it is cut short after {time:.0f} of its {left:.0f} seconds")
 
 
-def _stated_seconds(container: Any, stream: Any, start: float) -> float:
+def _decoded(container: Any, stream: Any) -> Iterator[Any]:
+    """A recording may start before a keyframe, with packets that cannot be decoded."""
+    begun = False
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except pyav().FFmpegError:
+            if begun and packet.size:  # an empty one stands for a repeated frame
+                raise
+            continue
+        begun = begun or bool(frames)
+        yield from frames
+
+
+def _stated_end(container: Any, stream: Any) -> float:
+    """On the stream's own clock, or 0 if the recording does not say."""
     if stream.duration:
-        return float(stream.duration * stream.time_base)
+        return float(((stream.start_time or 0) + stream.duration) * stream.time_base)
     # Sound may outlast the picture, so the container's length counts only where there is none.
     if len(container.streams) == 1:
-        return float(container.duration or 0) / 1e6 - start
+        return float(container.duration or 0) / 1e6
     end = re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", stream.metadata.get("DURATION", ""))  # Matroska's
-    return 3600 * int(end[1]) + 60 * int(end[2]) + float(end[3]) - start if end else 0
+    return 3600 * int(end[1]) + 60 * int(end[2]) + float(end[3]) if end else 0
 
 
-def spaced(frames: Iterator[tuple[float, Any]]) -> Iterator[tuple[float, Any]]:
-    """Those of a recording that are worth looking at, since neighbours hardly differ."""
-    due = 0.0
-    for time, frame in frames:
-        if time >= due:
-            due = time + SECONDS_APART - 1e-3
-            yield time, frame
+def live_frames(container: Any) -> Generator[Frame | None, None, None]:
+    """With None for each packet that gives no frame, so that the caller can give up waiting.
+
+    Such a packet is sound, or comes before the first keyframe, or was damaged on its way.
+    """
+    stream, display = container.streams.best("video"), None
+    while True:
+        try:
+            with closing(container.demux()) as packets:
+                # No name holds a packet, which must not outlive a camera that is closed.
+                for frames in map(partial(_owned_frames, stream), packets):
+                    for decoded in frames:
+                        display = display or Display.of(stream, decoded)
+                        yield Frame(decoded, display)
+                    if not frames:
+                        yield None
+            return
+        except BlockingIOError:  # a Mac's camera has no frame yet
+            sleep(0.01)
 
 
-def picture(frame: Any, size: int, region: Region | None) -> Pixels:
-    """Upright, and no larger than the region needs for a view of that size."""
-    turns, (left, top, right, bottom) = round(frame.rotation / 90) % 4, region or WHOLE
-    across, down = (frame.height, frame.width) if turns % 2 else (frame.width, frame.height)
-    scale = min(1, HEADROOM * size / min(across * (right - left), down * (bottom - top)))
-    hdr = frame.color_trc in (PQ, HLG)
-    pixels = frame.to_ndarray(
-        width=math.ceil(frame.width * scale),
-        height=math.ceil(frame.height * scale),
-        format="rgb48le" if hdr else "rgb24",
-        interpolation="AREA",
-    )
-    return np.ascontiguousarray(
-        np.rot90(_tone_mapped(pixels, frame.color_trc) if hdr else pixels, turns)
-    )
-
-
-def _tone_mapped(deep: Any, transfer: int) -> Pixels:
-    """By ITU-R BT.2100 and BT.2408. Left as they are, a phone's HDR frames are pale and grey."""
-    signal = np.linspace(0, 1, 2**10, dtype=np.float32)
-    if transfer == PQ:
-        root = signal ** (1 / 78.84375)
-        nits = 10_000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** 6.277395
-        light = nits[deep >> 6]
-    else:
-        bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        scene = np.where(signal <= 0.5, signal**2 / 3, bright)[deep >> 6]
-        light = 1000 * scene * (scene @ LUMA_2020)[..., None] ** 0.2
-    light = (light @ FROM_2020.T / WHITE_NITS).clip(0)
-    # Highlights are rolled off, and not clipped.
-    light = np.minimum(light, KNEE) + (1 - KNEE) * np.tanh((light - KNEE).clip(0) / (1 - KNEE))
-    return np.rint(255 * light ** (1 / DISPLAY_GAMMA)).astype(np.uint8)
+def _owned_frames(stream: Any, packet: Any) -> list[Any]:
+    if packet.stream.index != stream.index:
+        return []
+    try:
+        frames = packet.decode()
+    except pyav().FFmpegError:
+        return []
+    if stream.codec_context.name == "rawvideo":
+        # They point into a USB camera's own buffers, which go when it is closed or unplugged.
+        # The packet shares those buffers, so this makes a copy.
+        for frame in frames:
+            frame.make_writable()
+    return frames

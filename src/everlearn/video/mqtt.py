@@ -1,12 +1,16 @@
 """Publishing a watch's answers to MQTT, as a sensor that Home Assistant discovers."""
 
+import hashlib
 import json
 import logging
+import os
 import re
+import socket
 import threading
 import zlib
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -21,6 +25,8 @@ UNKNOWN = "not recognised"
 # Home Assistant takes the last three to mean that there is no reading.
 RESERVED = (UNKNOWN, "unknown", "unavailable", "None")
 HOME_ASSISTANT = "homeassistant"
+# A board's serial number comes first, since the cards of a fleet are often copies of one.
+DEVICE_IDS = (Path("/proc/device-tree/serial-number"), Path("/etc/machine-id"))
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +38,9 @@ class Sensor:
         with needing("video", "MQTT"):
             from paho.mqtt.client import Client
             from paho.mqtt.enums import CallbackAPIVersion
-        self._shown, self._lock, self._answered = (
-            without_secrets(url),
-            threading.Lock(),
-            threading.Event(),
-        )
+        url = url if "://" in url else f"mqtt://{url}"
+        self._shown = without_secrets(url)
+        self._lock, self._answered = threading.Lock(), threading.Event()
         self._refusal: str | None = "it did not answer"
         self._topic = f"everlearn/{(identifier := identifier_of(name))}"
         config = {
@@ -58,6 +62,7 @@ class Sensor:
         client.will_set(f"{self._topic}/availability", "offline", retain=True)
         client.reconnect_delay_set(1, 30)
         self._connect(url)
+        log.info("Publishing to %s at %s.", self._topic, self._shown)
 
     def publish(self, event: Event) -> None:
         messages = {"event": json.dumps(asdict(event))}
@@ -78,7 +83,7 @@ class Sensor:
 
     def _connect(self, url: str) -> None:
         try:
-            parts = urlsplit(url if "://" in url else f"mqtt://{url}")
+            parts = urlsplit(url)
             host, port = parts.hostname or "", parts.port or PORTS[parts.scheme]
         except (ValueError, KeyError):
             host = ""
@@ -128,6 +133,13 @@ class Sensor:
     def _on_disconnect(self, *_: Any) -> None:
         if self._refusal is None:
             log.warning("Lost the MQTT broker at %s. Trying again.", self._shown)
+
+
+def default_name(model: Path) -> str:
+    """It differs between devices, whose models and even hosts may have one name, and folders."""
+    device = next((file.read_bytes() for file in DEVICE_IDS if os.access(file, os.R_OK)), b"")
+    digest = hashlib.sha256(device + os.fsencode(os.path.abspath(model)))  # noqa: PTH100 (keeps links)
+    return f"{model.stem}-{socket.gethostname().partition('.')[0]}-{digest.hexdigest()[:6]}"
 
 
 def identifier_of(name: str) -> str:

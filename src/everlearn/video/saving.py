@@ -10,6 +10,7 @@ from everlearn.errors import EverlearnError, cause_of, whole_number
 from everlearn.images.decode import upright
 from everlearn.images.sources import Source, whole
 from everlearn.results import Prediction
+from everlearn.store.atomic import write_atomically
 from everlearn.video.clips import jpeg_of
 
 MOST_KEPT = 200
@@ -37,15 +38,21 @@ class UnsureFrames:
         unsure = found.unknown or (found.score is not None and found.score < SURE)
         if not unsure or found is self._saved or time - self._last < SECONDS_APART:
             return
-        self._last, self._saved = time, found
+        self._last, jpeg = time, jpeg_of(upright(whole(image)))
         file = self._folder / f"unsure-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}.jpg"
         try:
-            own = sorted(each for each in self._folder.iterdir() if OWN.fullmatch(each.name))
-            for old in own[: max(0, len(own) + 1 - self._most)]:
-                old.unlink(missing_ok=True)
-            file.write_bytes(jpeg_of(upright(whole(image))))
-            self._failing = False
-        except OSError as error:  # a full disk is no reason to stop watching
+            # This makes the folder again if it was moved away. Old frames go only afterwards.
+            write_atomically(file, lambda draft: draft.write_bytes(jpeg))
+            self._saved, self._failing = found, False
+            self._make_room_for(file)
+        except (OSError, EverlearnError) as error:  # a full disk is no reason to stop watching
             if not self._failing:
-                log.warning("Cannot save a frame in %s: %s.", self._folder, cause_of(error))
+                cause = cause_of(error.__cause__ or error)
+                log.warning("Cannot save a frame in %s: %s.", self._folder, cause)
             self._failing = True
+
+    def _make_room_for(self, new: Path) -> None:
+        """It stays even if its name is the oldest, as after a board has lost the time."""
+        others = sorted(at for at in self._folder.iterdir() if OWN.fullmatch(at.name) and at != new)
+        for old in others[: max(0, len(others) + 1 - self._most)]:
+            old.unlink(missing_ok=True)

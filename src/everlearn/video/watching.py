@@ -2,22 +2,26 @@
 
 import math
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from everlearn.images.copies import is_blank
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE
 from everlearn.results import Event, Prediction
 from everlearn.video.clips import SIDE, thumbnail
-from everlearn.video.feeds import Camera, Look, looks
-from everlearn.video.frames import picture
+from everlearn.video.feeds import Look, Watchable, looks
+from everlearn.video.frames import SECONDS_APART, Frame, VideoFault
+from everlearn.video.pictures import picture
 from everlearn.video.saving import UnsureFrames
 
 # The scene has changed once any pixel of its thumbnail is this many levels off.
@@ -25,20 +29,27 @@ CHANGED = 6
 # Another answer must last so many looks and seconds. A thing that is only half in view looks
 # unknown, so a change to or from "unknown" takes longer.
 LOOKS, SECONDS, UNKNOWN_SLOWER = 3, 0.4, 2.5
+# Where frames are few, as when a phone records only what changes, this long is enough alone.
+LONG_SECONDS = 1
 STILL_LIKELY = 0.3
 # A real sensor's noise changes some pixel within this time.
 FROZEN_SECONDS = 60
 FROZEN = "the picture has frozen"
 
+State = tuple[bool, str | None]
+"""Whether an answer is unknown, and otherwise its label."""
 Answerer = tuple[Reader, Callable[[Any], Prediction]]
 """A model's reader, and what predicts one image with its two best classes."""
 
 
 def watch(
-    source: Camera, current: Callable[[], Answerer], unsure: UnsureFrames | None = None
+    source: Watchable,
+    current: Callable[[], Answerer],
+    unsure: UnsureFrames | None = None,
+    trust: Path | None = None,
 ) -> Generator[Event, None, None]:
     """`current` gives the very same pair for as long as the model has not changed."""
-    return _events(looks(source), _Eye(current, unsure))
+    return _events(looks(source, trust), _Eye(current, unsure))
 
 
 def _events(feed: Generator[Look, None, None], eye: "_Eye") -> Generator[Event, None, None]:
@@ -63,12 +74,14 @@ class _Eye:
             return _fault(look.fault)
         reader, predict = answerer = self._current()
         image = look.frame
-        if hasattr(image, "reformat"):
-            image = picture(image, reader.size, reader.region)
-        if look.live and self._is_frozen(image, look.time):
-            return _fault(FROZEN)
         try:
+            if isinstance(image, Frame):
+                image = picture(image, reader.size, reader.region)
+            if look.live and self._is_frozen(look, image):
+                return _fault(FROZEN)
             small = thumbnail(_thinned(image, reader), reader)
+        except VideoFault as fault:
+            return _fault(str(fault))
         except UnreadableImage as error:
             return _fault(error.reason)
         last = self._last
@@ -79,10 +92,22 @@ class _Eye:
             self._unsure.consider(image, found, look.time)
         return found
 
-    def _is_frozen(self, pixels: Pixels, time: float) -> bool:
-        if (checksum := zlib.crc32(pixels.data)) != self._checksum:
-            self._checksum, self._since = checksum, time
-        return time - self._since > FROZEN_SECONDS
+    def _is_frozen(self, look: Look, pixels: Pixels) -> bool:
+        """Only frames that are each coded whole keep a sensor's noise, and only with some light.
+
+        Between its keyframes, H.264 gives a still scene the very same pixels as a frozen one.
+        """
+        checksum = zlib.crc32(pixels.data)
+        if checksum != self._checksum or not look.frame.decoded.key_frame or is_blank(pixels):
+            self._checksum, self._since = checksum, look.time
+        return look.time - self._since > FROZEN_SECONDS
+
+
+class _Sighting(NamedTuple):
+    time: float
+    seconds: float
+    """How much of the time it speaks for."""
+    state: State
 
 
 class _Steady:
@@ -90,7 +115,7 @@ class _Steady:
 
     def __init__(self) -> None:
         self._shown: Prediction | None = None
-        self._others: list[tuple[float, Prediction]] = []
+        self._others: list[_Sighting] = []
         """The looks since the shown answer was last seen."""
 
     def after(self, look: Look, found: Prediction) -> Event | None:
@@ -98,22 +123,40 @@ class _Steady:
         if shown and _still_holds(shown, found):
             self._others.clear()
             return None
-        self._others.append((look.time, found))
-        start = self._others[0][0]
+        self._others.append(_Sighting(look.time, max(look.lasts, SECONDS_APART), _state(found)))
+        start = look.time
+        # The first answer, and a fault or the end of one, are told at once.
         if shown and not (found.error or shown.error):
-            [(state, _)] = Counter(_state(each) for _, each in self._others).most_common(1)
             slower = UNKNOWN_SLOWER if found.unknown or shown.unknown else 1
-            brief = look.timed and look.time - start < SECONDS * slower
             # The commonest may already be over, as "unknown" is once a thing has come into view.
-            if brief or len(self._others) < LOOKS * slower or state != _state(found):
+            if not self._have_lasted(look, slower) or self._commonest() != _state(found):
                 return None
-        else:  # the first answer, and a fault or the end of one, are told at once
-            start = look.time
+            start = self._start_of(_state(found))
         self._shown, self._others = found, []
         return Event(round(start, 3), found.label, found.score, found.unknown, found.error)
 
+    def _have_lasted(self, look: Look, slower: float) -> bool:
+        often, seconds = len(self._others) >= LOOKS * slower, look.time - self._others[0].time
+        if not look.timed:
+            return often
+        return (often and seconds >= SECONDS * slower) or (
+            seconds + look.lasts >= LONG_SECONDS * slower
+        )
 
-def _state(found: Prediction) -> tuple[bool, str | None]:
+    def _commonest(self) -> State:
+        seconds = defaultdict[State, float](float)
+        for each in self._others:
+            seconds[each.state] += each.seconds
+        return max(seconds, key=seconds.__getitem__)
+
+    def _start_of(self, state: State) -> float:
+        """The time from which it leads the rest by most, so that an early glimpse is not it."""
+        latest_first = self._others[::-1]
+        leads = accumulate(at.seconds if at.state == state else -at.seconds for at in latest_first)
+        return latest_first[int(np.argmax(list(leads)))].time
+
+
+def _state(found: Prediction) -> State:
     return found.unknown, None if found.unknown else found.label
 
 

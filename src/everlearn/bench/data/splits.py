@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
 from everlearn.images.checking import report_skipped
-from everlearn.images.find import existing, find_labelled
-from everlearn.images.folders import subfolders
+from everlearn.images.find import find_labelled
+from everlearn.images.folders import existing, subfolders
 from everlearn.images.text import read_text
 from everlearn.keyed import Key
 from everlearn.names import class_name

@@ -1,0 +1,131 @@
+"""Opening what is not a file: a stream's address, a local camera, or standard input."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from everlearn.errors import require
+from everlearn.images.filetypes import looks_like_image
+from everlearn.names import ADDRESS, without_secrets
+from everlearn.video.certificates import Trust
+from everlearn.video.frames import Frame, VideoFault, live_frames, opened, recorded_frames
+
+SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "udp", "rtp", "tcp")
+PROTOCOLS = ",".join([*SCHEMES, "tls", "httpproxy", "crypto"])
+DEVICE = re.compile(r"\d{1,2}|/dev/.+|video=.+")
+OPEN_SECONDS, SILENT_SECONDS, POLL_SECONDS = 10, 5, 0.5
+LIVE_OPTIONS = {
+    "analyzeduration": "500000",  # FFmpeg would otherwise study a stream for five seconds
+    "rtsp_flags": "prefer_tcp",  # UDP loses parts of frames, but some servers offer nothing else
+}
+NO_FRAMES = "the camera sends no frames"
+RIBBON_ADVICE = (
+    "A ribbon camera must be piped in. On a Raspberry Pi: rpicam-vid -t 0 -n --codec mjpeg -o - | "
+    "everlearn watch MODEL -  On a Jetson: gst-launch-1.0 -q nvarguscamerasrc ! nvjpegenc ! "
+    "fdsink fd=3 3>&1 1>&2 | everlearn watch MODEL -"
+)
+
+
+def first_frame_seconds() -> float:
+    """Opening and studying a stream may each take their time, and then a keyframe must come."""
+    return 2 * OPEN_SECONDS + SILENT_SECONDS
+
+
+@dataclass(frozen=True)
+class Camera:
+    name: str
+    """Safe to show."""
+    open: Callable[[], AbstractContextManager[Any]]
+    reconnects: bool = True
+    polled: bool = False
+    """Whether it may give one picture for each request."""
+    advice: str = "Check the camera and its address."
+
+    def frames(self) -> Generator[tuple[Frame, bool], None, None]:
+        """Until it ends or fails: each frame, and whether it is live or of a recording."""
+        while True:
+            count, due = 0, time.monotonic() + POLL_SECONDS
+            with self.open() as container:
+                if _is_recording(container):
+                    yield from ((frame, False) for frame in recorded_frames(container))
+                    return
+                with closing(self._live_frames(container)) as frames:
+                    for count, frame in enumerate(frames, 1):  # noqa: B007
+                        yield frame, True
+            if not self.polled or count != 1:
+                return
+            time.sleep(max(0, due - time.monotonic()))
+
+    def _live_frames(self, container: Any) -> Generator[Frame, None, None]:
+        """FFmpeg's timeout is for any packet, so it never comes while the sound goes on."""
+        due = time.monotonic() + first_frame_seconds()
+        with closing(live_frames(container)) as frames:
+            for frame in frames:
+                if frame:
+                    yield frame
+                    due = time.monotonic() + SILENT_SECONDS
+                elif self.reconnects and time.monotonic() > due:
+                    raise VideoFault(NO_FRAMES)
+
+
+def camera_at(name: str, trust: Path | None) -> Camera | None:
+    """None if the name is that of a file."""
+    if name == "-":
+        piped = partial(opened, "pipe:0", options=LIVE_OPTIONS)
+        return Camera("standard input", piped, reconnects=False, advice="Check what is piped in.")
+    if os.path.isfile(name):  # noqa: PTH113 (pathlib fails on a long name)
+        return None
+    if ADDRESS.match(name):
+        return _stream(name, Trust(trust))
+    return _local(name) if DEVICE.fullmatch(name) else None
+
+
+def _stream(url: str, trust: Trust) -> Camera:
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    require(
+        scheme in SCHEMES,
+        f"Cannot watch {without_secrets(url)}. Start an address with one of "
+        f"{', '.join(SCHEMES)}, and then ://.",
+    )
+    url, polled = f"{scheme}://{rest}", scheme.startswith("http")
+    if polled and looks_like_image(url):
+        # By its ending FFmpeg would take it for a file of a known size. This is never sent.
+        url += "#"
+    verifying = cache(partial(trust.options, url, OPEN_SECONDS))
+
+    def connect() -> AbstractContextManager[Any]:
+        options = LIVE_OPTIONS | verifying() | {"protocol_whitelist": PROTOCOLS}
+        return opened(url, timeout=(OPEN_SECONDS, SILENT_SECONDS), options=options)
+
+    return Camera(without_secrets(url), connect, polled=polled)
+
+
+def _local(name: str) -> Camera:
+    if sys.platform == "darwin":
+        device = partial(opened, name, format="avfoundation", options={"framerate": "30"})
+        return Camera(f"camera {name}", device)
+    if sys.platform == "win32":
+        return Camera(f"camera {name}", partial(opened, name, format="dshow"))
+    node = f"/dev/video{name}" if name.isdecimal() else name
+    # A ribbon camera's node gives the sensor's raw values, for which FFmpeg has no format.
+    advice = f"Check that it is a USB camera, and not in use. {RIBBON_ADVICE}"
+    return Camera(node, partial(opened, node, format="v4l2"), advice=advice)
+
+
+def _is_recording(container: Any) -> bool:
+    """It is one if it states its length."""
+    kind, video = container.format.name, container.streams.best("video")
+    if kind.startswith("image2") or kind.endswith("_pipe"):  # a single picture has a length too
+        return False
+    # A live MP4 has no index and no size, and states the length of the fragments so far.
+    if kind.startswith("mov") and not video.frames and (container.size or 0) <= 0:
+        return False
+    return bool(container.duration)
