@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from everlearn.errors import NOT_FINITE, EverlearnError, require
 from everlearn.results import CAVEAT
-from everlearn.runtime.device import CPU, Device
+from everlearn.runtime.device import CPU, Device, release_freed_memory
 from everlearn.runtime.limits import core_limit
 from everlearn.runtime.processes import ProcessGroup
 from everlearn.runtime.units import MIB, format_bytes, parse_bytes
@@ -31,6 +31,10 @@ NO_MEMORY = re.compile(
 )
 
 log = logging.getLogger(__name__)
+
+
+class ShortOfMemory(EverlearnError):
+    """Something else holds the memory that the work needs, so a later try may succeed."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Runtime:
         self.threads = core_limit() or os.cpu_count() or 1
         self.decoding_threads = min(self.threads if self.on_gpu else math.ceil(self.threads / 4), 8)
         self._peak_before_loading, self._loading_peak = device.peak_bytes(), 0
-        self._first_used: int | None = None
+        self._idle_bytes, self._planned = math.inf, False
 
     @property
     def on_gpu(self) -> bool:
@@ -77,31 +81,54 @@ class Runtime:
 
     def loaded(self) -> None:
         """Count what loading has taken so far against the cap."""
-        if (peak := self.device.peak_bytes()) > self._peak_before_loading:
-            self._loading_peak, self._first_used = peak, None
+        self._idle_bytes = math.inf
+        # Once work has begun, the process's peak may be that of anything that it has done since.
+        if not self._planned and (peak := self.device.peak_bytes()) > self._peak_before_loading:
+            self._loading_peak = peak
 
     def room(self, least: float, *, tensor_bytes: int = 0, host_bytes: int = 0) -> float:
         """The bytes that passes may take, or a refusal that names the smallest cap that would do.
 
         Passes need `least`. `tensor_bytes` on the device and `host_bytes` beside it are set aside.
         """
-        used = self.device.used_bytes()
-        if self._first_used is None:
-            self._first_used = used
-        # Growth since the first plan is the spare being spent, so it is not asked for again.
-        fixed = max(self._first_used + SPARE, used + SPARE // 4) + tensor_bytes
+        self._planned, set_aside = True, tensor_bytes
         if self.on_gpu:
             _require_free(host_bytes, CPU.free_bytes())
         else:
-            fixed += host_bytes
+            set_aside += host_bytes
+        try:
+            return self._room(least, set_aside)
+        except EverlearnError:
+            release_freed_memory()  # only now, as memory that is handed back is slow to take again
+        return self._room(least, set_aside)
+
+    def idle_room(self) -> float:
+        """The most `host_bytes` that the cap has room for, when nothing else is under way."""
+        if self.cap is None or self.on_gpu:
+            return math.inf
+        self._measure()
+        return self.cap - self._idle_bytes - SPARE
+
+    def _room(self, least: float, set_aside: int) -> float:
+        used = self._measure()
+        # Growth since the process was idle is the spare being spent, so it is not asked for again.
+        when_idle = self._idle_bytes + SPARE + set_aside
+        fixed = max(when_idle, used + SPARE // 4 + set_aside)
         smallest_cap = max(fixed + least, self._loading_peak)
         if self.cap is not None and smallest_cap > self.cap:
-            raise EverlearnError(
+            lasting = max(when_idle + least, self._loading_peak) > self.cap
+            raise (EverlearnError if lasting else ShortOfMemory)(
                 "This memory cap cannot be met. The smallest that would do is "
                 f"--memory {format_bytes(smallest_cap + START_JITTER)}."
             )
         _require_free(fixed + least - used, free := self.device.free_bytes())
         return min(self.cap or math.inf, used + free) - fixed
+
+    def _measure(self) -> int:
+        """The bytes in use. The fewest seen since loading are taken for an idle process's."""
+        used = self.device.used_bytes()
+        self._idle_bytes = min(self._idle_bytes, used)
+        return used
 
 
 @contextmanager
@@ -136,7 +163,7 @@ def ran_out_of_memory(error: BaseException | None) -> bool:
 
 def _require_free(needed: float, free: int) -> None:
     if needed > free:
-        raise EverlearnError(
+        raise ShortOfMemory(
             f"This needs {format_bytes(needed)} more memory, and {format_bytes(free)} is free. "
             f"{LESS_MEMORY}"
         )
