@@ -92,12 +92,30 @@ def serve(
 
 
 def _listening(host: str, port: int) -> socket.socket:
+    ipv6 = ":" in host
+    if ipv6 and not _has_ipv6():
+        raise EverlearnError(
+            f"Cannot listen on {host}, as this machine has no IPv6. Give --host an IPv4 address, "
+            "such as 127.0.0.1, or 0.0.0.0 for all."
+        )
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+            dualstack_ipv6=ipv6 and socket.has_dualstack_ipv6(),  # so `::` takes IPv4 too
+        )
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms
     except OSError as error:
         raise EverlearnError(
             f"Cannot listen on {host}, port {port}: {cause_of(error)}. Change --port or --host."
         ) from error
     return listener
+
+
+def _has_ipv6() -> bool:
+    """`socket.has_ipv6` says only that Python was built with it."""
+    try:
+        socket.socket(socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
