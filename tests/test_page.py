@@ -494,6 +494,79 @@ def test_eighty_classes_with_a_keyboard_and_large_text(context, backbone, path):
         expect(page.locator("#classes li")).to_have_count(16)
 
 
+def test_photos_that_were_stored_reach_the_device_from_safari_26(context, client):
+    context.add_init_script("""
+      const stored = new WeakSet();
+      const { get } = Object.getOwnPropertyDescriptor(IDBRequest.prototype, "result");
+      Object.defineProperty(IDBRequest.prototype, "result", {
+        get() {
+          const result = get.call(this);
+          for (const each of [result].flat()) if (each?.file) stored.add(each.file);
+          return result;
+        },
+      });
+      const [spoilt, { append }, send] = [new WeakSet(), FormData.prototype, fetch];
+      FormData.prototype.append = function (...given) {
+        if (stored.has(given[1])) spoilt.add(this);
+        append.apply(this, given);
+      };
+      window.fetch = (path, options) => {
+        const empty = spoilt.has(options.body) || stored.has(options.body);
+        return send(path, empty ? { ...options, body: "" } : options);
+      };
+    """)
+    page = opened(context, client, "teach")
+    choose(page, [*pictures(4, 3), b"broken"])
+    expect(page.locator("#photos li")).to_have_count(4)
+    until(lambda: not asks_before_leaving(page))
+    page.reload()
+    teach(page, "Fig", 4)
+    says(page, "Learned “Fig”, which is new, from 3 photos.")
+    says(page, "Could not read a.png.")
+
+
+def test_it_does_without_what_came_after_safari_15_4(context, client, gate):
+    context.add_init_script("""
+      delete AbortSignal.timeout;
+      delete AbortSignal.any;
+      delete HTMLElement.prototype.inert;
+      delete Promise.withResolvers;
+      for (const name of ["toSorted", "toReversed", "findLast"]) delete Array.prototype[name];
+    """)
+    page = opened(context, client, "teach")
+    choose(page, pictures(4, 3))
+    teach(page, "Fig", 3)
+    expect(page.locator("#gathered")).to_have_css("pointer-events", "none")
+    gate.set()
+    says(page, "Learned “Fig”")
+    press(page, "Known (3)")
+    press(page, "Rename Fig")
+    reply(page, "Date", "Rename")
+    says(page, "It is now “Date”.")
+
+
+def test_a_device_that_never_answers_is_given_up_on(context, client):
+    page = context.new_page()
+    page.clock.install()
+    page.route("**/health", lambda route: None)
+    with page.expect_request("**/health"):
+        page.goto(str(client.base_url))
+    page.clock.fast_forward(11_000)
+    says(page, "does not answer", "#connection")
+    page.unroute_all()
+
+
+@pytest.mark.parametrize(
+    "lacked", ["window.HTMLDialogElement", "window.BroadcastChannel", "Element.prototype.ariaLabel"]
+)
+def test_a_browser_that_is_too_old_is_told_so(context, client, lacked):
+    context.add_init_script(f"delete {lacked}")
+    page = opened(context, client)
+    expect(page.get_by_text("too old")).to_be_visible()
+    expect(page.locator("#connection")).to_be_hidden()
+    expect(page.get_by_role("button")).to_have_count(0)
+
+
 def test_a_wrong_token_is_said_to_be_wrong(context, backbone, path):
     token = "0123456789abcdef"
     with serving(path, backbone, token) as client:

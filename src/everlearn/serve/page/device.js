@@ -28,14 +28,19 @@ export async function call(path, { method = "GET", json, body, signal } = {}) {
   const headers = localStorage.token ? { Authorization: `Bearer ${localStorage.token}` } : {};
   if (json) [headers["Content-Type"], body] = ["application/json", JSON.stringify(json)];
   let [connection, response, answer] = ["lost"];
+  // A photo may be long on its way, and a change long in saving.
+  const patience = new AbortController(); // AbortSignal.timeout needs Safari 16
+  const timer = setTimeout(() => patience.abort(), body ? 12 * PATIENCE_MS : PATIENCE_MS);
   try {
-    response = await fetch(path, { method, headers, body, signal: signal ?? patience(body) });
+    response = await fetch(path, { method, headers, body, signal: signal ?? patience.signal });
     answer = await response.text();
     // These three come from a proxy in front of a device that is down, or from one that is full.
     if (![502, 503, 504].includes(response.status))
       connection = response.status === 401 ? "locked" : "open";
   } catch (error) {
     if (signal?.aborted) throw error;
+  } finally {
+    clearTimeout(timer);
   }
   // Only a poll reopens it, so that what is then shown is how things stand.
   if (connection !== "open" && connection !== device.connection) update({ connection });
@@ -45,9 +50,6 @@ export async function call(path, { method = "GET", json, body, signal } = {}) {
   const failure = new Error(detail || `The device failed (${response.status}). Try again.`);
   throw Object.assign(failure, { status: response.status });
 }
-
-// A photo may be long on its way, and a change long in saving.
-const patience = (body) => AbortSignal.timeout(body ? 12 * PATIENCE_MS : PATIENCE_MS);
 
 let refreshing = Promise.resolve();
 

@@ -12,7 +12,7 @@ export function ask(question, answers, { detail, typed, suggest, accept } = {}) 
 
   async function answer(value) {
     if (resting) return;
-    resting = choices.inert = true; // what has been sent cannot be cancelled
+    resting = choices.toggleAttribute("inert", true); // what has been sent cannot be cancelled
     write(refusal);
     try {
       result = accept ? await accept(value ?? field.value.trim()) : value;
@@ -20,7 +20,7 @@ export function ask(question, answers, { detail, typed, suggest, accept } = {}) 
     } catch (error) {
       write(refusal, error.message);
     }
-    resting = choices.inert = false;
+    resting = choices.toggleAttribute("inert", false);
     if (dialog.open) field.focus();
   }
 

@@ -37,9 +37,7 @@ function show() {
     locked: localStorage.token
       ? "That access token is wrong. Enter the one that the device was started with."
       : "This device needs its access token.",
-    open:
-      health?.problem &&
-      `The model's file cannot be used, so answers come from the last good one. ${health.problem}`,
+    open: health?.problem,
   };
   write($("connection"), troubles[connection]);
   $("unlock").hidden = connection !== "locked";

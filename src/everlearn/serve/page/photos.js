@@ -42,10 +42,10 @@ async function stored(act) {
 // A tab takes up its own photos. A new one takes up those of the last that was closed with some.
 export async function restore(onChange) {
   changed = onChange;
-  const kept = ((await stored((store) => store.getAll())) ?? []).sort((a, b) => a.time - b.time);
+  const kept = ((await stored((store) => store.getAll())) ?? []).map(sendable).sort((a, b) => a.time - b.time);
   const open = kept.length ? await openTabs() : new Set();
   if (open.has(tab)) tab = sessionStorage.tab = newId(); // this is a copy of that one
-  const left = isNewTab && kept.findLast((photo) => !open.has(photo.tab))?.tab;
+  const left = isNewTab && kept.filter((photo) => !open.has(photo.tab)).pop()?.tab;
   for (const photo of kept) {
     if (photo.tab === left && !photo.gathered) remove(photo.id);
     else if (photo.tab === left) keep({ ...photo, tab });
@@ -53,6 +53,12 @@ export async function restore(onChange) {
   }
   if (left && thumbnails.size) tell({ warning: "Teach has photos from a page that was closed." });
   changed();
+}
+
+// Safari 26.5 uploads a file that came from IndexedDB as an empty body, but not one made of it.
+function sendable(photo) {
+  const { file } = photo;
+  return { ...photo, file: new File([file], file.name ?? "camera.jpg", { type: file.type }) };
 }
 
 async function openTabs() {

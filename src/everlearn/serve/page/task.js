@@ -99,7 +99,7 @@ function show(text, share) {
 
 function showProgress({ state, activity, done, total }) {
   const name = quoted(task.name);
-  if (state === "waiting" || activity === "waiting for the model")
+  if (state === "waiting" || activity?.startsWith("waiting"))
     show(`${name} is waiting for its turn…`);
   else if (!done || activity === "checking images") show(`Checking the photos of ${name}…`);
   else show(`Learning ${name}…`, done / total);

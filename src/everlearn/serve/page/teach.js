@@ -38,7 +38,7 @@ export function update() {
   $("start").disabled = task.busy() || !count || !typed;
   $("start").textContent = count ? `Teach ${counted(count, "photo")}` : "Teach";
   $("gathered").hidden = !count;
-  $("gathered").inert = task.busy(); // they are the task's until it ends
+  $("gathered").toggleAttribute("inert", task.busy()); // they are the task's until it ends
   const names = count || typed ? suggestions(typed).filter((name) => name !== typed) : [];
   if (names.join("\n") !== [...$("names").children].map((each) => each.textContent).join("\n"))
     $("names").replaceChildren(...names.map((name) => button(name, () => setName(name))));
