@@ -65,8 +65,10 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def serving(path, backbone, token=None, method="auto", settings=None, port=0):
-    new = LoadedModel.new(Runtime(), backbone=str(backbone), method=method, settings=settings)
+def serving(path, backbone, token=None, method="auto", settings=None, port=0, memory=None):
+    new = LoadedModel.new(
+        Runtime(memory=memory), backbone=str(backbone), method=method, settings=settings
+    )
     app = service(Served(path, new, None), token)
     server = server_of(app)
     with socket.create_server(("127.0.0.1", port)) as listener:

@@ -1,6 +1,7 @@
 """Who may call the service, and how much they may send. It is checked before a body is read."""
 
 import asyncio
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Collection
@@ -20,7 +21,6 @@ class Limit(NamedTuple):
     at_once: int
 
 
-# Files of under 1 MB stay in memory until their request has come whole.
 LIMITS = {"/predict": Limit(32 * 10**6, 32), "/learn": Limit(250 * 10**6, 1)}
 OTHER_LIMIT = Limit(10**6, 32)
 SILENCE_SECONDS = 20
@@ -30,6 +30,8 @@ HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-store"),
 ]
+
+log = logging.getLogger(__name__)
 
 
 def is_loopback(host: str | None) -> bool:
@@ -65,9 +67,16 @@ class Guard:
         except HTTPException as refusal:
             answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
             return await answer(scope, receive, marked)
+        body = _Body(scope, receive, limit)
+
+        async def answering(message: Message) -> None:
+            if message.get("status", 0) >= 400:
+                await body.discard()
+            await marked(message)
+
         self.under_way[kind] += 1
         try:
-            await self.app(scope, _bounded(receive, limit), marked)
+            await self.app(scope, body.receive, answering)
         finally:
             self.under_way[kind] -= 1
 
@@ -100,18 +109,31 @@ def _require_within(size: int, limit: Limit) -> None:
         raise HTTPException(413, f"That is over {limit.bytes // 10**6} MB. Send less at a time.")
 
 
-def _bounded(receive: Receive, limit: Limit) -> Receive:
-    """A body need not declare its length, nor ever come."""
-    size = 0
+class _Body:
+    """It need not declare its length, nor ever come, and its sender may leave at any time."""
 
-    async def counted() -> Message:
-        nonlocal size
+    def __init__(self, scope: Scope, receive: Receive, limit: Limit) -> None:
+        self._path, self._receive, self._limit, self._size = scope["path"], receive, limit, 0
+        self._coming = "expect" not in Headers(scope=scope)  # such a client waits to be asked
+        self._whole = False
+
+    async def receive(self) -> Message:
+        self._coming = False
         try:
-            message = await asyncio.wait_for(receive(), SILENCE_SECONDS)
+            message = await asyncio.wait_for(self._receive(), SILENCE_SECONDS)
         except asyncio.TimeoutError as error:
             raise HTTPException(408, "The upload stalled. Send it again.") from error
-        size += len(message.get("body", b""))
-        _require_within(size, limit)
+        if message["type"] == "http.disconnect" and not self._whole:
+            log.warning("A client left in the middle of its request to %r.", self._path[:100])
+            raise HTTPException(400, "The upload was cut off. Send it again.")
+        self._size += len(message.get("body", b""))
+        _require_within(self._size, self._limit)
+        self._coming = message.get("more_body", False)
+        self._whole = not self._coming
         return message
 
-    return counted
+    async def discard(self) -> None:
+        """Many clients read no answer until they have sent it all, and would only see a reset."""
+        with suppress(HTTPException):
+            while self._coming:
+                await self.receive()

@@ -2,26 +2,29 @@
 
 import logging
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import IO, Literal
+from typing import Literal
 
-from everlearn.errors import EverlearnError, cause_of
+from everlearn.errors import EverlearnError
 from everlearn.history import renamed_since
 from everlearn.images.sources import Labelled
 from everlearn.learning import learn_task
 from everlearn.loaded import LoadedModel
 from everlearn.results import Skipped, TaskReport
 from everlearn.runtime.device import release_freed_memory
-from everlearn.serve.served import Served
-from everlearn.serve.spool import Order, Spooled, left_in
+from everlearn.runtime.runtime import ShortOfMemory
+from everlearn.serve.served import Served, UnusableFile
+from everlearn.serve.spool import Arriving, Order, Spooled, arriving, left_in
 from everlearn.store.atomic import Busy, beside, locked
 
 MOST_WAITING, MOST_REMEMBERED, MOST_CRASHES = 4, 50, 3
 CLAIM_SECONDS = 0.5
+RETRY_SECONDS, MEMORY_WAIT_SECONDS = 1, 60
 
 Ending = Literal["done", "failed", "cancelled"]
 
@@ -40,7 +43,7 @@ class _Interrupted(Exception):
 class Job:
     id: str
     labels: dict[str, int]
-    """How many images of each it was sent."""
+    """How many files of each it was sent. A clip is one."""
     state: Literal["waiting", "running", "done", "failed", "cancelled"] = "waiting"
     activity: str | None = None
     done: int = 0
@@ -91,22 +94,19 @@ class Jobs:
     def find(self, id: str) -> Job | None:
         return self._jobs.get(id)
 
-    def start(self, order: Order, contents: Iterable[IO[bytes]]) -> Job:
-        """An id that is known gives its job, so a client that heard no answer may send again."""
+    def receiving(self) -> AbstractContextManager[Arriving]:
+        """A place for a task's files, unless it could not be learned now."""
         self._require_claim()
-        spooled = Spooled.new(self._spool, order)
-        try:
-            spooled.write_images(contents)
-            with self._lock:
-                if (job := self._jobs.get(order.id)) is None:
-                    return self._admitted(spooled)
-        except OSError as error:
-            raise EverlearnError(
-                f"Cannot keep the images: {cause_of(error)}. Free some space."
-            ) from error
-        finally:
-            if self._spooled.get(order.id) is not spooled:
-                spooled.remove()
+        self._served.changeable()
+        return arriving(self._spool)
+
+    def start(self, spooled: Spooled) -> Job:
+        """An id that is known gives its job, so a client that heard no answer may send again."""
+        order = spooled.order
+        spooled.seal()
+        with self._lock:
+            if (job := self._jobs.get(order.id)) is None:
+                return self._admitted(spooled)
         if self._digests.get(order.id) != order.digest:
             raise EverlearnError(f"Another task has the id {order.id}. Give each its own.")
         return job
@@ -141,7 +141,8 @@ class Jobs:
 
     def _require_claim(self) -> None:
         if not self._claimed.wait(4 * CLAIM_SECONDS):
-            raise EverlearnError(self._unclaimed or "The server is still starting. Try again.")
+            starting = Full("The server is still starting. Try again.")
+            raise EverlearnError(self._unclaimed) if self._unclaimed else starting
 
     def _admitted(self, spooled: Spooled) -> Job:
         order, ended = spooled.order, [job.id for job in self._jobs.values() if not job.open]
@@ -200,14 +201,12 @@ class Jobs:
         return report if any(entry.version == version for entry in history) else None
 
     def _learn(self, job: Job, spooled: Spooled) -> TaskReport:
-        order = spooled.order
-        if order.crashes >= MOST_CRASHES:
+        order, crashes = spooled.order, spooled.order.crashes
+        if crashes >= MOST_CRASHES:
             raise EverlearnError(
                 f"The server was cut off {MOST_CRASHES} times in this task, perhaps for lack of "
                 "memory. Send fewer or smaller images."
             )
-        order.crashes, order.result = order.crashes + 1, None
-        self._noted(spooled)
 
         def progress(activity: str, done: int, total: int) -> None:
             if self._stopping.is_set() or job.id not in self._spooled:
@@ -215,6 +214,8 @@ class Jobs:
             job.activity, job.done, job.total = activity, done, total
 
         def learn(old: LoadedModel) -> LoadedModel:
+            order.crashes, order.result = crashes + 1, None
+            self._noted(spooled)
             labels = renamed_since(old.card.history, order.version, order.labels)
             loaded, report = learn_task(
                 old.within(order.region),
@@ -228,11 +229,27 @@ class Jobs:
             self._noted(spooled)
             return loaded
 
-        while order.result is None:
-            progress("waiting for the model", 0, len(order.names))
-            with suppress(Busy):  # the command line is changing it
+        # What stands in its way is not the sender's fault, so it waits and keeps its images.
+        progress("waiting for the model", 0, len(order.names))
+        deadline = None
+        while True:
+            try:
                 self._served.change(learn)
-        return order.result[1]
+                assert order.result is not None
+                return order.result[1]
+            except (Busy, UnusableFile):
+                waiting_for = "the model"
+            except ShortOfMemory:
+                waiting_for = "memory"
+                deadline = deadline or time.monotonic() + MEMORY_WAIT_SECONDS
+                if time.monotonic() >= deadline:
+                    raise
+            if order.crashes != crashes:  # a server that dies while it waits was not killed by it
+                order.crashes, order.result = crashes, None
+                self._noted(spooled)
+            progress(f"waiting for {waiting_for}", 0, len(order.names))
+            if self._stopping.wait(RETRY_SECONDS):
+                raise _Interrupted
 
     def _noted(self, spooled: Spooled) -> bool:
         """Write down how far it has come, unless it has been cancelled."""

@@ -1,29 +1,39 @@
 """Predictions for uploaded images, with where the model looked."""
 
-import io
+import asyncio
+import logging
 import math
+import re
 from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 from fastapi import HTTPException
 
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import decode, decoding_bytes
-from everlearn.images.opening import UnreadableImage
+from everlearn.images.opening import UnreadableImage, opened
 from everlearn.images.views import Crop, Region, Views, within
 from everlearn.loaded import LoadedModel
 from everlearn.predicting import Choice, predict
 from everlearn.results import Prediction
-from everlearn.runtime.runtime import computing
-from everlearn.runtime.units import MIB
+from everlearn.runtime.runtime import ShortOfMemory, computing
+from everlearn.runtime.units import MIB, format_bytes
 from everlearn.serve.served import Served
 
 MOST_DECODING_BYTES = 512 * MIB
 MOST_IMAGE_BYTES = 32 * 10**6
 MOST_TOGETHER = 16
+# How far ahead room is found for a body that does not declare its length.
+STEP_BYTES = MIB
+# In a clip of JPEGs, a second one begins within the first few megabytes.
+NEXT_JPEG, START_BYTES = re.compile(rb"\xff\xd9.{0,200}\xff\xd8\xff", re.DOTALL), 4 * MIB
+
+log = logging.getLogger(__name__)
 
 Images = list[tuple[str | None, bytes]]
 """Each with the client's name for it."""
@@ -69,11 +79,77 @@ class Answerer:
         # One thread, since each that has run a pass keeps buffers of its own.
         self._served, self._worker = served, ThreadPoolExecutor(1, "everlearn-predict")
         self._waiting = deque[_Request]()
+        self._promised: dict[object, int] = {}
+        """For each body on its way, the bytes that were allowed and have not come yet."""
+        self._problem: str | None = None
+
+    async def check(self) -> None:
+        """Find out whether there is the memory to answer at all."""
+        await self._between_passes(self._check)
+
+    async def problem(self) -> str | None:
+        """Why it cannot answer for any image. It is found at the start, and by a refusal."""
+        if self._problem:
+            await self.check()
+        return self._problem
+
+    async def within_cap(
+        self, chunks: AsyncIterator[bytes], declared: int
+    ) -> AsyncGenerator[bytes, None]:
+        """A body, which is refused before it would take the process over its cap."""
+        key, received, allowed = object(), 0, 0
+        try:
+            async for chunk in chunks:
+                received += len(chunk)
+                if received > allowed:
+                    allowed = declared or received + STEP_BYTES
+                    self._promised[key] = allowed - received
+                    await self._between_passes(partial(self._require_room, allowed, 0))
+                self._promised[key] = allowed - received
+                yield chunk
+        finally:
+            self._promised.pop(key, None)
 
     def submit(self, images: Images, question: Question) -> "Future[Predictions]":
         self._waiting.append(request := _Request(images, question, Future()))
         self._worker.submit(self._answer_waiting)
         return request.future
+
+    async def _between_passes(self, work: Callable[[], None]) -> None:
+        await asyncio.wrap_future(self._worker.submit(work))
+
+    def _check(self) -> None:
+        loaded = self._served.current()
+        try:
+            with computing():
+                loaded.method.classifier.encoder.plan(1, loaded.reader.waiting_bytes)
+            self._problem = None
+        except EverlearnError as error:
+            if not self._problem:
+                log.warning("This server cannot answer. %s", error)
+            self._problem = f"The server cannot answer. {error}"
+
+    def _require_room(self, bodies: int, decoding: int) -> None:
+        """For bodies that are held or promised, and to decode their images."""
+        runtime = self._served.current().runtime
+        if runtime.cap is None:
+            return
+        if (needed := bodies + decoding) > (room := runtime.idle_room()):
+            self._check()
+            if self._problem:
+                raise EverlearnError(self._problem)
+            raise HTTPException(
+                413,
+                f"That needs {format_bytes(needed)} or more, and the server's --memory leaves "
+                f"{format_bytes(room)}. Send smaller or fewer images, or raise the cap.",
+            )
+        try:
+            runtime.room(0, host_bytes=decoding + sum(self._promised.copy().values()))
+        except EverlearnError as error:
+            self._check()
+            raise ShortOfMemory(
+                self._problem or "The server is short of memory for now. Try again."
+            ) from error
 
     def _answer_waiting(self) -> None:
         alike, images = defaultdict[Question, list[_Request]](list), 0
@@ -87,9 +163,13 @@ class Answerer:
     def _answer(self, requests: list[_Request], question: Question) -> None:
         try:
             loaded = self._served.current().within(question.region)
-            found = iter(_seen(loaded, [at for each in requests for at in each.images], question))
+            found = iter(
+                self._seen(loaded, [at for each in requests for at in each.images], question)
+            )
         except Exception as error:
             if len(requests) == 1:
+                if isinstance(error, ShortOfMemory):
+                    self._check()
                 requests[0].future.set_exception(error)
                 return
             for each in requests:  # so that one's fault is not the others'
@@ -99,29 +179,43 @@ class Answerer:
             seen = [replace(next(found), path=name) for name, _ in each.images]
             each.future.set_result(Predictions(seen, loaded.version))
 
+    def _seen(self, loaded: LoadedModel, images: Images, question: Question) -> list[Seen]:
+        for name, data in images:
+            require_decodable(name, data)
+        if not loaded.classes:
+            raise EverlearnError("The model knows no classes yet. Teach it one first.")
+        files, (top, among, _, attention) = [data for _, data in images], question
+        if loaded.runtime.cap is not None:
+            self._require_room(sum(map(len, files)), loaded.reader.memory(files, training=False))
+        if attention:
+            choice = Choice(loaded.classes, top=top, among=among)
+            return [_attending(loaded, data, choice) for data in files]
+        return [Seen(**vars(each)) for each in predict(loaded, files, top=top, among=among)]
 
-def require_decodable(name: str | None, content: IO[bytes]) -> None:
+
+def require_decodable(name: str | None, source: bytes | Path) -> None:
     """A small file can hold a vast picture. One that cannot be read is reported in its turn."""
-    data = content.read(MOST_IMAGE_BYTES + 1)
-    content.seek(0)
+    too_large = HTTPException(413, f"{name or 'That'} is too large a picture. Make it smaller.")
+    # Some decoders read an image's file whole. A clip is read a frame at a time.
+    if isinstance(source, Path) and source.stat().st_size > MOST_IMAGE_BYTES and _is_still(source):
+        raise too_large
     try:
-        needed = decoding_bytes(data, Views(), 224, training=True)
+        needed = decoding_bytes(source, Views(), 224, training=True)
     except UnreadableImage:
         needed = 0
-    if len(data) > MOST_IMAGE_BYTES or needed > MOST_DECODING_BYTES:
-        raise HTTPException(413, f"{name or 'That'} is too large a picture. Make it smaller.")
+    if needed > MOST_DECODING_BYTES:
+        raise too_large
 
 
-def _seen(loaded: LoadedModel, images: Images, question: Question) -> list[Seen]:
-    for name, data in images:
-        require_decodable(name, io.BytesIO(data))
-    if not loaded.classes:
-        raise EverlearnError("The model knows no classes yet. Teach it one first.")
-    files, (top, among, _, attention) = [data for _, data in images], question
-    if attention:
-        choice = Choice(loaded.classes, top=top, among=among)
-        return [_attending(loaded, data, choice) for data in files]
-    return [Seen(**vars(each)) for each in predict(loaded, files, top=top, among=among)]
+def _is_still(path: Path) -> bool:
+    """Going by its start alone."""
+    with path.open("rb") as file:
+        start = file.read(START_BYTES)
+    try:
+        with opened(start) as image:
+            return not (image.format == "JPEG" and NEXT_JPEG.search(start))
+    except UnreadableImage as error:
+        return "not an image" not in error.reason
 
 
 @computing()

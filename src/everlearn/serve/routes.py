@@ -4,20 +4,21 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
+from io import BytesIO
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Depends, FastAPI, Form, HTTPException, Query, Request, UploadFile
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, Response
 from fastapi.security import HTTPBearer
 from prometheus_client.exposition import choose_encoder
-from pydantic import BaseModel, Field
-from starlette import datastructures
+from pydantic import BaseModel, Field, InstanceOf, ValidationError, WithJsonSchema
 
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.history import renamed_since
@@ -26,13 +27,16 @@ from everlearn.keyed import LARGEST_SEED
 from everlearn.loaded import LoadedModel
 from everlearn.merging.joining import renamed
 from everlearn.names import new_among, new_name, require_no_twins
-from everlearn.serve.guard import Guard
+from everlearn.runtime.runtime import ShortOfMemory
+from everlearn.serve.allowance import Allowance
+from everlearn.serve.forms import FormReader, Upload, is_form
+from everlearn.serve.guard import LIMITS, Guard
 from everlearn.serve.jobs import Full, Job, Jobs
 from everlearn.serve.known import Known, Lookalikes, Spelling
 from everlearn.serve.metrics import Metrics
 from everlearn.serve.pictures import Answerer, Images, Predictions, Question, require_decodable
-from everlearn.serve.served import Served
-from everlearn.serve.spool import Order
+from everlearn.serve.served import Served, UnusableFile
+from everlearn.serve.spool import Order, Spooled
 from everlearn.store.atomic import Busy
 
 PAGE = Path(__file__).with_name("page")
@@ -44,6 +48,14 @@ PREDICTED = {
     },
     "application/octet-stream": {"schema": IMAGE},
 }
+TAUGHT = {"multipart/form-data": {"schema": {"$ref": "#/components/schemas/Lesson"}}}
+# FastAPI would otherwise report each request to any collector that the environment names.
+NO_TELEMETRY: dict[str, Any] = {
+    "tracing": False,
+    "metrics": False,
+    "logs": False,
+    "auto_configure": False,
+}
 
 
 @dataclass(frozen=True)
@@ -52,11 +64,13 @@ class Health:
     class_count: int
     learning: bool
     problem: str | None
-    """Why the model file as it is now is not the one served."""
+    """Why it cannot answer, or why the model file as it is now is not the one served."""
 
 
 class Lesson(BaseModel, extra="forbid"):
-    images: list[UploadFile]
+    images: list[Annotated[InstanceOf[Upload], WithJsonSchema(IMAGE)]] = Field(
+        description="Or clips."
+    )
     label: list[str] = Field(description="One for all the images, or one for each.")
     epochs: int | None = Field(None, ge=1, le=MOST_EPOCHS)
     seed: int = Field(0, ge=0, le=LARGEST_SEED)
@@ -82,10 +96,11 @@ class Forgetting(Change):
 
 def service(served: Served, token: str | None) -> FastAPI:
     metrics = Metrics()
-    jobs = Jobs(served, metrics.task_ended)
+    answerer, jobs = Answerer(served), Jobs(served, metrics.task_ended)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        await answerer.check()  # which also measures the process while it holds no upload
         with jobs.running():
             yield
 
@@ -98,15 +113,18 @@ def service(served: Served, token: str | None) -> FastAPI:
         docs_url=None,  # their pages come from a CDN
         redoc_url=None,
         redirect_slashes=False,
+        telemetry=NO_TELEMETRY,  # type: ignore[arg-type, unused-ignore]
         dependencies=[Depends(check) for check in checks],  # type: ignore[arg-type]
     )
-    app.include_router(_predicting(served, metrics))
-    app.include_router(_monitoring(served, jobs, metrics))
+    app.include_router(_predicting(served, answerer, metrics))
+    app.include_router(_monitoring(served, answerer, jobs, metrics))
     app.include_router(_learning(served, jobs))
     app.include_router(_amending(served))
     files = {f"/{file.name}": file for file in PAGE.iterdir()} | {"/": PAGE / "index.html"}
     for path, file in files.items():
         app.add_route(path, _sending(file))
+    # FastAPI describes only the forms that it reads itself.
+    app.openapi()["components"]["schemas"]["Lesson"] = Lesson.model_json_schema()
     app.add_exception_handler(EverlearnError, _refusal)
     app.add_exception_handler(RequestValidationError, _refusal)
     app.add_middleware(Guard, token=token, public=files)
@@ -114,8 +132,9 @@ def service(served: Served, token: str | None) -> FastAPI:
     return app
 
 
-def _predicting(served: Served, metrics: Metrics) -> APIRouter:
-    routes, answerer = APIRouter(), Answerer(served)
+def _predicting(served: Served, answerer: Answerer, metrics: Metrics) -> APIRouter:
+    capped = served.current().runtime.cap is not None
+    routes, allowance = APIRouter(), Allowance(capped=capped)
 
     @routes.post("/predict", openapi_extra={"requestBody": {"content": PREDICTED}})
     async def predict(
@@ -126,9 +145,16 @@ def _predicting(served: Served, metrics: Metrics) -> APIRouter:
         region: str | None = None,
     ) -> Predictions:
         """For one image as the body, or several in a form. All are answered by one model."""
-        images = await _images_in(request)
         question = Question(top, tuple(among) if among else None, region_of(region), attention)
-        found = await asyncio.wrap_future(answerer.submit(images, question))
+        declared = int(request.headers.get("content-length", 0))
+        async with allowance.holding(declared or LIMITS["/predict"].bytes):
+            chunks = answerer.within_cap(request.stream(), declared) if capped else request.stream()
+            async with aclosing(chunks):
+                images = await _images_in(chunks, request.headers.get("content-type", ""))
+            try:
+                found = await asyncio.wrap_future(answerer.submit(images, question))
+            finally:
+                images.clear()  # now, as a refusal's traceback may keep the list for long
         first = found.predictions[0]
         require(
             not all(each.error for each in found.predictions),
@@ -140,26 +166,44 @@ def _predicting(served: Served, metrics: Metrics) -> APIRouter:
     return routes
 
 
-async def _images_in(request: Request) -> Images:
-    # Any other type will do, since cameras and `curl --data-binary` seldom name the right one.
-    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return [(None, await request.body())]
-    async with request.form() as form:
-        _require_among(form, ["images"], "field")
-        files = [at for at in form.getlist("images") if isinstance(at, datastructures.UploadFile)]
-        require(0 < len(files) == len(form.multi_items()), "`images` must be image files.")
-        if len(files) > MOST_PREDICTED:
-            raise HTTPException(413, f"Send at most {MOST_PREDICTED} images at a time.")
-        return [(file.filename, await file.read()) for file in files]
+async def _images_in(chunks: AsyncIterator[bytes], content_type: str) -> Images:
+    """They stay in memory, so a camera wears out no card and needs no disk that can be written."""
+    with ExitStack() as held:
+        files: list[BytesIO] = []
+
+        def file_at(place: int) -> BytesIO:
+            if place == MOST_PREDICTED:
+                raise HTTPException(413, f"Send at most {MOST_PREDICTED} images at a time.")
+            files.append(held.enter_context(BytesIO()))
+            return files[place]
+
+        # Any other type will do, since cameras and `curl --data-binary` seldom name the right one.
+        body = FormReader(content_type, file_at) if is_form(content_type) else file_at(0)
+        async for chunk in chunks:
+            body.write(chunk)
+        if isinstance(body, BytesIO):
+            return [(None, body.getvalue())]
+        fields = body.fields()
+        _require_among((name for name, _ in fields), ["images"], "field")
+        uploads = [value for _, value in fields if isinstance(value, Upload)]
+        require(0 < len(uploads) == len(fields), "`images` must be image files.")
+        return [(each.name, file.getvalue()) for each, file in zip(uploads, files, strict=True)]
 
 
-def _monitoring(served: Served, jobs: Jobs, metrics: Metrics) -> APIRouter:
+def _monitoring(served: Served, answerer: Answerer, jobs: Jobs, metrics: Metrics) -> APIRouter:
     routes = APIRouter()
 
-    @routes.get("/health")
-    def health() -> Health:
+    def state(unable: str | None) -> Health:
         learning, loaded = any(job.open for job in jobs.all()), served.current()
-        return Health(loaded.version, len(loaded.classes), learning, served.problem)
+        stale = served.problem and (
+            "The model's file cannot be used, so answers come from the last good one. "
+            f"{served.problem}"
+        )
+        return Health(loaded.version, len(loaded.classes), learning, unable or stale)
+
+    @routes.get("/health")
+    async def health() -> Health:
+        return await run_in_threadpool(state, await answerer.problem())
 
     @routes.get("/metrics", response_class=Response)
     def counts(request: Request) -> Response:
@@ -174,9 +218,23 @@ def _monitoring(served: Served, jobs: Jobs, metrics: Metrics) -> APIRouter:
 def _learning(served: Served, jobs: Jobs) -> APIRouter:
     routes = APIRouter()
 
-    @routes.post("/learn", status_code=202)
-    def learn(lesson: Annotated[Lesson, Form(media_type="multipart/form-data")]) -> Job:
+    @routes.post(
+        "/learn",
+        status_code=202,
+        openapi_extra={"requestBody": {"content": TAUGHT, "required": True}},
+    )
+    async def learn(request: Request) -> Job:
         """Start a task. Predictions come from the old model until the new one is saved."""
+        content_type = request.headers.get("content-type", "")
+        require(is_form(content_type), "Send `images` and `label` as multipart/form-data.")
+        with await run_in_threadpool(jobs.receiving) as arriving:
+            form = FormReader(content_type, arriving.file_at)
+            async for chunk in request.stream():
+                await run_in_threadpool(form.write, chunk)
+            arriving.close()
+            return await run_in_threadpool(start, _lesson_of(form.fields()), arriving.folder)
+
+    def start(lesson: Lesson, folder: Path) -> Job:
         images, labels = lesson.images, lesson.label
         require(
             len(labels) in (1, len(images)),
@@ -185,7 +243,7 @@ def _learning(served: Served, jobs: Jobs) -> APIRouter:
         loaded = served.current()
         order = Order(
             id=lesson.id or secrets.token_hex(8),
-            names=[image.filename or "" for image in images],
+            names=[image.name for image in images],
             labels=list(map(new_name, labels * (len(images) // len(labels)))),
             epochs=lesson.epochs,
             seed=lesson.seed,
@@ -194,9 +252,10 @@ def _learning(served: Served, jobs: Jobs) -> APIRouter:
         )
         names = renamed_since(loaded.card.history, order.version, dict.fromkeys(order.labels))
         require_no_twins(new_among(names, loaded.classes), loaded.classes)
-        for image in images:
-            require_decodable(image.filename, image.file)
-        return jobs.start(order, (image.file for image in images))
+        spooled = Spooled(folder, order)
+        for name, file in zip(order.names, spooled.files, strict=True):
+            require_decodable(name, file)
+        return jobs.start(spooled)
 
     @routes.get("/jobs")
     def all_jobs() -> list[Job]:
@@ -217,6 +276,24 @@ def _learning(served: Served, jobs: Jobs) -> APIRouter:
         raise HTTPException(404, "There is no such job. If it arrives later, it is cancelled.")
 
     return routes
+
+
+def _lesson_of(fields: list[tuple[str, Upload | str]]) -> Lesson:
+    _require_among((name for name, _ in fields), list(Lesson.model_fields), "field")
+    require(
+        all(isinstance(value, Upload) == (name == "images") for name, value in fields),
+        "`images` must be files, and nothing else may be.",
+    )
+    # A browser's form sends an empty text for a field that was left out.
+    given: dict[str, object] = {name: value for name, value in fields if value != ""}
+    for repeated in ("images", "label"):
+        if values := [value for name, value in fields if name == repeated]:
+            given[repeated] = values
+    try:
+        return Lesson.model_validate(given)
+    except ValidationError as error:
+        faults = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
+        raise RequestValidationError(faults) from error
 
 
 def _amending(served: Served) -> APIRouter:
@@ -296,6 +373,7 @@ def _refusal(request: Request, error: Exception) -> JSONResponse:
         faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in errors[:3])
         advice = "Check the Content-Type, and see /openapi.json."
         return JSONResponse({"detail": f"{'; '.join(faults)}. {advice}"}, 422)
-    status = 422 if isinstance(error, SettingError) else 429 if isinstance(error, Full) else 409
-    passing = {"Retry-After": "1"} if isinstance(error, Full | Busy) else None
-    return JSONResponse({"detail": str(error)}, status, passing)
+    overloaded = isinstance(error, Full | ShortOfMemory)
+    status = 422 if isinstance(error, SettingError) else 429 if overloaded else 409
+    passing = overloaded or isinstance(error, Busy | UnusableFile)
+    return JSONResponse({"detail": str(error)}, status, {"Retry-After": "1"} if passing else None)

@@ -23,6 +23,10 @@ RETRY_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
+class UnusableFile(EverlearnError):
+    """The model's file is there but cannot be read, so nothing may be saved until it is mended."""
+
+
 class Served:
     def __init__(
         self, path: Path, loaded: LoadedModel, backbone: str | None, region: object = None
@@ -45,23 +49,31 @@ class Served:
                 self._seen, self._tried = stamp, time.monotonic()
             return self._loaded.within(self._region)
 
+    def changeable(self) -> LoadedModel:
+        """As `current`, unless saving would write over a file that could not be read."""
+        with self._lock:
+            loaded = self.current(retry=True)
+            if self.problem and self.path.exists():
+                raise UnusableFile(self.problem)
+            return loaded
+
     def change(
         self, change: Callable[[LoadedModel], LoadedModel], version: str | None = None
     ) -> Model:
         """Save what that makes of the model, which must have this version if one is given.
 
-        Raises `Busy` if another writer has it.
+        Raises `Busy` if another writer has it, and `UnusableFile` if it is damaged.
         """
         with locked(self.path, PATIENCE):
             with self._lock:
-                loaded, files = self.current(retry=True), self._files
-                if self.problem and self.path.exists():
-                    raise EverlearnError(self.problem)
+                loaded, files = self.changeable(), self._files
             if version not in (None, loaded.version):
                 raise EverlearnError(
                     "The model has changed meanwhile, so nothing was done. Look at it again first."
                 )
-            files.write(self.path, change(loaded).model)
+            model = change(loaded).model
+            self.changeable()  # it may have been damaged meanwhile
+            files.write(self.path, model)
             return self.current().model
 
     def _reopen(self) -> None:

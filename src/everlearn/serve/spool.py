@@ -5,20 +5,21 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
-from everlearn.errors import cause_of
+from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.views import Region
 from everlearn.results import TaskReport
 from everlearn.store.atomic import write_atomically
 
 ORDER = "order.json"
+CHUNK_BYTES = 2**18
 
 log = logging.getLogger(__name__)
 
@@ -46,29 +47,59 @@ class Order:
     """The version that it makes, noted before that is saved, so that it is never learned twice."""
 
 
+class Arriving:
+    """The folder of a task whose files are still on their way. It writes one at a time."""
+
+    def __init__(self, spool: Path) -> None:
+        self.folder = spool / secrets.token_hex(8)
+        self._open: IO[bytes] | None = None
+
+    def file_at(self, place: int) -> IO[bytes]:
+        self.close()
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        self.folder.mkdir(exist_ok=True)
+        self._open = (self.folder / str(place)).open("wb")
+        return self._open
+
+    def close(self) -> None:
+        if self._open:
+            self._open.close()
+
+
+@contextmanager
+def arriving(spool: Path) -> Iterator[Arriving]:
+    """Its files are removed at the end, unless they have become a task."""
+    task = Arriving(spool)
+    try:
+        yield task
+    except OSError as error:
+        raise EverlearnError(
+            f"Cannot keep the images: {cause_of(error)}. Free some space."
+        ) from error
+    finally:
+        with suppress(OSError):
+            task.close()
+        if not (task.folder / ORDER).exists():
+            shutil.rmtree(task.folder, ignore_errors=True)
+
+
 @dataclass(frozen=True)
 class Spooled:
     folder: Path
     order: Order
 
-    @classmethod
-    def new(cls, spool: Path, order: Order) -> "Spooled":
-        return cls(spool / secrets.token_hex(8), order)
-
     @property
     def files(self) -> list[Path]:
         return [self.folder / str(place) for place in range(len(self.order.names))]
 
-    def write_images(self, contents: Iterable[IO[bytes]]) -> None:
-        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
-        self.folder.mkdir()
+    def seal(self) -> None:
+        """Make its files outlast a power cut, and note their digest."""
         digest = hashlib.sha256(msgspec.json.encode(self.order.labels))
-        for file, content in zip(self.files, contents, strict=True):
-            with file.open("wb") as written:
-                written.write(data := content.read())
-                digest.update(data)
-                written.flush()
-                os.fsync(written.fileno())
+        for path in self.files:
+            with path.open("r+b") as file:
+                while chunk := file.read(CHUNK_BYTES):
+                    digest.update(chunk)
+                os.fsync(file.fileno())
         self.order.digest = digest.hexdigest()
 
     def write_order(self) -> None:
