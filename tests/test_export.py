@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import picture, tinted, write_backbone
 from PIL import Image
+from portability import tensorrt_refusals
 
 from everlearn import EverlearnError, Learner, Predictor
 from everlearn.encoders import graph as vit_graph
@@ -79,6 +80,7 @@ def test_every_method_is_exported_and_predicts_as_its_learner(method, teach, run
     assert status == 0, noted
     assert json.loads(said)["largest_difference"] < 1e-3
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
+    assert tensorrt_refusals(tmp_path / "out.onnx") == set()
     assert_alike(Predictor(tmp_path / "out.onnx").predict(TESTS), learner.predict(TESTS))
 
 

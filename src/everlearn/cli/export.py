@@ -16,7 +16,9 @@ def export(
     model: options.Model,
     out: Annotated[Path, Argument(help="The file to write.", metavar="OUT.onnx")],
     opset: Annotated[int, Option(help="ONNX's operator set, from 14 to 20.", metavar="N")] = 17,
-    precision: Annotated[str, Option(help="float32 or int8.", metavar="NAME")] = "float32",
+    precision: Annotated[
+        str, Option(help="float32, or int8, which is not for TensorRT.", metavar="NAME")
+    ] = "float32",
     check: Annotated[
         Path | None,
         Option(help="Images to check the export on. Default: made-up ones.", metavar="FOLDER"),
@@ -25,7 +27,7 @@ def export(
     region: options.Region = None,
     json: options.Json = False,
 ) -> None:
-    """Write a model as one ONNX graph, which any ONNX runtime can predict with."""
+    """Write a model as one ONNX graph, to predict with here or in another runtime."""
     from everlearn.export import writing
     from everlearn.images.find import find_images
     from everlearn.images.folders import existing

@@ -57,13 +57,20 @@ class ViTGraph:
         side = self.shape.size // self.shape.patch
         squares = ((np.arange(side, dtype=np.float32) + 0.5) / side - 0.5) ** 2
         radii = (squares[:, None] + squares).reshape(1, 1, -1)
-        weights = self.graph.constant(np.exp(-radii / (2 * (pool.sigma or math.inf) ** 2)))
-        weights = weights * (attention + 1e-12) if pool.attended else weights
-        weights, patches = weights / weights.sum(2, keepdims=True), tokens[:, self.shape.special :]
-        mean = weights @ patches
-        return (
-            mean if pool.statistic == "mean" else (weights @ (patches - mean) ** 2 + 1e-12) ** 0.5
-        )
+        window = np.exp(-radii / (2 * (pool.sigma or math.inf) ** 2))
+        if pool.attended:
+            weights = (attention + 1e-12) * window
+            weights = weights / weights.sum(2, keepdims=True)
+        else:
+            # Left as an array, which each product stores anew. OpenCV 4 crashes on the sum of a
+            # constant, and refuses one that is the left side of two products.
+            weights = window / window.sum()
+        patches = tokens[:, self.shape.special :]
+        mean = self.graph.op("MatMul", weights, patches)
+        if pool.statistic == "mean":
+            return mean
+        variance = self.graph.op("MatMul", weights, (patches - mean) ** 2)
+        return (variance + 1e-12) ** 0.5
 
     def _embed(self, images: Value) -> Value:
         shape, side = self.shape, self.shape.size // self.shape.patch
@@ -71,8 +78,10 @@ class ViTGraph:
         # The weights take up the normalisation and the pixels' order, which would each be a pass.
         weight = self.read("embed.projection.weight").reshape(shape.width, 3, -1) / std[:, None]
         bias = self.read("embed.projection.bias") + weight.sum(axis=2) @ (MID_GREY - mean)
-        grid = images.reshape(0, side, shape.patch, side, 3 * shape.patch).transpose(0, 1, 3, 2, 4)
-        patches = grid.reshape(0, shape.patches, -1).op("Cast", to=TensorProto.FLOAT) - MID_GREY
+        # Cast first, since TensorRT allows bytes only as a graph's input or output.
+        pixels = images.op("Cast", to=TensorProto.FLOAT) - MID_GREY
+        grid = pixels.reshape(0, side, shape.patch, side, 3 * shape.patch).transpose(0, 1, 3, 2, 4)
+        patches = grid.reshape(0, shape.patches, -1)
         embedded = patches @ weight.transpose(2, 1, 0).reshape(-1, shape.width) + bias
         room = embedded.op("Pad", [0, shape.special, 0, 0, 0, 0])
         return room + np.concatenate([self.read("embed.special"), self.read("embed.positions")])

@@ -66,7 +66,8 @@ class _Whole(nn.Module):
         self.vit = encoder.vit  # so that its weights are stored once, under their names
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        tokens = self.encoder.tokens(self.encoder.normalised(images))
+        # Cast first, since TensorRT allows bytes only as a graph's input or output.
+        tokens = self.encoder.tokens(self.encoder.normalised(images.float()))
         return tokens, *(() if self.head is None else self.head.module.answer(tokens[:, 0]))
 
 
