@@ -1,10 +1,14 @@
 """`everlearn info`"""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
 
 from everlearn.cli import options
-from everlearn.cli.opening import require_not_exported
+from everlearn.cli.opening import is_exported
 from everlearn.cli.terminal import say, say_json, say_table
 from everlearn.results import TaskRecord
 
@@ -14,12 +18,57 @@ if TYPE_CHECKING:
 COLUMNS = ("task", "time", "version", "epochs", "seed", "seconds", "held out", "prompts", "taught")
 
 
-def info(model: options.Model, json: options.Json = False) -> None:
-    """Show a model's version, method, backbone, classes and history."""
+def info(
+    model: Annotated[Path, Argument(help="The model file, or an export.", metavar="MODEL")],
+    json: options.Json = False,
+) -> None:
+    """Show a model's version, method, backbone, classes and history.
+
+    For an export, show its version, classes and preprocessing.
+    """
+    if is_exported(model):
+        _say_export(model, json)
+    else:
+        _say_model(model, json)
+
+
+def _say_export(path: Path, json: bool) -> None:
+    from everlearn.export.reading import read_metadata
+
+    found = read_metadata(path)
+    images = found.preprocessing
+    if json:
+        # Flat, so that `size`, `range` and `region` are where a model's are.
+        facts = asdict(found)
+        facts.update(facts.pop("preprocessing"))
+        say_json(facts)
+        return
+    say_table(
+        [
+            ("version", found.version or "not recorded"),
+            ("method", found.method),
+            ("backbone", f"hash {found.backbone_sha256[:12]}"),
+            ("size", str(images.size)),
+            ("region", _listed(images.region or ()) or "whole"),
+            ("view", images.view),
+            ("filter", images.filter),
+            ("mean", f"{_listed(images.mean)} (the graph applies it)"),
+            ("std", f"{_listed(images.std)} (the graph applies it)"),
+            ("threshold", "none" if found.threshold is None else f"{found.threshold:g}"),
+            ("precision", found.precision),
+            ("format", str(found.format)),
+            ("classes", str(len(found.classes))),
+        ]
+    )
+    _say_range(images.range)
+    say()
+    say_table([("label", "class"), *((str(at), name) for at, name in enumerate(found.classes))])
+
+
+def _say_model(path: Path, json: bool) -> None:
     from everlearn.store.model_file import ModelFiles, format_of
 
-    require_not_exported(model)
-    stored, file_format = ModelFiles().read(model), format_of(model)
+    stored, file_format = ModelFiles().read(path), format_of(path)
     if json:
         say_json(described(stored, file_format))
         return
@@ -30,7 +79,7 @@ def info(model: options.Model, json: options.Json = False) -> None:
             ("method", found.method),
             ("backbone", f"{found.backbone} (hash {found.backbone_sha256[:12]})"),
             ("size", str(found.size)),
-            ("region", ",".join(f"{at:g}" for at in found.region or ()) or "whole"),
+            ("region", _listed(found.region or ()) or "whole"),
             ("precision", found.precision),
             ("format", str(file_format)),
             ("tasks", str(found.tasks)),
@@ -38,8 +87,7 @@ def info(model: options.Model, json: options.Json = False) -> None:
             ("undo", f"takes back {found.undo}" if found.undo else "nothing"),
         ]
     )
-    if found.range:
-        say(f"In 16-bit images, {found.range[0]} is black and {found.range[1]} is white.")
+    _say_range(found.range)
     if found.settings.get("replay") == "reservoir":
         say(f"This file keeps images: up to {found.settings['replay.images']}, and more to undo.")
     say()
@@ -52,6 +100,15 @@ def info(model: options.Model, json: options.Json = False) -> None:
 
 def described(model: "Model", file_format: int) -> dict[str, object]:
     return {"format": file_format} | vars(model.info())
+
+
+def _listed(numbers: Iterable[float]) -> str:
+    return ",".join(f"{number:g}" for number in numbers)
+
+
+def _say_range(levels: tuple[int, int] | None) -> None:
+    if levels:
+        say(f"In 16-bit images, {levels[0]} is black and {levels[1]} is white.")
 
 
 def _rows(number: int, task: TaskRecord) -> Iterator[tuple[str, ...]]:

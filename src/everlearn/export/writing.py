@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from everlearn.encoders.probes import made_up_images
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
 from everlearn.export.graph import whole_graph
+from everlearn.export.reading import read_properties
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import Pixels, Source
 from everlearn.loaded import LoadedModel
@@ -132,9 +132,8 @@ def _require_replaceable(out: Path) -> None:
     """An export can be made again from its model. Nothing else at its name can."""
     if holds_nothing(out):
         return
-    with suppress(DecodeError, OSError):
-        properties = onnx.load_from_string(out.read_bytes()).metadata_props
-        if any(each.key == f"{PREFIX}format" for each in properties):
+    with suppress(ValueError, OSError):
+        if f"{PREFIX}format" in read_properties(out):
             return
     raise EverlearnError(
         f"{out} exists and is not a whole export of everlearn. Move it away, or name another file."
