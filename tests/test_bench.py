@@ -213,7 +213,7 @@ def test_what_puts_a_table_in_doubt_is_said_with_it(bench, quick, tmp_path):
     rows = "[[rows]]\nname = 'A'\n[[rows]]\nname = 'B'\nset = ['tokens=uniform']"
     (file := tmp_path / "own.toml").write_text(f"method = 'cps'\n{rows}")
     _, results, _ = bench("--experiment", file, "--set", "tokens=top-k", "--epochs", 1)
-    assert results["caveats"][1:] == [
+    assert results["caveats"][1:3] == [
         "A and B are the same run.",
         "cps: With 1 epoch(s), none is left to train the prompts.",
     ]

@@ -13,6 +13,7 @@ from msgspec import Struct
 from everlearn.bench.digests import file_digest
 from everlearn.bench.options import Run
 from everlearn.bench.outputs import would_be_lost
+from everlearn.bench.scores import Chance
 from everlearn.errors import EverlearnError
 from everlearn.store.atomic import locked, write_atomically
 
@@ -31,6 +32,8 @@ class TaskCost(Struct):
     prompts: str | None
     resumed: bool = False
     """Whether it went on from an earlier try's epochs, so that its time and energy are too low."""
+    epochs: int = 0
+    """Of training by gradient."""
 
 
 class Inference(Struct):
@@ -50,12 +53,17 @@ class Result(Struct):
     """After each task: for each earlier one, the cosine distance of its class tokens, by block."""
     pool_use: list[list[float]] = msgspec.field(default_factory=list)
     """For each block with a pool, each prompt's share of the choices on test images."""
+    chance: Chance | None = None
     warnings: list[str] = msgspec.field(default_factory=list)
     """Those that put its figures in doubt."""
     model_sha256: str = ""
     """Of the final model, to tell whether a kept one has been changed since."""
     inference: Inference | None = None
     """Measured last, so that it also marks the run as finished."""
+
+    @property
+    def trained(self) -> bool:
+        return any(task.epochs for task in self.tasks)
 
 
 class Job(Struct):

@@ -12,7 +12,7 @@ from everlearn.bench.counting import counting
 from everlearn.bench.data.tasks import listed_images
 from everlearn.bench.digests import file_digest
 from everlearn.bench.records import Job, Result, RunFolder, TaskCost
-from everlearn.bench.scores import average_accuracy
+from everlearn.bench.scores import average_accuracy, chance
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import EverlearnError
 from everlearn.images.find import find_labelled
@@ -110,7 +110,9 @@ class _Runner:
             key = Key(self.run.seed, 0)
             probes.draw_patches(self.loaded, paths, key, self.folder.patches)
         batches = "batch-latency" in self.run.probes
-        every = listed_images(self.job.lists, "test", *range(1, self.job.tasks + 1))[0]
+        tests = [listed_images(self.job.lists, "test", task + 1) for task in range(self.job.tasks)]
+        self.result.chance = chance([labels for _, labels in tests])
+        every = [path for task, _ in tests for path in task]
         self.result.pool_use = probes.pool_use(self.loaded, every)
         self.result.warnings += probes.collapse(self.result.pool_use, self.run.recipe)
         self.result.inference = probes.inference(self.loaded, paths, batches=batches)
@@ -210,6 +212,7 @@ class _Runner:
             energy_meter=report.energy_meter if alone else None,
             prompts=report.prompts,
             resumed=resumed,
+            epochs=trained,
         )
 
     def _accuracies(self, tasks: int) -> list[float]:

@@ -9,7 +9,9 @@ import msgspec
 
 from everlearn.bench.experiment import Cell, Experiment
 from everlearn.bench.measures import MEASURES, RATIO, measure_of
+from everlearn.bench.options import Run
 from everlearn.bench.records import Result
+from everlearn.bench.scores import average_accuracy
 
 
 class Figure(NamedTuple):
@@ -44,6 +46,9 @@ class Summary:
             return None
         return Figure(fmean(values) / unit, stdev(values) / unit if len(values) > 1 else None)
 
+    def finished(self, cell: Cell) -> list[tuple[Run, Result]]:
+        return [(run, self.results[run.id]) for run in cell.runs if run.id in self.results]
+
     @property
     def shown(self) -> list[str]:
         """The measures in its tables. A pool that has collapsed must not go unseen."""
@@ -70,6 +75,7 @@ class Summary:
             (runs[at][1].method, each) for at, run in self.results.items() for each in run.warnings
         )
         caveats += [f"{method}: {warning}" for method, warning in dict.fromkeys(warned)]
+        caveats += self._at_chance()
         if missing := len(runs) - len(self.results):
             caveats.append(f"{missing} of {len(runs)} runs failed or have not ended.")
         return caveats
@@ -84,6 +90,25 @@ class Summary:
             "summary": list(map(self._cell, experiment.cells)),
             "runs": list(map(self._run, experiment.runs.items())),
         }
+
+    def _at_chance(self) -> list[str]:
+        """One caveat for each accuracy that chance gives, which names the lines no better."""
+        lines = defaultdict(list)
+        for cell in self.experiment.cells:
+            results = [result for _, result in self.finished(cell)]
+            guessed = [
+                result.chance.accuracy
+                for result in results
+                if result.chance and average_accuracy(result.matrix) <= result.chance.limit
+            ]
+            if guessed:
+                column = f", column “{cell.column}”" if cell.column else ""
+                some = f" ({len(guessed)} of {len(results)} runs)" * (len(guessed) < len(results))
+                lines[f"{fmean(guessed):.1%}"].append(cell.label + column + some)
+        return [
+            f"{'; '.join(names)}: Accuracy cannot be told from chance, which is {chance}."
+            for chance, names in lines.items()
+        ]
 
     def _reference(self, cell: Cell, key: str) -> float | None:
         place = (self.experiment.relative_to, cell.column)

@@ -198,6 +198,8 @@ def _say_results(summary: "Summary", out: Path, json: bool) -> None:
         say(caption(summary))
         for table in tables_of(summary):
             say("", table.name)
+            if table.size_and_epochs:
+                say(table.size_and_epochs)
             say_table([table.headings, *table.rows])
         say()
         say(f"The report is {out / 'report.html'}.")

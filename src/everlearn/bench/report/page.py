@@ -81,9 +81,7 @@ def _setting(summary: Summary) -> dict[str, list[str]]:
             "Backbone": f"{given['backbone']} at {given['size']} pixels in {given['precision']} "
             f"(hash {given['backbone_sha256'][:12]})",
             "Seeds": run.seed,
-            "Epochs": run.settings["training.epochs"]
-            if result.tasks[0].images_seen > result.tasks[0].images
-            else None,
+            "Epochs": run.settings["training.epochs"] if result.trained else None,
             "Hardware": f"{machine['gpu'] or machine['processor']}, {machine['threads']} threads, "
             f"{machine['instructions']}, {format_bytes(machine['memory_bytes'])}, "
             f"{machine['system']}",

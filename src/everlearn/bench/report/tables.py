@@ -22,8 +22,15 @@ LATEX = {
 @dataclass(frozen=True)
 class Table:
     name: str
+    size_and_epochs: str
+    """The second line of its heading. It is empty until a run has finished."""
     headings: list[str]
     rows: list[list[str]]
+
+    @property
+    def title(self) -> str:
+        """Its heading on one line."""
+        return f"{self.name} ({self.size_and_epochs})" if self.size_and_epochs else self.name
 
 
 def columns_of(summary: Summary) -> dict[str, list[Cell]]:
@@ -48,7 +55,24 @@ def _table(summary: Summary, cells: Sequence[Cell]) -> Table:
             columns.append([PUBLISHED, *figures])
     headings, *rows = map(list, zip(*columns, strict=True))
     # A row may have data of its own.
-    return Table("; ".join(dict.fromkeys(cell.heading for cell in cells)), headings, rows)
+    name = "; ".join(dict.fromkeys(cell.heading for cell in cells))
+    return Table(name, _size_and_epochs(summary, cells), headings, rows)
+
+
+def _size_and_epochs(summary: Summary, cells: Sequence[Cell]) -> str:
+    """As the runs had them. Rows may differ in both, and not every method trains."""
+    finished = [pair for cell in cells for pair in summary.finished(cell)]
+    if not finished:
+        return ""
+    sizes = {result.environment["size"] for _, result in finished}
+    epochs = {run.recipe.training.epochs for run, result in finished if result.trained}
+    if not epochs:
+        return f"{_either(sizes)} pixels, no epochs of training"
+    return f"{_either(sizes)} pixels, {_either(epochs)} {'epoch' if epochs == {1} else 'epochs'}"
+
+
+def _either(numbers: set[int]) -> str:
+    return " or ".join(map(str, sorted(numbers)))
 
 
 def _text(summary: Summary, cell: Cell, key: str) -> str:
@@ -106,7 +130,7 @@ def as_markdown(summary: Summary) -> str:
     parts = [plain(caption(summary))]
     for table in tables_of(summary):
         rule = "|---|" + "--:|" * (len(table.headings) - 1)
-        parts.append(f"**{plain(table.name)}**")
+        parts.append(f"**{plain(table.title)}**")
         parts.append("\n".join([line(table.headings), rule, *map(line, table.rows)]))
     return "\n\n".join(parts) + "\n"
 
@@ -120,7 +144,7 @@ def as_latex(summary: Summary) -> str:
 
     lines = [r"% Needs \usepackage{booktabs}."]
     for table in tables_of(summary):
-        named = f"{caption(summary)} {table.name}."
+        named = f"{caption(summary)} {table.title}."
         lines += [r"\begin{table*}", r"\centering\small", rf"\caption{{{plain(named)}}}"]
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}", r"\toprule"]
         lines += [line(table.headings), r"\midrule", *map(line, table.rows), r"\bottomrule"]
