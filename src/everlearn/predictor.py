@@ -35,6 +35,8 @@ class Export:
             raise EverlearnError(f"There is no model file at {path}. `everlearn export` makes one.")
         try:
             self._session = open_session(path)
+        except EverlearnError:
+            raise
         except Exception as error:  # its errors share no base class
             raise EverlearnError(
                 f"ONNX Runtime cannot open {path} ({cause_of(error)[:300]}). If the file is whole, "

@@ -12,6 +12,7 @@ from everlearn.encoders.cache import cached, key_of
 from everlearn.encoders.weights import Weights, block_names
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.limits import core_limit
+from everlearn.runtime.offline_cores import require_onnxruntime_can_start
 from everlearn.runtime.telemetry import silence_onnxruntime
 
 OPSET = 17
@@ -22,6 +23,7 @@ Opened = TypeVar("Opened")
 
 def open_session(path: Path, *, threads: int | None = None, keeps_memory: bool = True) -> Any:
     """By default on all the cores that this process may use."""
+    require_onnxruntime_can_start()
     silence_onnxruntime()
     import onnxruntime
 
