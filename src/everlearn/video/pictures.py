@@ -12,6 +12,8 @@ from everlearn.video.frames import Frame, VideoFault, pyav
 HEADROOM = 1.5
 # FFmpeg's numbers for the two kinds of HDR.
 PQ, HLG = 16, 18
+# FFmpeg's flags for scaling. Without the last two, x86 and Arm give different pixels.
+AREA, ACCURATE_ROUNDING, BIT_EXACT = 0x20, 0x40000, 0x80000
 WHITE_NITS, KNEE, DISPLAY_GAMMA = 203, 0.8, 2.4
 LUMA_2020 = np.array([0.2627, 0.6780, 0.0593], np.float32)
 FROM_2020 = np.array(
@@ -37,7 +39,10 @@ def _in_rgb(decoded: Any, width: int, height: int) -> Pixels:
     hdr = decoded.color_trc in (PQ, HLG)
     try:
         pixels = decoded.to_ndarray(
-            width=width, height=height, format="rgb48le" if hdr else "rgb24", interpolation="AREA"
+            width=width,
+            height=height,
+            format="rgb48le" if hdr else "rgb24",
+            interpolation=AREA | ACCURATE_ROUNDING | BIT_EXACT,
         )
     except (pyav().FFmpegError, OSError):
         raise VideoFault("FFmpeg cannot convert its kind of colours to RGB") from None
