@@ -28,3 +28,37 @@ jobs:
           python3 -m venv .venv
           .venv/bin/pip install "${{ matrix.torch }}" torchvision --index-url https://download.pytorch.org/whl/cpu
       - run: .ci/run
+
+  core:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { system: ubuntu-22.04-arm, python: "3.10" } # as on a Jetson
+          - { system: ubuntu-24.04-arm, python: "3.14" }
+          - system: macos-latest
+            python: "3.14"
+            # It needs a file system that tells two spellings of an accent apart.
+            tests: not as_any_system_spells_it
+          - system: windows-latest
+            python: "3.14"
+            # These need POSIX's links, file names, separators or terminal.
+            tests: >-
+              not (test_links_bring or test_bad_input or test_output_for_people
+              or test_photos_that_are_not_taught or test_the_demo or test_a_terminal_gets_a_bar)
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install ".[serve,video,heic,test]"
+      - name: Test the core, without torch
+        shell: bash
+        env:
+          TESTS: ${{ matrix.tests }}
+        run: >-
+          python -m pytest --numprocesses auto -k "$TESTS"
+          tests/test_stored_models.py tests/test_learner.py tests/test_unknown.py tests/test_cli.py
+          tests/test_merging.py tests/test_names.py tests/test_layouts.py tests/test_lists.py
