@@ -13,6 +13,7 @@ import pytest
 from conftest import failing
 
 from everlearn import EverlearnError, Learner, Predictor
+from everlearn.cli import demo
 from everlearn.runtime import limits
 from everlearn.runtime.device import CPU
 from everlearn.runtime.energy import tegrastats_watts
@@ -116,6 +117,13 @@ def test_on_windows_a_reader_holds_up_a_save_and_does_not_fail_it(tmp_path, monk
     monkeypatch.setattr(atomic, "WINDOWS", True)
     write(tmp_path / "model")
     assert (tmp_path / "model").read_text() == "new"
+
+
+def test_on_windows_the_demo_suggests_commands_that_its_prompt_can_run(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "SIZE", 14)
+    monkeypatch.setattr(demo, "sys", SimpleNamespace(platform="win32", argv=[r"Scripts\everlearn"]))
+    assert '  Scripts\\everlearn info "my demo/digits.safetensors"' in run("demo", "my demo")[1]
 
 
 def test_a_drive_with_no_permissions_takes_a_model(tmp_path, monkeypatch):

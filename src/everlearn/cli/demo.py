@@ -2,6 +2,7 @@
 
 import random
 import shlex
+import subprocess
 import sys
 from itertools import count
 from pathlib import Path
@@ -52,13 +53,15 @@ def demo(
         )
     say()
     say("Now try:")
+    # Windows' prompt knows no single quotes, which shlex puts around every path with a backslash.
+    quoted = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     for words in (
         ("predict", model, test / "seven"),
         ("eval", model, test),
         ("info", model),
         ("learn", folder / "mine.safetensors", tasks[0], "--size", SIZE),
     ):
-        say("  " + shlex.join(map(str, (sys.argv[0], *words))))
+        say("  " + quoted(map(str, (sys.argv[0], *words))))
 
 
 def _write_digits(folder: Path) -> list[Path]:
