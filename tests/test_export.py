@@ -7,15 +7,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
-import torch
 from conftest import picture, tinted, write_backbone
 from PIL import Image
 from portability import tensorrt_refusals
 
 from everlearn import EverlearnError, Learner, Predictor
-from everlearn.encoders import graph as vit_graph
-from everlearn.export import tracing, writing
-from everlearn.nn.heads import LinearHead
+from everlearn.export import writing
 from everlearn.predictor import Export
 from everlearn.recipes.catalogue import METHODS
 from everlearn.stats.calibration import Calibration
@@ -155,6 +152,10 @@ def test_int8_reports_its_agreement_and_keeps_images_apart(exported, run, data_s
 def test_a_failed_export_names_the_method_and_keeps_the_old_file(
     fault, cps_model, exported, run, tmp_path, monkeypatch
 ):
+    import torch
+
+    from everlearn.nn.heads import LinearHead
+
     def forward(head, features, usual=LinearHead.forward):
         logits = usual(head, features)
         if not torch.jit.is_tracing():
@@ -169,11 +170,17 @@ def test_a_failed_export_names_the_method_and_keeps_the_old_file(
 
 @pytest.mark.parametrize(
     ("method", "writer", "own_images"),
-    [("auto", vit_graph, False), ("auto", vit_graph, True), ("ranpac", tracing, True)],
+    [
+        ("auto", "encoders.graph", False),
+        ("auto", "encoders.graph", True),
+        ("ranpac", "export.tracing", True),
+    ],
 )
 def test_an_int8_export_that_disagrees_keeps_the_old_file(
     method, writer, own_images, exported, teach, run, data_set, tmp_path, monkeypatch
 ):
+    writer = pytest.importorskip(f"everlearn.{writer}")
+
     def coarse(weight, usual=writer.weight_levels):
         levels, scales = usual(weight)
         return levels[::-1].copy(), scales

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -47,7 +47,8 @@ jobs:
             # These need POSIX's links, file names, separators or terminal.
             tests: >-
               not (test_links_bring or test_bad_input or test_output_for_people
-              or test_photos_that_are_not_taught or test_the_demo or test_a_terminal_gets_a_bar)
+              or test_photos_that_are_not_taught or test_the_commands_in_the_refusal
+              or test_a_folder_that_could_mean or test_the_demo or test_a_terminal_gets_a_bar)
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import re
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +15,7 @@ from fastapi import HTTPException
 
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import decode, decoding_bytes
-from everlearn.images.opening import UnreadableImage, opened
+from everlearn.images.opening import UnreadableImage, is_still
 from everlearn.images.views import Crop, Region, Views, within
 from everlearn.loaded import LoadedModel
 from everlearn.predicting import Choice, predict
@@ -30,8 +29,6 @@ MOST_IMAGE_BYTES = 32 * 10**6
 MOST_TOGETHER = 16
 # How far ahead room is found for a body that does not declare its length.
 STEP_BYTES = MIB
-# In a clip of JPEGs, a second one begins within the first few megabytes.
-NEXT_JPEG, START_BYTES = re.compile(rb"\xff\xd9.{0,200}\xff\xd8\xff", re.DOTALL), 4 * MIB
 
 log = logging.getLogger(__name__)
 
@@ -197,7 +194,7 @@ def require_decodable(name: str | None, source: bytes | Path) -> None:
     """A small file can hold a vast picture. One that cannot be read is reported in its turn."""
     too_large = HTTPException(413, f"{name or 'That'} is too large a picture. Make it smaller.")
     # Some decoders read an image's file whole. A clip is read a frame at a time.
-    if isinstance(source, Path) and source.stat().st_size > MOST_IMAGE_BYTES and _is_still(source):
+    if isinstance(source, Path) and source.stat().st_size > MOST_IMAGE_BYTES and is_still(source):
         raise too_large
     try:
         needed = decoding_bytes(source, Views(), 224, training=True)
@@ -205,17 +202,6 @@ def require_decodable(name: str | None, source: bytes | Path) -> None:
         needed = 0
     if needed > MOST_DECODING_BYTES:
         raise too_large
-
-
-def _is_still(path: Path) -> bool:
-    """Going by its start alone."""
-    with path.open("rb") as file:
-        start = file.read(START_BYTES)
-    try:
-        with opened(start) as image:
-            return not (image.format == "JPEG" and NEXT_JPEG.search(start))
-    except UnreadableImage as error:
-        return "not an image" not in error.reason
 
 
 @computing()
