@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import same, tinted
+from conftest import needs_torch, same, tinted
 from numpy.testing import assert_allclose
 
 from everlearn import EverlearnError, Learner
@@ -137,6 +137,7 @@ def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_o
     assert not np.array_equal(prefixes(18), prefixes(17))
 
 
+@needs_torch
 def test_real_prompts_win_where_images_are_strange_to_the_backbone():
     # The verdict is close, and the order decides which images each epoch draws.
     named = list(digit_images().items())

@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import needs_torch, write_colours
@@ -243,3 +244,9 @@ def test_methods_are_listed_with_settings_that_set_takes(run, backbone, photos, 
     code, out, _ = run(*learn, "--method", "er", *flags)
     assert (code, "Merging removes 32% of the tokens" in out) == (0, True)
     assert run("methods", "best")[0] == 2
+
+
+def test_a_missing_file_among_several_keeps_its_place(model, photos, run):
+    status, said, _ = run("predict", model, "gone/a.jpg", photos / "first/red/0.png", "--json")
+    first, second = map(json.loads, said.splitlines())
+    assert (status, Path(first["path"]).name, second["label"]) == (0, "a.jpg", "red")

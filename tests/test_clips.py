@@ -17,6 +17,7 @@ from everlearn import EverlearnError, Learner
 from everlearn.images.find import find_labelled
 from everlearn.images.reader import Reader
 from everlearn.images.views import Views
+from everlearn.runtime.device import Device
 from everlearn.video.clips import FEWEST_FRAMES, MOST_FRAMES, varied_frames
 from everlearn.video.frames import clip_frames
 
@@ -102,6 +103,27 @@ def test_the_decoder_says_what_is_a_clip(name, form, backbone, model, tmp_path):
     for data in (clip, clip.parent):
         assert Learner(backbone).learn(data, "test", strict=True).images >= FEWEST_FRAMES
     assert next(Learner.load(model).watch(clip)).label
+
+
+def test_motion_jpeg_with_large_frames_is_a_clip(backbone, tmp_path):
+    with (clip := tmp_path / "cam.mjpg").open("wb") as file:
+        for seed in range(6):
+            noise = np.random.default_rng(seed).integers(256, size=(900, 1200, 3), dtype=np.uint8)
+            Image.fromarray(noise).save(file, "JPEG", quality=100, subsampling=0)
+    assert Learner(backbone).learn(clip, "a").images == 2
+
+
+def test_a_clip_that_would_break_the_cap_is_refused_before_it_is_decoded(
+    model, monkeypatch, tmp_path
+):
+    ffmpeg("-f", "lavfi", "-i", "color=s=3840x2160:d=0.2", clip := tmp_path / "large.mp4")
+    small = film(tmp_path / "small.mp4", shots("blue", 5))
+    monkeypatch.setattr(Device, "used_bytes", lambda _: 200 * 2**20)
+    monkeypatch.setattr(Device, "peak_bytes", lambda _: 200 * 2**20)
+    learner = Learner.load(model, memory="320MiB", device="cpu")
+    with pytest.raises(EverlearnError, match="cap cannot be met"):
+        learner.learn(clip, "blue")
+    assert learner.learn(small, "blue").images == 5
 
 
 def test_a_photo_is_no_clip_whatever_its_name(backbone, tmp_path):
@@ -247,11 +269,11 @@ def test_a_live_photo_counts_once(tmp_path, backbone):
         assert Learner(backbone).learn(data, "red").images == 1
 
 
-@pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "264"])
+@pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "264", "in fragments.mp4"])
 def test_a_recorders_clip_is_learned_beside_its_snapshot(suffix, tmp_path, backbone):
     made = film(tmp_path / "a.mp4", shots("red", 150))
     (clip := tmp_path / "red" / f"event1.{suffix}").parent.mkdir()
-    ffmpeg("-i", made, clip)
+    ffmpeg("-i", made, *["-g", 10, "-movflags", "frag_keyframe"] * ("fragments" in suffix), clip)
     STILL.save(photo := clip.with_suffix(".jpg"))
     for data in (clip.parent, [clip, photo]):
         assert Learner(backbone).learn(data, "red", strict=True).images > FEWEST_FRAMES

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from conftest import write_colours
+from conftest import needs_torch, write_colours
 from filming import film, shots
 
 from everlearn import Learner
@@ -90,6 +90,7 @@ def test_the_camera_examples_run(shop, run, capsys):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@needs_torch
 def test_commands_too_long_to_run_here_are_at_least_accepted(page, run, monkeypatch):
     """`bench` goes as far as its list of runs, which checks methods, settings and files."""
     monkeypatch.chdir(ROOT)

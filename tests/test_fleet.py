@@ -10,7 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import COMMAND, QUICK, contents, scenes, tinted, traced_peak_bytes, write_colours
+from conftest import (
+    COMMAND,
+    QUICK,
+    contents,
+    needs_torch,
+    scenes,
+    tinted,
+    traced_peak_bytes,
+    write_colours,
+)
 from test_docs import blocks
 from test_stored_models import FORMAT_1, weights_of
 
@@ -99,8 +108,10 @@ def test_out_is_replaced_only_if_it_loses_nothing(backbone, tmp_path, run):
         ({"method": "slda"}, "method: auto and slda"),
         ({"settings": {"head.features": "class"}}, "features: class token \\+"),
         ({"settings": {"images.test": "centre"}}, "images.test: whole and centre"),
-        ({"method": "cps", "settings": QUICK}, "method cps"),
-        ({"method": "ranpac", "settings": {"head.width": 50}}, "method ranpac"),
+        pytest.param({"method": "cps", "settings": QUICK}, "method cps", marks=needs_torch),
+        pytest.param(
+            {"method": "ranpac", "settings": {"head.width": 50}}, "method ranpac", marks=needs_torch
+        ),
     ],
 )
 def test_what_differs_is_named(backbone, options, named):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import write_backbone
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download
 from safetensors.numpy import save
 
 from everlearn import EverlearnError, Learner
@@ -65,6 +65,8 @@ def hub(weights, tmp_path, monkeypatch):
             settings | {"HF_HUB_CACHE": str(hub.cache), "HF_HUB_OFFLINE": False}
         ).items():
             monkeypatch.setattr(constants, name, value)
+        # Older versions of the client copy it at their import.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         hub.stop = lambda: (server.shutdown(), server.server_close())
         yield hub
         server.shutdown()

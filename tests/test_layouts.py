@@ -119,6 +119,23 @@ def test_the_commands_in_the_refusal_run(label, model, run, tmp_path):
     assert learned == ([["fruit"]] if label else [["blue", "yellow"], ["monday", "tuesday"]])
 
 
+def test_a_pattern_reports_what_it_leaves_out(tmp_path, caplog):
+    touch(tmp_path, "mon/fig/1.jpg", "mon/2.jpg", "3.jpg", "Unlabeled/batch/4.jpg")
+    task = find_labelled(tmp_path / "{any}" / "{class}")
+    assert (task.labels, sorted(at.path[-5:] for at in task.skipped)) == (
+        ["fig"],
+        ["2.jpg", "3.jpg"],
+    )
+    assert "Unlabeled" in caplog.text
+
+
+@pytest.mark.parametrize(("folders", "label"), [("a/0 a/1", "x"), ("category/a category/b", "cat")])
+def test_a_label_does_not_join_classes_by_a_chance_likeness(folders, label, tmp_path):
+    touch(tmp_path, *photos_in(folders))
+    with pytest.raises(EverlearnError, match="would all become"):
+        find_labelled(tmp_path / folders.split("/")[0], label)
+
+
 def test_a_pattern_and_a_label_must_agree(tmp_path):
     touch(tmp_path, "a/1.jpg")
     for name, label in (("{class}", "a"), ("{any}", None)):
@@ -141,6 +158,7 @@ def test_a_pattern_and_a_label_must_agree(tmp_path):
         "#8_screw $5_bill",
         "day night",
         "apple/2026-03-01 apple/2026-03-08",
+        "apple/2026/03/01 apple/2026/03/08 pear/2026/03",
         "apple/red apple/green pear kiwi",
         "cat/images dog/images",
         "cat/Bilder dog/Bilder",

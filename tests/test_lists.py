@@ -209,8 +209,8 @@ def test_a_catalogue_with_one_image_a_class_is_read(heading, tmp_path):
         ("clip.MP4", "a video"),
         ("shop.safetensors", "a model file"),
         ("list.xlsx", "a spreadsheet, so save it as CSV"),
-        ("download", "a zip file"),
-        ("project.tm", "a zip file, an archive, so unpack"),
+        ("download", "a zip archive"),
+        ("project.tm", "a zip archive, so unpack"),
     ],
 )
 def test_another_kind_of_file_is_named_for_what_it_is(name, cause, tmp_path):

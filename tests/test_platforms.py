@@ -122,7 +122,8 @@ def test_on_windows_a_reader_holds_up_a_save_and_does_not_fail_it(tmp_path, monk
 def test_on_windows_the_demo_suggests_commands_that_its_prompt_can_run(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "SIZE", 14)
-    monkeypatch.setattr(demo, "sys", SimpleNamespace(platform="win32", argv=[r"Scripts\everlearn"]))
+    monkeypatch.setattr(demo, "sys", SimpleNamespace(argv=[r"Scripts\everlearn"]))
+    monkeypatch.setattr("everlearn.errors.sys", SimpleNamespace(platform="win32"))
     assert '  Scripts\\everlearn info "my demo/digits.safetensors"' in run("demo", "my demo")[1]
 
 

@@ -218,11 +218,15 @@ def test_a_mistyped_command_does_not_show_the_password(model, run):
         f"rtsp//{url}",
         f"//{url}",
         f"camera/user=admin_password={PASSWORD}",
-        f"camera/admin/{PASSWORD}/live",
+        f"127.0.0.1/admin/{PASSWORD}/live",
     ):
         refused(run, model, source)
         refused(run, source, model)
-        for words in (["learn", model, source, "--label", "a"], ["predict", model, source, source]):
+        for words in (
+            ["learn", model, source, "--label", "a"],
+            ["predict", model, source, source],
+            ["info", source],
+        ):
             status, said, noted = run(*words)
             assert (status, PASSWORD in said + noted) == (1, False)
 
@@ -247,7 +251,8 @@ def test_an_unforeseen_failure_is_no_ordinary_end(model, run, monkeypatch):
         ("rtsp://camera;pwd=secret", "rtsp://camera"),
         ("rtsp://[::1]:554/secret", "rtsp://[::1]:554"),
         ("/clips/me@home/a.mp4", "/clips/me@home/a.mp4"),
-        ("gone.mp4", "gone.mp4"),
+        ("gone/clips/12:30.mp4", "gone/clips/12:30.mp4"),
+        ("/user=me&password=secret", "/user..."),
     ],
 )
 def test_an_address_is_shown_without_secrets(address, shown):

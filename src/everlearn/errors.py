@@ -1,8 +1,9 @@
 """Failures that the user can put right. Each message is one line and says what to do."""
 
 import shlex
+import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
@@ -52,7 +53,7 @@ class AmbiguousFolder(EverlearnError):
             return str(self)
         before, after = words[: places[0]], words[places[0] + 1 :]
         advice = (
-            f"{when}, run `{shlex.join(['everlearn', *before, str(data), *after])}`."
+            f"{when}, run `{command_line(['everlearn', *before, data, *after])}`."
             for when, data in self.readings.items()
         )
         return " ".join([self.cause, *advice])
@@ -75,6 +76,12 @@ def cause_of(error: BaseException) -> str:
     """Another library's error, short enough to stand inside one of our lines."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return text.splitlines()[0].rstrip(".")
+
+
+def command_line(words: Iterable[object]) -> str:
+    """Windows' prompt knows no single quotes, which shlex puts around any path with a backslash."""
+    quoted = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return quoted(map(str, words))
 
 
 def install_command(extra: str) -> str:

@@ -132,6 +132,7 @@ class LoadedModel:
             threads=self.runtime.decoding_threads,
             levels=images.range,
             region=self.region or images.region,
+            require_room=None if self.runtime.cap is None else self.runtime.require_room,
         )
 
     def within(self, region: object) -> "LoadedModel":

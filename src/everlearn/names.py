@@ -122,7 +122,7 @@ def gist(name: str) -> str:
 def without_secrets(address: str) -> str:
     """A URL's scheme and host alone, as cameras take passwords in any other part.
 
-    A mistyped URL looks like a path, so a path is shown whole only if its first folder exists.
+    A mistyped URL looks like a path, so a path is cut too if it has a host, a login or a query.
     """
     if scheme := ADDRESS.match(address):
         rest = address[scheme.end() :]
@@ -130,7 +130,8 @@ def without_secrets(address: str) -> str:
         host = None if re.search(r"[/?#].*@", rest) else HOST.match(rest.rpartition("@")[2])
         return scheme[0] + (host[0] if host else "...")
     first, *others = Path(address).parts or [""]
-    if os.path.exists(first) and first != "//":  # noqa: PTH110 (pathlib fails on a long name)
+    on_disk = first != "//" and os.path.exists(first)  # noqa: PTH110 (pathlib fails on a long name)
+    starts_with_host = others and not on_disk and re.match(r"[^/]*\w[.:]\w|\w+//", address)
+    if not (starts_with_host or re.search(r"\w\w:.*@|[=?&]", address)):
         return address
-    harmless = "" if "@" in first else re.split(r"[:=?&;]", first)[0]
-    return address if harmless == first and not others else f"{harmless}..."
+    return re.split(r"[:=?&;@]", address if on_disk else first)[0] + "..."

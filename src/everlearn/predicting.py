@@ -177,7 +177,8 @@ class Followed:
         self._among = list(among) if isinstance(among, Iterator) else among
         self._stamp, self._seen = stamp, own()
         latest = self._seen
-        if path and stamp_of(path) != stamp:  # here, as only that one may have the classes `among`
+        if path and stamp_of(path) != stamp:
+            # Before `among` is checked, since it may name a class that only the file has.
             with suppress(EverlearnError):  # which the first look warns of
                 self._stamp, latest = stamp_of(path), latest.reopened(path)
         self._adopt(latest)

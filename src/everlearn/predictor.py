@@ -15,6 +15,7 @@ from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import Views, region_of
+from everlearn.names import without_secrets
 from everlearn.predicting import Predicting
 from everlearn.results import Answers, Skipped
 from everlearn.store.atomic import stamp_of
@@ -32,7 +33,10 @@ class Predictor(Predicting):
 class Export:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
-            raise EverlearnError(f"There is no model file at {path}. `everlearn export` makes one.")
+            shown = without_secrets(str(path))
+            raise EverlearnError(
+                f"There is no model file at {shown}. `everlearn export` makes one."
+            )
         try:
             self._session = open_session(path)
         except EverlearnError:

@@ -103,7 +103,11 @@ class Summary:
             ]
             if guessed:
                 column = f", column “{cell.column}”" if cell.column else ""
-                some = f" ({len(guessed)} of {len(results)} runs)" * (len(guessed) < len(results))
+                some = (
+                    ""
+                    if len(guessed) == len(results)
+                    else f" ({len(guessed)} of {len(results)} runs)"
+                )
                 lines[f"{fmean(guessed):.1%}"].append(cell.label + column + some)
         return [
             f"{'; '.join(names)}: Accuracy cannot be told from chance, which is {chance}."

@@ -1,8 +1,6 @@
 """`everlearn demo`"""
 
 import random
-import shlex
-import subprocess
 import sys
 from itertools import count
 from pathlib import Path
@@ -12,7 +10,7 @@ from typer import Argument
 
 from everlearn.cli import options
 from everlearn.cli.terminal import say, show_progress
-from everlearn.errors import EverlearnError
+from everlearn.errors import EverlearnError, command_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -53,15 +51,13 @@ def demo(
         )
     say()
     say("Now try:")
-    # Windows' prompt knows no single quotes, which shlex puts around every path with a backslash.
-    quoted = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     for words in (
         ("predict", model, test / "seven"),
         ("eval", model, test),
         ("info", model),
         ("learn", folder / "mine.safetensors", tasks[0], "--size", SIZE),
     ):
-        say("  " + quoted(map(str, (sys.argv[0], *words))))
+        say("  " + command_line([sys.argv[0], *words]))
 
 
 def _write_digits(folder: Path) -> list[Path]:

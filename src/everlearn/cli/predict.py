@@ -1,5 +1,6 @@
 """`everlearn predict` and `everlearn eval`"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -37,10 +38,8 @@ def predict(
     from everlearn.images.text import read_names
 
     # Among several, a file that has gone is reported in its place like any that cannot be read.
-    for path in paths:
-        if len(paths) == 1 or without_secrets(str(path)) != str(path):
-            existing(path)
-    images = find_images(paths)
+    shown = [at if os.path.exists(at) else without_secrets(str(at)) for at in paths]  # noqa: PTH110
+    images = find_images(shown if len(paths) > 1 else existing(paths[0]))
     running = Running(
         backbone=backbone, device=device, memory=memory, precision=precision, region=region
     )

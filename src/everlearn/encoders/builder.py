@@ -62,7 +62,9 @@ class Graph:
         )
         if attributes.get("domain") and len(self.model.opset_import) == 1:
             self.model.opset_import.append(helper.make_opsetid(RUNTIME, 1))
-        self.model.graph.node.append(helper.make_node(kind, given, names, **attributes))
+        # ONNX Runtime 1.20 would give every fusion of nameless nodes one name, and then refuse.
+        node = helper.make_node(kind, given, names, name=names[0], **attributes)
+        self.model.graph.node.append(node)
         return [Value(self, name) for name in names]
 
     def _store(self, name: str, array: np.ndarray, file: BinaryIO) -> None:

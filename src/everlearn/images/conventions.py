@@ -1,7 +1,8 @@
 """The few names that are known to be no class: splits, dates, and the likes of Unlabeled."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import combinations
 
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_A-Za-z]+")
 SPLIT = re.compile(
@@ -67,3 +68,12 @@ def unlabelled_among(names: Collection[str]) -> set[str]:
 
 def is_date(name: str) -> bool:
     return bool(DATE.search(" ".join(words(name))))
+
+
+def dates_in(place: Sequence[str]) -> set[int]:
+    """Which of these nested folders are dates, alone or together as in 2026/03/01."""
+    found = {at for at, name in enumerate(place) if is_date(name)}
+    for start, end in combinations(range(len(place) + 1), 2):
+        if DATE.fullmatch(" ".join(words("/".join(place[start:end])))):
+            found.update(range(start, end))
+    return found

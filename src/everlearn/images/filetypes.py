@@ -14,14 +14,13 @@ IMAGE_SUFFIXES, RAW_SUFFIXES, NOTE_SUFFIXES = (set(each.split()) for each in (IM
 LIST_SUFFIXES = (".csv", ".tsv", ".jsonl")
 TABLE_SUFFIXES = (*LIST_SUFFIXES, ".xls", ".xlsx", ".ods", ".parquet")
 PLACEHOLDER_SUFFIX = ".icloud"
-ARCHIVE = ("an archive", "unpack it and give the folder")
 # What a file is, if it is neither an image nor a list, and what to do with it.
 OTHER_KINDS = {
     suffix: kind
     for suffixes, kind in {
         RAW: ("a camera's raw file", "export it as a JPEG"),
         VIDEOS: ("a video", "teach it with --label NAME, or give it to `watch`"),
-        ".zip .tar .gz .tgz .bz2 .xz .7z .rar": ARCHIVE,
+        ".zip .tar .gz .tgz .bz2 .xz .7z .rar": ("an archive", "unpack it and give the folder"),
         ".xls .xlsx .xlsm .ods .numbers .parquet": ("a spreadsheet", "save it as CSV UTF-8"),
         ".safetensors .onnx .pt .pth": ("a model file", "name the model first, then the images"),
         PLACEHOLDER_SUFFIX: ("a placeholder for a file in iCloud", "download that file"),

@@ -106,26 +106,30 @@ def fits_live_photo(clip: Path) -> bool:
     """
     if not clip.is_file():
         return False
-    with suppress(OSError, struct.error), clip.open("rb") as file:
+    with suppress(OSError, KeyError, struct.error), clip.open("rb") as file:
         if not file.peek(1):
             return True
-        for box in (b"moov", b"mvhd"):
-            _enter_box(file, box)
+        boxes = _boxes(file, _boxes(file, slice(0, clip.stat().st_size))[b"moov"])
+        file.seek(boxes[b"mvhd"].start)
         version, ticks_a_second, ticks = struct.unpack(">B11xII", file.read(20))
-        return bool(version == 0 and 0 < ticks <= LIVE_PHOTO_SECONDS * ticks_a_second)
+        # With mvex, the file is in fragments, and the header gives only the first one's length.
+        return (
+            version == 0 and b"mvex" not in boxes and ticks <= LIVE_PHOTO_SECONDS * ticks_a_second
+        )
     return False
 
 
-def _enter_box(file: BinaryIO, wanted: bytes) -> None:
-    """Each box starts with its size and kind. Raises `struct.error` if none is of that kind."""
-    while True:
+def _boxes(file: BinaryIO, within: slice) -> dict[bytes, slice]:
+    """Where each kind's content lies. A box starts with its size and kind."""
+    found, start = {}, within.start
+    while start < within.stop:
+        file.seek(start)
         size, kind = struct.unpack(">I4s", file.read(8))
-        if kind == wanted:
-            return
-        rest = struct.unpack(">Q", file.read(8))[0] - 16 if size == 1 else size - 8
-        if not 0 <= rest < 2**62:
-            raise struct.error
-        file.seek(rest, os.SEEK_CUR)
+        if size == 1:  # the true size follows
+            [size] = struct.unpack(">Q", file.read(8))
+        found[kind] = slice(file.tell(), start + size)
+        start = start + size if size >= 8 else within.stop
+    return found
 
 
 def subfolders(folder: Path) -> list[Path]:

@@ -24,8 +24,6 @@ from everlearn.results import Skipped
 
 # In a pattern such as photos/{any}/{class}, by which a user says where the classes are.
 CLASS, ANY = "{class}", "{any}"
-# A cover photo beside the classes does not make their folder a class.
-MOST_LOOSE = 1 / 3
 
 Classes = Mapping[Path, Sequence[Path]]
 """The files of each class folder."""
@@ -37,7 +35,8 @@ log = logging.getLogger(__name__)
 
 def class_folders(root: Path, *, certain: bool = False) -> Labelled:
     """Each folder in `root` is a class. Unless that is `certain`, it must be the only reading."""
-    classes, skipped = _folders_in(root)
+    skipped: list[Skipped] = []
+    classes = _classes_in(root, skipped)
     filled = {folder: files for folder, files in classes.items() if files}
     empty = [folder for folder in classes if folder not in filled]
     for folder, files in filled.items():
@@ -78,7 +77,7 @@ def read_pattern(pattern: Path, label: str | None) -> Labelled:
         f"End the pattern with {CLASS} and give no label, or end it with {ANY} and give one.",
     )
     found = Labelled()
-    for folder in _matching(pattern.parent):
+    for folder in _matching(pattern.parent, found.skipped):
         if label is None:
             found.extend(class_folders(folder, certain=True))
         else:
@@ -86,16 +85,18 @@ def read_pattern(pattern: Path, label: str | None) -> Labelled:
     return found
 
 
-def _matching(pattern: Path) -> list[Path]:
+def _matching(pattern: Path, skipped: list[Skipped]) -> list[Path]:
+    """Its folders. The images that lie above them go in `skipped`."""
     if ANY not in pattern.parts:
         return [existing(pattern)]
-    folders = (each for parent in _matching(pattern.parent) for each in subfolders(parent))
-    return [folder for folder in folders if pattern.name in (ANY, folder.name)]
+    parents = _matching(pattern.parent, skipped)
+    folders = (each for parent in parents for each in _subfolders(parent, skipped))
+    return [at for at in folders if pattern.name in (ANY, at.name) and not is_hidden(at, at.parent)]
 
 
-def _folders_in(root: Path) -> tuple[Classes, list[Skipped]]:
-    """Those that may be classes, and the images that none of them will teach."""
-    classes, skipped, listed = dict[Path, list[Path]](), list[Skipped](), entries(root)
+def _subfolders(root: Path, skipped: list[Skipped]) -> list[Path]:
+    """Those that may have classes. The images beside them go in `skipped`."""
+    folders, listed = [], entries(root)
     unlabelled = conventions.unlabelled_among([each.name for each in listed if each.is_dir()])
     for entry in listed:
         if not entry.is_dir():
@@ -103,13 +104,20 @@ def _folders_in(root: Path) -> tuple[Classes, list[Skipped]]:
         elif entry.name in unlabelled:
             log.warning("Left out %s, whose name is no class. --label can teach it.", entry)
         elif not leads_back(entry):
-            files, hidden = _visible(list(files_under(entry, frozenset([root.resolve()]))), root)
-            skipped += hidden
-            if not is_hidden(entry, root):
-                if hidden and not files:
-                    raise EverlearnError(f"Every image in {entry} is hidden: {hidden[0].reason}.")
-                classes[entry] = files
-    return classes, skipped
+            folders.append(entry)
+    return folders
+
+
+def _classes_in(root: Path, skipped: list[Skipped]) -> Classes:
+    classes = {}
+    for folder in _subfolders(root, skipped):
+        files, hidden = _visible(list(files_under(folder, frozenset([root.resolve()]))), root)
+        skipped += hidden
+        if not is_hidden(folder, root):
+            if hidden and not files:
+                raise EverlearnError(f"Every image in {folder} is hidden: {hidden[0].reason}.")
+            classes[folder] = files
+    return classes
 
 
 def _loose(file: Path) -> list[Skipped]:
@@ -205,6 +213,8 @@ def _refuse_nested(root: Path, classes: Classes) -> None:
     outnumbered = 2 * len(nested) < len(classes) and outer.isdisjoint(inner)
     dated = any(conventions.is_date(folder.name) for folder in nested)
     if (only_wrapped or outnumbered) and not dated:
+        if len(inner) > 1:
+            log.warning("%s counts as one class, with the folders in it.", next(iter(nested)))
         return
     below = root.joinpath(*[ANY] * (depth + 1), CLASS)
     parents = {file.parts[: len(below.parts) - 1] for at in nested for file in classes[at]}
@@ -225,8 +235,10 @@ def _refuse_classes_as_one(folder: Path, files: Sequence[Path], label: str) -> N
     if not (places := _inner(folder, files)):
         return
     _, inner = _first_fork(places)
-    numbered = len({re.sub(r"\d+", "", name) for name in inner}) == 1  # such as day1 and day2
-    named = gist(label) in gist(folder.absolute().name)
+    stem, *other_stems = {re.sub(r"\d+", "", name) for name in inner}
+    numbered = stem and not other_stems  # such as day1 and day2
+    own = folder.absolute().name
+    named = gist(label) == gist(own) or gist(label) in map(gist, conventions.words(own))
     if len(inner) > 1 and not named and (not numbered or label in inner):
         raise AmbiguousFolder.of(
             folder,
@@ -244,11 +256,14 @@ def _inner(folder: Path, files: Sequence[Path]) -> set[Place]:
     """
     counts = Counter[Place]()
     for place, count in Counter(_places(folder, files)).items():
-        names = [ANY if at == folder.name or conventions.is_date(at) else at for at in place]
+        dates = conventions.dates_in(place)
+        names = [
+            ANY if at in dates or name == folder.name else name for at, name in enumerate(place)
+        ]
         while names and names[-1] == ANY:
             names.pop()
         counts[tuple(names)] += count
-    return set() if counts[()] > MOST_LOOSE * counts.total() else counts.keys() - {()}
+    return set() if 2 * counts[()] >= counts.total() else counts.keys() - {()}
 
 
 def _first_fork(places: Collection[Place]) -> tuple[int, set[str]]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from everlearn.errors import EverlearnError
 from everlearn.images.columns import LABEL_HEADING, MANGLED, Row, labels_of
 from everlearn.images.conventions import unlabelled_among
-from everlearn.images.filetypes import ARCHIVE, is_image_or_clip, looks_like_image, other_kind
+from everlearn.images.filetypes import is_image_or_clip, looks_like_image, other_kind
 from everlearn.images.listed import files_of, folders_for
 from everlearn.images.sources import Labelled
 from everlearn.images.text import read_text
@@ -36,7 +36,7 @@ def read_list(path: Path, encoding: str | None = None) -> Labelled:
     if kind := other_kind(path.name):
         raise EverlearnError(f"{path} is {kind}.")
     if path.is_file() and zipfile.is_zipfile(path):  # such as a Teachable Machine project
-        raise EverlearnError(f"{path} is a zip file, {', so '.join(ARCHIVE)}.")
+        raise EverlearnError(f"{path} is a zip archive, so unpack it and give the folder.")
     return _List(path, read_text(path, encoding)).labelled()
 
 

@@ -26,6 +26,8 @@ class Reader:
     threads: int
     levels: Range | None = None
     region: Region | None = None
+    require_room: Callable[[int], object] | None = None
+    """Under a memory cap, what raises unless so many more bytes fit."""
 
     def memory(self, sources: Sequence[Source], *, training: bool) -> int:
         """The most bytes that reading these images can hold at once."""

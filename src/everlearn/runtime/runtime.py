@@ -102,6 +102,10 @@ class Runtime:
             release_freed_memory()  # only now, as memory that is handed back is slow to take again
         return self._room(least, set_aside)
 
+    def require_room(self, host_bytes: int) -> None:
+        """For work that passes nothing through the backbone."""
+        self.room(0, host_bytes=host_bytes)
+
     def idle_room(self) -> float:
         """The most `host_bytes` that the cap has room for, when nothing else is under way."""
         if self.cap is None or self.on_gpu:

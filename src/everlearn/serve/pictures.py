@@ -141,7 +141,7 @@ class Answerer:
                 f"{format_bytes(room)}. Send smaller or fewer images, or raise the cap.",
             )
         try:
-            runtime.room(0, host_bytes=decoding + sum(self._promised.copy().values()))
+            runtime.require_room(decoding + sum(self._promised.copy().values()))
         except EverlearnError as error:
             self._check()
             raise ShortOfMemory(

@@ -253,6 +253,7 @@ def _learning(served: Served, jobs: Jobs) -> APIRouter:
         names = renamed_since(loaded.card.history, order.version, dict.fromkeys(order.labels))
         require_no_twins(new_among(names, loaded.classes), loaded.classes)
         spooled = Spooled(folder, order)
+        spooled.name_files()
         for name, file in zip(order.names, spooled.files, strict=True):
             require_decodable(name, file)
         return jobs.start(spooled)

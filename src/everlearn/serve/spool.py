@@ -14,6 +14,7 @@ from typing import IO
 import msgspec
 
 from everlearn.errors import EverlearnError, cause_of
+from everlearn.images.filetypes import looks_like_clip, suffix_of
 from everlearn.images.views import Region
 from everlearn.results import TaskReport
 from everlearn.store.atomic import write_atomically
@@ -90,7 +91,14 @@ class Spooled:
 
     @property
     def files(self) -> list[Path]:
-        return [self.folder / str(place) for place in range(len(self.order.names))]
+        """A clip keeps its suffix, by which it is known if it cannot be decoded."""
+        suffixes = (suffix_of(name) if looks_like_clip(name) else "" for name in self.order.names)
+        return [self.folder / f"{place}{suffix}" for place, suffix in enumerate(suffixes)]
+
+    def name_files(self) -> None:
+        """They arrived under their numbers."""
+        for place, file in enumerate(self.files):
+            (self.folder / str(place)).rename(file)
 
     def seal(self) -> None:
         """Make its files outlast a power cut, and note their digest."""

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.model import Arrays
+from everlearn.names import without_secrets
 from everlearn.store.atomic import write_atomically
 
 CHECKSUM_KEY = "everlearn.sha256"
@@ -69,8 +70,9 @@ def _checksum(metadata: Mapping[str, str], arrays: Arrays) -> str:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
+        shown = without_secrets(str(path))
         raise EverlearnError(
-            f"There is no model file at {path}. Check the path; `everlearn learn` makes one."
+            f"There is no model file at {shown}. Check the path; `everlearn learn` makes one."
         )
     try:
         path.open("rb").close()  # safetensors reports every failure to open as "not found"

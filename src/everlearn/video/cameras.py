@@ -21,6 +21,7 @@ SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "udp", "rtp", "tcp
 PROTOCOLS = ",".join([*SCHEMES, "tls", "httpproxy", "crypto"])
 DEVICE = re.compile(r"\d{1,2}|/dev/.+|video=.+")
 OPEN_SECONDS, SILENT_SECONDS, POLL_SECONDS = 10, 5, 0.5
+LONGEST_RECORDING_SECONDS = 7 * 24 * 3600
 LIVE_OPTIONS = {
     "analyzeduration": "500000",  # FFmpeg would otherwise study a stream for five seconds
     "rtsp_flags": "prefer_tcp",  # UDP loses parts of frames, but some servers offer nothing else
@@ -57,7 +58,8 @@ class Camera:
                     yield from ((frame, False) for frame in recorded_frames(container))
                     return
                 with closing(self._live_frames(container)) as frames:
-                    for count, frame in enumerate(frames, 1):  # noqa: B007
+                    for frame in frames:
+                        count += 1
                         yield frame, True
             if not self.polled or count != 1:
                 return
@@ -128,4 +130,5 @@ def _is_recording(container: Any) -> bool:
     # A live MP4 has no index and no size, and states the length of the fragments so far.
     if kind.startswith("mov") and not video.frames and (container.size or 0) <= 0:
         return False
-    return bool(container.duration)
+    # A live AVI states years.
+    return 0 < (container.duration or 0) / 1e6 < LONGEST_RECORDING_SECONDS

@@ -33,11 +33,11 @@ class Trust:
         FFmpeg calls any refusal an "input/output error", so the certificate is looked at first.
         """
         options = {"tls_verify": "1", "ca_file": str(self._file)}
+        if not (usual_port := TLS_PORTS.get(url.partition(":")[0])):
+            return options
         try:
             parts = urlsplit(url)
-            place = parts.hostname, parts.port or TLS_PORTS[parts.scheme]
-            if parts.scheme not in TLS_PORTS:
-                return options
+            place = parts.hostname, parts.port or usual_port
             with (
                 socket.create_connection(place, seconds) as plain,
                 self._context.wrap_socket(plain, server_hostname=parts.hostname) as secure,
@@ -48,7 +48,7 @@ class Trust:
                 f"its certificate is not trusted ({error.verify_message.rstrip('.')}). If it is "
                 "the camera's own, save it in a file, and give that with --trust"
             ) from None
-        except (OSError, ValueError, KeyError):  # FFmpeg meets the same fault, and names it
+        except (OSError, ValueError):  # FFmpeg meets the same fault, and names it
             return options
         # A camera's own certificate is made before it has an address, so it bears another name.
         if self._own and encoded and self._holds(encoded):

@@ -2,7 +2,7 @@
 
 import io
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
@@ -17,7 +17,8 @@ from everlearn.images.opening import is_still
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled, Pixels, Source
 from everlearn.results import OnProgress, Skipped
-from everlearn.video.frames import VideoFault, clip_frames
+from everlearn.runtime.device import release_freed_memory
+from everlearn.video.frames import VideoFault, clip_frames, frugal_bytes
 from everlearn.video.pictures import picture
 
 MOST_FRAMES, FEWEST_FRAMES = 40, 8
@@ -30,7 +31,7 @@ def with_frames(
     given: Labelled, reader: Reader, progress: OnProgress, *, every_class: bool
 ) -> Labelled:
     """With each clip replaced by its frames, or else entered as skipped."""
-    if not (clips := set(filter(_may_be_clip, given.images))):
+    if not (clips := set(filter(_is_clip, given.images))):
         return given
     paths = (image for image in given.images if isinstance(image, Path))
     photos = {path.with_suffix("") for path in paths if looks_like_image(path.name)}
@@ -39,15 +40,13 @@ def with_frames(
         if not (isinstance(image, Path) and image in clips):
             found.add([image], label)
             continue
-        try:
-            if not (image.with_suffix("") in photos and fits_live_photo(image)):
-                found.add(varied_frames(image, reader), label)
-        except (VideoFault, EverlearnError) as error:
-            if looks_like_clip(image.name) or _has_frames(image):
-                failed[label] = Skipped(str(image), str(error).rstrip("."))
-                found.skipped.append(failed[label])
-            else:  # it is reported with the other files that are no images
-                found.add([image], label)
+        if not (image.with_suffix("") in photos and fits_live_photo(image)):
+            read = _read(image, reader)
+            if isinstance(read, Skipped):
+                failed[label] = read
+                found.skipped.append(read)
+            else:
+                found.add(read, label)
         progress("reading clips", done := min(done + 1, len(clips)), len(clips))
     lost = failed.keys() - set(found.labels)
     for label in sorted(lost) if every_class or not found.labels else ():
@@ -58,23 +57,40 @@ def with_frames(
     return found
 
 
-def _may_be_clip(image: Source) -> TypeGuard[Path]:
-    """Unless its name tells of something else, it is for the decoder to say."""
+def _is_clip(image: Source) -> TypeGuard[Path]:
+    """The decoder says. A name counts where it cannot: for a damaged clip, or without PyAV."""
     if not isinstance(image, Path) or looks_like_image(image.name) or not os.path.isfile(image):  # noqa: PTH113
         return False
-    return (looks_like_clip(image.name) or not other_kind(image.name)) and not is_still(image)
+    if looks_like_clip(image.name):
+        return not is_still(image) or _opens(image)
+    return not (other_kind(image.name) or is_still(image)) and _opens(image)
 
 
-def _has_frames(path: Path) -> bool:
-    with suppress(VideoFault, EverlearnError), closing(clip_frames(path)) as frames:
-        return bool(next(frames))
+def _opens(path: Path) -> bool:
+    with suppress(VideoFault, EverlearnError):
+        return frugal_bytes(path) > 0
     return False
+
+
+def _read(path: Path, reader: Reader) -> list[bytes] | Skipped:
+    try:
+        needed = frugal_bytes(path)
+    except (VideoFault, EverlearnError) as error:  # the second if PyAV is not installed
+        return Skipped(str(path), str(error).rstrip("."))
+    if reader.require_room:
+        reader.require_room(needed)
+    try:
+        return varied_frames(path, reader)
+    except VideoFault as fault:
+        return Skipped(str(path), str(fault))
+    finally:
+        release_freed_memory()
 
 
 def varied_frames(path: Path, reader: Reader) -> list[bytes]:
     """As JPEGs. However long the clip, no more are ever held."""
     picked = _Varied()
-    for frame in clip_frames(path):
+    for frame in clip_frames(path, frugal=reader.require_room is not None):
         pixels = picture(frame, reader.size, reader.region)
         picked.offer(pixels, thumbnail(pixels, reader))
     return picked.frames()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,8 @@ CLIP_FORMATS = (
 SECONDS_APART = 0.1
 MOST_MISSING_SECONDS = 1
 USUAL_RATE = 25
+# Measured with H.264 and H.265 at their usual settings, from 432 lines to 4K.
+DECODER_BYTES, FRAMES_HELD = 12 * 2**20, 12
 
 
 class VideoFault(Exception):
@@ -94,11 +96,25 @@ def opened(
     raise VideoFault(reason[0].lower() + reason[1:])  # out here, so that nothing is chained to it
 
 
-def clip_frames(path: Path) -> Generator[Frame, None, None]:
+def clip_frames(path: Path, *, frugal: bool = False) -> Generator[Frame, None, None]:
+    """A `frugal` decoder has one thread, since each further one holds frames of its own."""
+    with _opened_clip(path) as container:
+        container.streams.best("video").codec_context.thread_count = 1 if frugal else 0
+        yield from recorded_frames(container)
+
+
+def frugal_bytes(path: Path) -> int:
+    """About the most memory that decoding it takes."""
+    with _opened_clip(path) as container:
+        coder = container.streams.best("video").codec_context
+        bits = coder.format.padded_bits_per_pixel if coder.format else 0
+        return int(DECODER_BYTES + FRAMES_HELD * coder.width * coder.height * bits // 8)
+
+
+def _opened_clip(path: Path) -> AbstractContextManager[Any]:
     if not path.is_file():  # a pipe would be waited on for ever
         raise VideoFault("it is not a plain file")
-    with opened(f"file:{path}", options={"format_whitelist": CLIP_FORMATS}) as container:
-        yield from recorded_frames(container)
+    return opened(f"file:{path}", options={"format_whitelist": CLIP_FORMATS})
 
 
 def recorded_frames(container: Any) -> Iterator[Frame]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from everlearn.errors import EverlearnError
+from everlearn.errors import AmbiguousFolder, EverlearnError
 from everlearn.images.checking import report_skipped
 from everlearn.images.find import find_labelled
 from everlearn.images.folders import existing, subfolders
@@ -44,7 +44,10 @@ def read_folder(data: str, *, by_domain: bool, encoding: str | None = None) -> D
 
     def examples(top: Path) -> list[Example]:
         places = {each.name: each for each in subfolders(top)} if by_domain else {"": top}
-        found = {domain: find_labelled(at, encoding=encoding) for domain, at in places.items()}
+        try:
+            found = {domain: find_labelled(at, encoding=encoding) for domain, at in places.items()}
+        except AmbiguousFolder as error:  # whose patterns name no data set
+            raise EverlearnError(f"{error.cause} Give a list of the images.") from error
         for each in found.values():
             if each.skipped:
                 report_skipped(each.skipped, len(each.images) + len(each.skipped), strict=False)
