@@ -1,5 +1,6 @@
 """Cameras as they really behave, through stand-ins on loopback."""
 
+import io
 import json
 import os
 import signal
@@ -7,12 +8,14 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from conftest import COMMAND
 from filming import Camera, ffmpeg, film, free_port, refused, shots, watched
+from PIL import Image
 from serving import until
 
 from everlearn import EverlearnError, Learner
@@ -60,15 +63,78 @@ def test_a_server_that_offers_only_udp(model, monkeypatch):
         assert comes("red").error is None
 
 
-def test_a_stream_sent_by_udp(model, monkeypatch, tmp_path):
+def test_a_stream_sent_by_udp_and_its_end(model, monkeypatch, caplog, tmp_path):
     url, clip = f"udp://127.0.0.1:{free_port()}", film(tmp_path / "a.mp4", shots("green", 5))
     words = ["-re", "-stream_loop", "200", "-i", clip, "-c", "copy", "-f", "mpegts", url]
     with subprocess.Popen(["ffmpeg", "-v", "quiet", "-nostdin", *words]) as sender:
         try:
             with watched(model, url, monkeypatch) as comes:
-                assert comes("green").error is None
+                comes("green")
+                sender.kill()
+                until(lambda: "Lost" in caplog.text and comes.events[-1].error)
+            assert [at.label for at in comes.events if not at.error] == ["green"]
         finally:
             sender.kill()
+
+
+@contextmanager
+def served(folder):
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+VISIT = shots("red", 10) + shots("green", 25) + shots("red", 25)
+
+
+def test_a_segment_of_live_hls_is_played_and_not_skipped(model, monkeypatch, tmp_path):
+    ffmpeg(
+        "-i",
+        film(tmp_path / "a.mp4", VISIT),
+        "-hls_time",
+        10,
+        "-hls_flags",
+        "omit_endlist",
+        tmp_path / "a.m3u8",
+    )
+    with served(tmp_path) as url, watched(model, f"{url}/a.m3u8", monkeypatch) as comes:
+        until(lambda: len(comes.events) > 2)
+    assert [at.label for at in comes.events[:3]] == ["red", "green", "red"]
+
+
+def test_a_recording_that_states_no_length_is_watched(model, tmp_path):
+    slow = [frame for frame in VISIT for _ in range(2)]
+    ffmpeg("-i", film(tmp_path / "a.mp4", slow), "-c:v", "libx264", clip := tmp_path / "a.ts")
+    with served(tmp_path) as url:
+        events = changes(Learner.load(model).watch(f"{url}/a.ts"))
+    assert events == [(0, "red"), (2, "green"), (7, "red")]
+    words = [COMMAND, "watch", model, "-", "--json"]
+    lines = subprocess.check_output(words, input=clip.read_bytes(), timeout=120).splitlines()
+    assert [json.loads(line)["label"] for line in lines] == ["red", "green", "red"]
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_snapshot_needs_no_stated_size_but_must_be_whole(whole, model, monkeypatch, caplog):
+    def snapshot(camera, client):
+        Image.fromarray(shots(camera.colour)[0]).resize((480, 400)).save(
+            file := io.BytesIO(), "JPEG"
+        )
+        cut = camera.colour == "green" and not whole
+        client.sendall(
+            b"HTTP/1.0 200 OK\r\n\r\n" + file.getvalue()[: file.tell() // (3 if cut else 1)]
+        )
+
+    monkeypatch.setattr(Camera, "_snapshot", snapshot)
+    with (
+        closing(Camera("http", "snapshot")) as camera,
+        watched(model, camera.url, monkeypatch) as comes,
+    ):
+        comes("red")
+        camera.colour = "green"
+        comes("green" if whole else None)
+    assert (len(comes.events), "Lost" in caplog.text) == (2, not whole)
 
 
 def test_video_that_stops_while_the_sound_goes_on_is_rejoined(model, monkeypatch, caplog):

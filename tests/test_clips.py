@@ -91,6 +91,7 @@ def test_the_usual_containers_are_read(suffix, tmp_path):
         ("cam.mjpg", "mjpeg"),
         ("cam.mjpeg", "mjpeg"),
         ("cam", "mjpeg"),
+        ("parts.mjpg", "mpjpeg"),
         ("cam.264", "h264"),
         ("cam.hevc", "hevc"),
         ("cam.media", "mp4"),

@@ -123,6 +123,7 @@ def test_a_column_of_masks_is_no_column_of_labels(tmp_path):
     for text in (
         "image,mask\nimages/1.jpg,masks/1.png\nimages/2.jpg,masks/2.png",
         "image,label\nimages/1.jpg,gone/1.png\nimages/2.jpg,gone/2.png",
+        "image,annotation\nimages/1.jpg,8.xml\nimages/2.jpg,9.xml",
         "images/1.jpg,masks/1\nimages/2.jpg,masks/2",
         "image,annotation\nimages/1.jpg,1.xml\nimages/2.jpg,2.xml",
         "images/1.jpg,gone/1.npy\nimages/2.jpg,gone/2.npy",

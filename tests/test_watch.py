@@ -134,6 +134,11 @@ def test_a_near_tie_does_not_flicker():
     assert shown(([0.55] * 20 + [0.45] * 20) * 3 + [0.1] * 6) == ["a", "b"]
 
 
+def test_a_small_lead_wins_once_it_has_lasted():
+    events = events_for([0.9] * 5 + [0.4] * 30 + [0.53] * 50)
+    assert [(at.time, at.label) for at in events] == [(0, "a"), (0.5, "b"), (3.5, "a")]
+
+
 def test_a_thing_half_in_view_is_not_reported_as_unknown():
     assert shown([1] * 5 + [None] * 6 + [0] * 15 + [None] * 15) == ["a", "b", "?"]
 

@@ -213,7 +213,7 @@ def _refuse_nested(root: Path, classes: Classes) -> None:
     outnumbered = 2 * len(nested) < len(classes) and outer.isdisjoint(inner)
     dated = any(conventions.is_date(folder.name) for folder in nested)
     if (only_wrapped or outnumbered) and not dated:
-        if len(inner) > 1:
+        if not only_wrapped:
             log.warning("%s counts as one class, with the folders in it.", next(iter(nested)))
         return
     below = root.joinpath(*[ANY] * (depth + 1), CLASS)

@@ -14,11 +14,17 @@ from pathlib import Path
 from everlearn.errors import EverlearnError
 from everlearn.images.columns import LABEL_HEADING, MANGLED, Row, labels_of
 from everlearn.images.conventions import unlabelled_among
-from everlearn.images.filetypes import is_image_or_clip, looks_like_image, other_kind
+from everlearn.images.filetypes import (
+    NOTE_SUFFIXES,
+    is_image_or_clip,
+    looks_like_image,
+    other_kind,
+    suffix_of,
+)
 from everlearn.images.listed import files_of, folders_for
 from everlearn.images.sources import Labelled
 from everlearn.images.text import read_text
-from everlearn.names import class_name
+from everlearn.names import ADDRESS, class_name, without_secrets
 from everlearn.results import Skipped
 
 FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,3}$")
@@ -101,15 +107,17 @@ class _List:
 
         def is_file(label: str) -> bool:
             if "/" in label or "\\" in label:
-                return bool(FILE_SUFFIX.search(label) or self.files.find(label))
-            return self._is_whole_name(label) and bool(FILE_SUFFIX.search(label))
+                return bool(
+                    FILE_SUFFIX.search(label) or ADDRESS.match(label) or self.files.find(label)
+                )
+            return is_image_or_clip(label) or suffix_of(label) in NOTE_SUFFIXES
 
         sample = labels[:SAMPLE_ROWS]
         files = sorted(filter(is_file, set(sample)))  # a class comes again, and a mask does not
         if len(files) > max(1, len(sample) / 2):
             raise EverlearnError(
                 f"In place of labels, {self.path} has the names of files, such as "
-                f"{files[0]!r}. Give each image's class in a column headed "
+                f"{without_secrets(files[0])!r}. Give each image's class in a column headed "
                 "`label`."
             )
 

@@ -13,7 +13,7 @@ MOST_BYTES = 200_000_000
 # quarter of French and Spanish lists for Greek, Cyrillic or Central European.
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 WESTERN = "cp1252"
-ADVICE = "Save the list as CSV UTF-8, or give the command its code page: --encoding cp1251."
+ADVICE = "Save the list as CSV UTF-8, or give the command its code page, as in --encoding cp1251."
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Meta
 
 from everlearn.errors import require
+from everlearn.names import without_secrets
 
 WIDEST = 4 / 3
 CENTRE_SHARE = 7 / 8
@@ -49,8 +50,8 @@ def region_of(given: Any) -> Region | None:
             0 <= low <= high - LEAST_REGION and high <= 1
             for low, high in ((left, right), (top, bottom))
         ),
-        f"The region {given!r} is no box within the frame. Give its left, top, right and bottom as "
-        "shares from 0 to 1, such as 0.25,0,1,0.5.",
+        f"The region {without_secrets(str(given))} is no box within the frame. Give its left, top, "
+        "right and bottom as shares from 0 to 1, such as 0.25,0,1,0.5.",
     )
     return left, top, right, bottom
 

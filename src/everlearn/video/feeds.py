@@ -115,7 +115,8 @@ class _Reader(threading.Thread):
         if frame is None:
             return None
         if self._live:
-            return Look(time.monotonic() - self._start, frame, live=True)
+            # A piped file plays faster than the clock.
+            return Look(max(time.monotonic() - self._start, frame.time), frame, live=True)
         return Look(frame.time, frame, lasts=frame.lasts)
 
     def stop(self) -> None:

@@ -1,5 +1,6 @@
 """Decoding video into frames, each with its time."""
 
+import errno
 import re
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -60,9 +61,9 @@ class Frame:
     """PyAV's."""
     display: Display
     time: float = 0
-    """In a recording, seconds from the start."""
+    """Seconds from the start of the video, or 0 if the clock is to tell."""
     lasts: float = 0
-    """In a recording, seconds until the next frame."""
+    """Seconds until the next frame."""
 
 
 def pyav() -> Any:
@@ -93,6 +94,8 @@ def opened(
         late = container is None and timeout and monotonic() - start >= timeout[0]
         if late or isinstance(error, av.ExitError):
             reason = "it does not answer"
+        elif container is None and error.errno == errno.EINVAL and address.startswith("file:"):
+            reason = "it is no kind of video that everlearn reads"
     raise VideoFault(reason[0].lower() + reason[1:])  # out here, so that nothing is chained to it
 
 
@@ -139,7 +142,6 @@ def _timed_frames(container: Any) -> Iterator[Frame]:
     """Of a recording, which must have one and be whole at its end."""
     stream = container.streams.best("video")
     stream.codec_context.thread_type = "AUTO"
-    usual = 1 / float(stream.guessed_rate or USUAL_RATE)
     display, start, time, end = None, 0.0, 0.0, 0.0
     for decoded in _decoded(container, stream):
         if display is None:
@@ -149,8 +151,8 @@ def _timed_frames(container: Any) -> Iterator[Frame]:
         stamp = start + end if decoded.time is None else decoded.time
         if stamp - start < time - MOST_MISSING_SECONDS:  # where two recordings were joined
             start = stamp - end
-        time, lasts = stamp - start, float((decoded.duration or 0) * (decoded.time_base or 0))
-        end = time + (lasts or usual)
+        time = stamp - start
+        end = time + _duration(stream, decoded)
         yield Frame(decoded, display, time, end - time)
     if display is None:
         raise VideoFault("it has no frames")
@@ -158,10 +160,23 @@ def _timed_frames(container: Any) -> Iterator[Frame]:
         raise VideoFault(f"it is cut short after {time:.0f} of its {left:.0f} seconds")
 
 
+def _duration(stream: Any, decoded: Any) -> float:
+    stated = (decoded.duration or 0) * (decoded.time_base or 0)
+    return float(stated or 1 / (stream.guessed_rate or USUAL_RATE))
+
+
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    try:
+        yield from container.demux(stream)
+    except pyav().InvalidDataError:
+        if container.format.name != "mpjpeg":  # which fails at its own closing boundary
+            raise
+
+
 def _decoded(container: Any, stream: Any) -> Iterator[Any]:
     """A recording may start before a keyframe, with packets that cannot be decoded."""
     begun = False
-    for packet in container.demux(stream):
+    for packet in _packets(container, stream):
         try:
             frames = packet.decode()
         except pyav().FFmpegError:
@@ -189,6 +204,8 @@ def live_frames(container: Any) -> Generator[Frame | None, None, None]:
     Such a packet is sound, or comes before the first keyframe, or was damaged on its way.
     """
     stream, display = container.streams.best("video"), None
+    if stream.codec_context.name == "mjpeg":  # or half a picture would be given as a whole one
+        stream.codec_context.options = {"err_detect": "explode"}
     while True:
         try:
             with closing(container.demux()) as packets:
@@ -196,7 +213,7 @@ def live_frames(container: Any) -> Generator[Frame | None, None, None]:
                 for frames in map(partial(_owned_frames, stream), packets):
                     for decoded in frames:
                         display = display or Display.of(stream, decoded)
-                        yield Frame(decoded, display)
+                        yield Frame(decoded, display, lasts=_duration(stream, decoded))
                     if not frames:
                         yield None
             return

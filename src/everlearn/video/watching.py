@@ -31,7 +31,9 @@ CHANGED = 6
 LOOKS, SECONDS, UNKNOWN_SLOWER = 3, 0.4, 2.5
 # Where frames are few, as when a phone records only what changes, this long is enough alone.
 LONG_SECONDS = 1
-STILL_LIKELY = 0.3
+# While the shown answer still scores this much, the other's lead in score, times the seconds that
+# it lasts, must add up as well. So a near tie does not flicker, and a steady lead wins in the end.
+STILL_LIKELY, LEAD_SECONDS = 0.3, 0.25
 # A real sensor's noise changes some pixel within this time.
 FROZEN_SECONDS = 60
 FROZEN = "the picture has frozen"
@@ -108,6 +110,7 @@ class _Sighting(NamedTuple):
     seconds: float
     """How much of the time it speaks for."""
     state: State
+    lead: float
 
 
 class _Steady:
@@ -120,10 +123,11 @@ class _Steady:
 
     def after(self, look: Look, found: Prediction) -> Event | None:
         shown = self._shown
-        if shown and _still_holds(shown, found):
+        if shown and _state(shown) == _state(found):
             self._others.clear()
             return None
-        self._others.append(_Sighting(look.time, max(look.lasts, SECONDS_APART), _state(found)))
+        seconds = max(look.lasts, SECONDS_APART)
+        self._others.append(_Sighting(look.time, seconds, _state(found), _lead(found, shown)))
         start = look.time
         # The first answer, and a fault or the end of one, are told at once.
         if shown and not (found.error or shown.error):
@@ -136,6 +140,8 @@ class _Steady:
         return Event(round(start, 3), found.label, found.score, found.unknown, found.error)
 
     def _have_lasted(self, look: Look, slower: float) -> bool:
+        if sum(each.lead * each.seconds for each in self._others) < LEAD_SECONDS:
+            return False
         often, seconds = len(self._others) >= LOOKS * slower, look.time - self._others[0].time
         if not look.timed:
             return often
@@ -160,12 +166,13 @@ def _state(found: Prediction) -> State:
     return found.unknown, None if found.unknown else found.label
 
 
-def _still_holds(shown: Prediction, found: Prediction) -> bool:
-    """A close second does, or a near tie would flicker."""
-    if _state(shown) == _state(found):
-        return True
-    likely = [each.label for each in found.top or () if each.score >= STILL_LIKELY]
-    return not (shown.unknown or found.unknown) and shown.label in likely
+def _lead(found: Prediction, shown: Prediction | None) -> float:
+    """Over the shown answer, if that is a close second, and otherwise 1."""
+    if shown and not (shown.unknown or found.unknown) and found.top:
+        best, second = found.top[0], found.top[-1]
+        if second.label == shown.label and second.score >= STILL_LIKELY:
+            return best.score - second.score
+    return 1
 
 
 def _fault(reason: str) -> Prediction:
