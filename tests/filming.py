@@ -184,6 +184,8 @@ class Camera:
                 [packet] = coder.encode(av.VideoFrame.from_ndarray(pixels))
                 for unit in re.split(b"\0?\0\0\1", bytes(packet))[1:]:
                     send(0, 96, 3600 * number, unit)
+        while self.state == "stalled":
+            time.sleep(0.02)
 
 
 def _request(lines):

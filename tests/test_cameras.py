@@ -169,8 +169,10 @@ def changes(events):
     return [(round(at.time), at.label) for at in events]
 
 
-def test_a_recorders_playback_is_watched_whole(model):
+@pytest.mark.parametrize("at_its_end", ["running", "stalled"])
+def test_a_recorders_playback_is_watched_whole(at_its_end, model):
     with closing(Camera("rtsp", "playback")) as camera:
+        camera.state = at_its_end
         assert changes(Learner.load(model).watch(camera.url)) == [(0, "red"), (1, "green")]
 
 

@@ -43,7 +43,8 @@ def test_two_tasks_of_real_images_from_folders_to_predictions(tmp_path):
 
 def assert_the_named_cap_is_met(model, *words, slack):
     learn = ["learn", model, *words, "--device", "cpu", "--json", "--memory"]
-    refusal = everlearn(*learn, "100MB", check=False)
+    # The first start may build the backbone's graph, which takes memory that no later one needs.
+    _, refusal = (everlearn(*learn, "100MB", check=False) for _ in range(2))
     assert refusal.returncode == 1
     assert not model.exists()
     cap = refusal.stderr.split()[-1].rstrip(".")

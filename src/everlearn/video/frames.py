@@ -166,10 +166,15 @@ def _duration(stream: Any, decoded: Any) -> float:
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    """Two kinds of recording end with an error. One that is cut short shows it by its length."""
+    av, kind = pyav(), container.format.name
     try:
         yield from container.demux(stream)
-    except pyav().InvalidDataError:
-        if container.format.name != "mpjpeg":  # which fails at its own closing boundary
+    except av.InvalidDataError:
+        if kind != "mpjpeg":  # which fails at its own closing boundary
+            raise
+    except av.ExitError:
+        if kind != "rtsp":  # whose server may fall silent, and not hang up
             raise
 
 
