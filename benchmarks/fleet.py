@@ -20,9 +20,9 @@ import numpy as np
 from field import Photos
 
 from everlearn import Learner
-from everlearn.history import stamp_after
-from everlearn.model import Model
-from everlearn.store.model_file import ModelFiles
+from everlearn.model.file_format import ModelFiles
+from everlearn.model.history import stamp_after
+from everlearn.model.model import Model
 
 DEVICES, ROUNDS = 5, 10
 FACTS = {"epochs": 0, "seed": 0, "seconds": 1.0, "held_out_accuracy": 1.0, "prompts": None}

@@ -19,12 +19,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from everlearn import Learner
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.export import writing
-from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
+from everlearn.model.file_format import ModelFiles
 from everlearn.runtime.machine import matmul_gflops
 from everlearn.runtime.runtime import Runtime
-from everlearn.store.model_file import ModelFiles
 
 SHAPES = {"vit-tiny": (192, 16), "dinov2-small": (384, 14)}
 CLASSES = 4

@@ -24,10 +24,10 @@ from everlearn.images.decode import decode
 from everlearn.images.find import find_labelled
 from everlearn.images.sources import as_source
 from everlearn.images.views import Views
-from everlearn.keyed import Key
+from everlearn.model.tensor_file import read_checked
+from everlearn.recipes.task import Task
 from everlearn.runtime.machine import median_seconds
-from everlearn.store.checksum import read_checked
-from everlearn.task import Task
+from everlearn.runtime.random import Key
 
 COMMAND = shutil.which("everlearn", path=sysconfig.get_path("scripts"))
 COLOURS = {
@@ -231,7 +231,7 @@ def backbone(weights, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vit(backbone):
-    return pytest.importorskip("everlearn.nn.vit").ViT.of(load_weights(str(backbone)))
+    return pytest.importorskip("everlearn.train.vit").ViT.of(load_weights(str(backbone)))
 
 
 @pytest.fixture(scope="session")

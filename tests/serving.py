@@ -10,7 +10,7 @@ import httpx
 from conftest import tinted
 from PIL import Image
 
-from everlearn.loaded import LoadedModel
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.runtime.runtime import Runtime
 from everlearn.serve.connections import server_of
 from everlearn.serve.routes import service

@@ -17,22 +17,22 @@ from PIL import Image, ImageDraw
 
 from everlearn import Learner, Predictor
 from everlearn.bench.counting import counting
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders import precision
 from everlearn.encoders.cache import CACHE_VARIABLE
 from everlearn.encoders.encoder import FEWEST_FOR_LANES, OnnxEncoder
 from everlearn.encoders.session import block_sessions
 from everlearn.encoders.weights import load_weights, random_weights
-from everlearn.loaded import LoadedModel
-from everlearn.nn import linear
-from everlearn.nn.engine import Engine
-from everlearn.nn.linear import NARROW, quantised
-from everlearn.nn.onnx_blocks import OnnxBlock, on_onnx
-from everlearn.nn.vit import ViT
+from everlearn.model.file_format import ModelFiles
 from everlearn.runtime import runtime as running
 from everlearn.runtime.device import Device
 from everlearn.runtime.runtime import SPARE, Plan, Runtime
 from everlearn.runtime.units import MIB
-from everlearn.store.model_file import ModelFiles
+from everlearn.train import linear
+from everlearn.train.engine import Engine
+from everlearn.train.linear import NARROW, quantised
+from everlearn.train.onnx_blocks import OnnxBlock, on_onnx
+from everlearn.train.vit import ViT
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"
 SHAPE = {"embed_dim": precision.LEAST_WIDTH, "depth": 6, "num_heads": 2}

@@ -14,11 +14,11 @@ from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
-from everlearn.architecture import Pool
 from everlearn.encoders.config import IMAGENET
 from everlearn.encoders.locate import PAPER_BACKBONES
 from everlearn.encoders.weights import load_weights
-from everlearn.nn.vit import ViT
+from everlearn.model.architecture import Pool
+from everlearn.train.vit import ViT
 
 SMALL = {
     "hidden_size": 32,

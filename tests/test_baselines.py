@@ -13,10 +13,10 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from everlearn import Learner
-from everlearn.nn import heads
-from everlearn.nn.replay import StoredImages
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.stats.head import StatisticsHead
+from everlearn.train import heads
+from everlearn.train.replay import StoredImages
 
 
 def test_every_image_is_as_likely_to_be_in_the_reservoir():

@@ -19,10 +19,10 @@ from everlearn.bench import launching, probes, scores
 from everlearn.bench import run as one_run
 from everlearn.bench.expanding import experiment_of
 from everlearn.bench.report import page
-from everlearn.loaded import LoadedModel
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.model.epoch_file import EpochFile
+from everlearn.model.file_format import ModelFiles
 from everlearn.recipes.catalogue import recipe_of
-from everlearn.store.epochs import EpochFile
-from everlearn.store.model_file import ModelFiles
 
 MATRIX = [[0.6], [0.9, 0.8], [0.5, 0.7, 0.9]]
 # Starts each job of an array at once, as Slurm would on other machines. Like Slurm, it runs a copy

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from training import encoder_of
 
 from everlearn.encoders.weights import load_weights
-from everlearn.nn.vit import ViT
+from everlearn.train.vit import ViT
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 

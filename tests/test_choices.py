@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 from serving import pictures, serving
 
 from everlearn import EverlearnError, Learner, Predictor
+from everlearn.core.predict import Choice
 from everlearn.export.writing import export
 from everlearn.images.text import read_names
-from everlearn.predicting import Choice
 from everlearn.predictor import Export
 from everlearn.results import Answers
 

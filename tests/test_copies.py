@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from everlearn import EverlearnError, Learner
-from everlearn.model import HASHES
+from everlearn.model.model import HASHES
 
 IMAGES, LABELS = scenes(range(3), 10)
 

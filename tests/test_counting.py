@@ -10,15 +10,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from training import encoder_of
 
-from everlearn.architecture import Architecture
 from everlearn.bench.counting import counting, dense_multiply_adds
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.weights import load_weights
-from everlearn.nn.network import Network
-from everlearn.nn.recompute import recomputing
-from everlearn.nn.vit import ViT
+from everlearn.model.architecture import Architecture
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.runtime.runtime import Runtime
+from everlearn.train.network import Network
+from everlearn.train.recompute import recomputing
+from everlearn.train.vit import ViT
 
 
 def count_of(vit, work):

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from everlearn.nn.gpu import Gpu
 from everlearn.runtime import energy
 from everlearn.runtime.device import CPU
+from everlearn.train.gpu import Gpu
 
 PMIC = """ VDD_CORE_A current(7)=10.00000000A
  3V3_SYS_A current(1)=0.50000000A

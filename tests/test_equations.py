@@ -9,7 +9,7 @@ from textbook import cos, cross_entropy
 from torch.testing import assert_close
 from training import encoder_of
 
-from everlearn.architecture import Architecture
+from everlearn.model.architecture import Architecture
 from everlearn.recipes.parts import AllPatches, Consistency, Merged, QueryPool
 from everlearn.train.losses import Examples, build_objective, query_distance, smoothing
 

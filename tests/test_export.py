@@ -13,10 +13,10 @@ from portability import tensorrt_refusals
 
 from everlearn import EverlearnError, Learner, Predictor
 from everlearn.export import writing
+from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.predictor import Export
 from everlearn.recipes.catalogue import METHODS
 from everlearn.stats.calibration import Calibration
-from everlearn.store.checksum import read_checked, write_checked
 
 SETTINGS = {
     "ranpac": {"head.width": 50},
@@ -154,7 +154,7 @@ def test_a_failed_export_names_the_method_and_keeps_the_old_file(
 ):
     import torch
 
-    from everlearn.nn.heads import LinearHead
+    from everlearn.train.heads import LinearHead
 
     def forward(head, features, usual=LinearHead.forward):
         logits = usual(head, features)

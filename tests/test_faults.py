@@ -16,8 +16,8 @@ from conftest import COMMAND, QUICK, everlearn, same, tinted, write_backbone
 from safetensors.numpy import load
 
 from everlearn import EverlearnError, Learner
-from everlearn.store.atomic import locked
-from everlearn.store.model_file import ModelFiles
+from everlearn.model.file_format import ModelFiles
+from everlearn.runtime.files import locked
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and limits")
 TASK = tinted([1, 2], 8)
@@ -204,7 +204,7 @@ def test_a_learner_is_told_rather_than_write_over_anothers_work(model, tmp_path)
 
 
 def test_a_loss_that_is_not_finite_stops_the_task_whatever_its_gradient(cps_model, monkeypatch):
-    from everlearn.nn.heads import LinearHead
+    from everlearn.train.heads import LinearHead
 
     loss, before = LinearHead.loss, cps_model.read_bytes()
     monkeypatch.setattr(LinearHead, "loss", lambda *given: loss(*given) + float("inf"))

@@ -25,7 +25,7 @@ from test_stored_models import FORMAT_1, weights_of
 
 from everlearn import CheckFailed, EverlearnError, Learner, Predictor
 from everlearn.bench.digits import write_images
-from everlearn.store.model_file import ModelFiles
+from everlearn.model.file_format import ModelFiles
 
 
 def taught(backbone, classes, seed=0, count=6, **options):

@@ -22,8 +22,8 @@ from everlearn.encoders.graph import ViTGraph
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO_AFTER_GELU, weight_levels
 from everlearn.encoders.session import GRAPH, WEIGHTS, open_session
 from everlearn.encoders.weights import load_weights
-from everlearn.nn.vit import ViT
 from everlearn.runtime.runtime import Runtime
+from everlearn.train.vit import ViT
 
 TIMM = [
     "vit_tiny_patch16_224",

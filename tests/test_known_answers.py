@@ -5,10 +5,10 @@ from conftest import task_of
 from torch.testing import assert_close
 from training import encoder_of
 
-from everlearn.nn.merging import BlockMerge
-from everlearn.nn.recompute import recomputing
 from everlearn.recipes.parts import AllPatches
 from everlearn.train.losses import Examples, build_objective
+from everlearn.train.recompute import recomputing
+from everlearn.train.token_merging import BlockMerge
 
 TASK = task_of(2, [3, 4, 5], known=3)
 

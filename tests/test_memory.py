@@ -6,17 +6,17 @@ from conftest import tinted
 
 from everlearn import EverlearnError, Learner, SettingError
 from everlearn.bench.profile import profile
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.weights import random_weights
-from everlearn.loaded import LoadedModel
-from everlearn.nn.engine import Engine
-from everlearn.nn.plans import Processor, Workload
-from everlearn.nn.tensors import live_peak_bytes, saved_bytes
-from everlearn.nn.vit import ViT
 from everlearn.runtime import limits
 from everlearn.runtime.device import Device
 from everlearn.runtime.limits import container_room
 from everlearn.runtime.runtime import Runtime, computing
 from everlearn.runtime.units import MIB, parse_bytes
+from everlearn.train.engine import Engine
+from everlearn.train.plans import Processor, Workload
+from everlearn.train.tensors import live_peak_bytes, saved_bytes
+from everlearn.train.vit import ViT
 
 USED = 400 * MIB
 

@@ -11,7 +11,7 @@ from everlearn import EverlearnError, Learner
 from everlearn.merging.joining import renamed
 from everlearn.merging.ledger import combination
 from everlearn.merging.merge import Source, merge
-from everlearn.model import HASHES
+from everlearn.model.model import HASHES
 from everlearn.stats.calibration import Calibration
 from everlearn.stats.head import keep_classes, named_arrays, stored_head
 from everlearn.stats.moments import Moments

@@ -12,9 +12,9 @@ from safetensors import safe_open
 
 from everlearn import EverlearnError, Learner
 from everlearn.methods import frozen
+from everlearn.model.file_format import ModelFiles
+from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.runtime.units import MIB
-from everlearn.store.checksum import read_checked, write_checked
-from everlearn.store.model_file import ModelFiles
 
 
 def rewrite(path, card=None, tensors=None, version="2"):
@@ -257,7 +257,7 @@ def test_any_flipped_bit_cut_or_addition_is_refused(model):
     ],
 )
 def test_a_card_cannot_ask_for_more_memory_than_its_tensors_take(method, card, backbone, tmp_path):
-    live_peak_bytes = pytest.importorskip("everlearn.nn.tensors").live_peak_bytes
+    live_peak_bytes = pytest.importorskip("everlearn.train.tensors").live_peak_bytes
 
     def refused():
         with pytest.raises(EverlearnError, match="damaged"):

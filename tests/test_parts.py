@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from conftest import task_of
 from torch.testing import assert_close
 
-from everlearn.nn.heads import build_head
-from everlearn.nn.network import keep_patches
-from everlearn.nn.pools import CodaPool
-from everlearn.nn.prompts import new_rows
 from everlearn.recipes.parts import Coda, Critical, MaskedLinear, TopK, Uniform, floor_share
+from everlearn.train.heads import build_head
+from everlearn.train.network import keep_patches
+from everlearn.train.pools import CodaPool
+from everlearn.train.prompts import new_rows
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ from conftest import failing
 
 from everlearn import EverlearnError, Learner, Predictor
 from everlearn.cli import demo
+from everlearn.runtime import files as atomic
 from everlearn.runtime import limits
 from everlearn.runtime.device import CPU
 from everlearn.runtime.energy import tegrastats_watts
-from everlearn.store import atomic
 
 
 def test_a_solver_that_fails_does_not_make_a_sound_model_damaged(backbone, tmp_path, monkeypatch):

@@ -16,18 +16,19 @@ from training import encoder_of
 
 from everlearn import Learner
 from everlearn.bench.profile import profile
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.weights import load_weights
-from everlearn.loaded import LoadedModel
-from everlearn.nn import graphs, linear
-from everlearn.nn.encoder import TorchEncoder
-from everlearn.nn.heads import FixedHead
-from everlearn.nn.linear import NARROW, Int8Linear, quantised, unsupported_reason
-from everlearn.nn.tensors import saved_bytes
-from everlearn.nn.vit import ViT
 from everlearn.recipes.catalogue import METHODS
 from everlearn.runtime.runtime import Plan, Runtime
 from everlearn.stats.head import StatisticsHead
+from everlearn.train import cuda_graphs as graphs
+from everlearn.train import linear
+from everlearn.train.encoder import TorchEncoder
+from everlearn.train.heads import FixedHead
+from everlearn.train.linear import NARROW, Int8Linear, quantised, unsupported_reason
 from everlearn.train.loop import Batch, Trainer
+from everlearn.train.tensors import saved_bytes
+from everlearn.train.vit import ViT
 
 
 @pytest.fixture(autouse=True)

@@ -20,10 +20,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import Client, form, pictures, serving, until
 
 from everlearn import EverlearnError, Learner
-from everlearn.loaded import LoadedModel
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.runtime.files import locked
 from everlearn.serve import connections, guard, jobs, served
 from everlearn.serve.pictures import Answerer, Question
-from everlearn.store.atomic import locked
 
 ONE, TWO, THREE = pictures(1), pictures(2), pictures(4)
 TOKEN = "0123456789abcdef"

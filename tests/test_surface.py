@@ -20,12 +20,12 @@ from everlearn.bench.profile import Profile
 from everlearn.bench.records import Result
 from everlearn.cli.app import app
 from everlearn.export.writing import ExportReport
+from everlearn.model.export_metadata import INPUT, Metadata
 from everlearn.recipes.catalogue import METHODS
 from everlearn.recipes.settings import CHOSEN, configured, kinds_of, settings_of
 from everlearn.results import TaskRecord
 from everlearn.serve.routes import service
 from everlearn.serve.served import Served
-from everlearn.store.export_metadata import INPUT, Metadata
 
 ROOT = Path(__file__).parent.parent
 PROMISED = (ROOT / "tests" / "data" / "surface.txt").read_text().splitlines()

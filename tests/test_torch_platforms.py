@@ -11,10 +11,10 @@ from conftest import failing, tinted
 from everlearn import EverlearnError, Learner
 from everlearn.encoders import checkpoint
 from everlearn.methods.backbone import choose_device
-from everlearn.nn import gpu as gpus
-from everlearn.nn.encoder import TorchEncoder
 from everlearn.runtime import processes
 from everlearn.runtime.device import CPU
+from everlearn.train import gpu as gpus
+from everlearn.train.encoder import TorchEncoder
 
 
 @pytest.fixture

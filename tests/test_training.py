@@ -15,13 +15,13 @@ from training import encoder_of
 from everlearn import Learner
 from everlearn.images import reader
 from everlearn.images.decode import decode
-from everlearn.keyed import Key
-from everlearn.nn.lanes import in_lanes
-from everlearn.nn.linear import on_onednn, onednn_is_faster
 from everlearn.recipes.catalogue import METHODS, recipe_of
 from everlearn.recipes.parts import Adam, Sgd
 from everlearn.recipes.recipe import Training
+from everlearn.runtime.random import Key
 from everlearn.runtime.runtime import Plan
+from everlearn.train.lanes import in_lanes
+from everlearn.train.linear import on_onednn, onednn_is_faster
 from everlearn.train.loop import Batch, Trainer, batches_of
 from everlearn.train.optimisers import Optimiser
 

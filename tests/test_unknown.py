@@ -10,9 +10,9 @@ from conftest import scene, scenes, thumbnails, tinted
 from numpy.testing import assert_allclose
 
 from everlearn import Learner
-from everlearn.architecture import Pool
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.weights import load_weights
+from everlearn.model.architecture import Pool
 from everlearn.runtime.runtime import Runtime
 from everlearn.stats.calibration import FEWEST_TO_TAKE_OVER, NO_COSINE
 from everlearn.stats.unknown import FEWEST_TO_CLUMP, MOST_WIDENING, Spreads, histograms, widening
@@ -54,7 +54,7 @@ def learner(taught):
 
 def test_the_pools_are_weighted_means_and_deviations_of_the_patches(backbone):
     torch = pytest.importorskip("torch")
-    from everlearn.nn.vit import ViT
+    from everlearn.train.vit import ViT
 
     weights = load_weights(str(backbone))
     pools = (*weights.shape.pools, Pool(0, "mean", 1), Pool(2, "deviation", 1, attended=True))

@@ -22,12 +22,12 @@ from serving import Client, form, pictures, serving, until
 
 from everlearn import EverlearnError, Learner
 from everlearn.cli.serve import _listening
+from everlearn.model import file_format as model_file
 from everlearn.runtime import runtime
 from everlearn.runtime.device import Device
+from everlearn.runtime.files import locked
 from everlearn.runtime.units import MIB
 from everlearn.serve import jobs
-from everlearn.store import model_file
-from everlearn.store.atomic import locked
 
 ONE = pictures(1)
 IDLE, CAP = 400 * MIB, 500 * MIB

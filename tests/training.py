@@ -4,12 +4,12 @@ import copy
 
 from everlearn.encoders.config import HALVES
 from everlearn.methods.backbone import choose_device
-from everlearn.nn.encoder import TorchEncoder
-from everlearn.nn.engine import Engine
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.combinations import check_combination
 from everlearn.recipes.settings import configured
 from everlearn.runtime.runtime import Runtime
+from everlearn.train.encoder import TorchEncoder
+from everlearn.train.engine import Engine
 
 
 def encoder_of(method, vit, settings=None, device="cpu"):

@@ -11,8 +11,8 @@ from everlearn.recipes.parts import CrossEntropy, PoolKind, PromptKind, SomePatc
 from everlearn.recipes.settings import Value, configured, kinds_of, settings_of
 
 with needing("train", "Adding a method"):
-    from everlearn.nn.prompts import Prompts
     from everlearn.train.losses import Objective
+    from everlearn.train.prompts import Prompts
 
 __all__ = [
     "CrossEntropy",

@@ -8,18 +8,19 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from everlearn.calibrating import calibrate
+from everlearn.core.calibrate import calibrate
+from everlearn.core.check import MAX_DROP, Gate, require_passed
+from everlearn.core.learn import learn_task
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.predict import Predicting
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import SettingError, require
-from everlearn.gating import MAX_DROP, Gate, require_passed
 from everlearn.images.find import Data, Labels, find_labelled
 from everlearn.images.views import Region
-from everlearn.learning import learn_task
-from everlearn.loaded import LoadedModel
 from everlearn.merging import merge as merging
 from everlearn.merging.joining import renamed
 from everlearn.methods.backbone import choose_device
-from everlearn.predicting import Predicting
+from everlearn.model.file_format import ModelFiles
 from everlearn.recipes.catalogue import DEFAULT_METHOD
 from everlearn.recipes.settings import Value
 from everlearn.results import (
@@ -30,11 +31,10 @@ from everlearn.results import (
     TaskReport,
     no_progress,
 )
+from everlearn.runtime.files import locked, stamp_of
 from everlearn.runtime.processes import is_main
 from everlearn.runtime.runtime import Runtime
 from everlearn.stats.unknown import UNKNOWN_RATE
-from everlearn.store.atomic import locked, stamp_of
-from everlearn.store.model_file import ModelFiles
 
 
 class _Turns:

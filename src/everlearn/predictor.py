@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from everlearn.core.predict import Predicting
 from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.encoder import finite
 from everlearn.encoders.session import open_session
@@ -15,11 +16,10 @@ from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels, Source
 from everlearn.images.views import Views, region_of
+from everlearn.model.export_metadata import FEATURES, INPUT, Metadata
 from everlearn.names import without_secrets
-from everlearn.predicting import Predicting
 from everlearn.results import Answers, Skipped
-from everlearn.store.atomic import stamp_of
-from everlearn.store.export_metadata import FEATURES, INPUT, Metadata
+from everlearn.runtime.files import stamp_of
 
 
 class Predictor(Predicting):

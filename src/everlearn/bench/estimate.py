@@ -10,9 +10,9 @@ from everlearn.bench.data.named import NAMED
 from everlearn.bench.data.splits import HELD_OUT
 from everlearn.bench.data.tasks import cut, read_data, task_count
 from everlearn.bench.options import Protocol, Run
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.locate import DEFAULT_BACKBONE, PAPER_BACKBONES
 from everlearn.encoders.weights import RANDOM_SHAPES
-from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
 from everlearn.recipes.recipe import Recipe
 from everlearn.results import no_progress

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from everlearn.bench.digests import digest
 from everlearn.errors import require
-from everlearn.keyed import LARGEST_SEED
 from everlearn.recipes.catalogue import DEFAULT_METHOD, recipe_of
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.settings import CHOSEN, Value, configured, settings_of
+from everlearn.runtime.random import LARGEST_SEED
 
 Count = Annotated[int, Meta(ge=1)]
 Seed = Annotated[int, Meta(ge=0, le=LARGEST_SEED)]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from everlearn.bench.digests import file_digest
 from everlearn.errors import EverlearnError
-from everlearn.store.atomic import locked, write_atomically
+from everlearn.runtime.files import locked, write_atomically
 
 FIGURES = "report-figures"
 NAMES = ("results.json", "results.csv", "results.md", "results.tex", "report.html")

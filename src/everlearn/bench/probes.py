@@ -9,14 +9,14 @@ from PIL import Image, ImageOps
 
 from everlearn.bench.counting import dense_multiply_adds
 from everlearn.bench.records import Inference
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.predict import predict
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.images.sources import Pixels
-from everlearn.keyed import Key
-from everlearn.loaded import LoadedModel
-from everlearn.predicting import predict
 from everlearn.recipes.recipe import Recipe
+from everlearn.runtime.iterators import chunks
 from everlearn.runtime.machine import median_seconds
-from everlearn.streams import chunks
+from everlearn.runtime.random import Key
 
 BATCH, POOL_IMAGES = 32, 200
 # A pool has collapsed if the few prompts that one image takes get this share of all choices.

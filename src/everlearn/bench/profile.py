@@ -6,18 +6,18 @@ from functools import partial
 from itertools import repeat
 
 from everlearn.bench.counting import dense_multiply_adds
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.images.sources import Pixels
-from everlearn.keyed import Key
-from everlearn.loaded import LoadedModel
 from everlearn.methods.base import Classifier, Head
 from everlearn.recipes.recipe import Stage
+from everlearn.recipes.task import Task
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.energy import measuring
 from everlearn.runtime.machine import matmul_gflops, median_seconds
+from everlearn.runtime.random import Key
 from everlearn.runtime.runtime import Plan, computing
 from everlearn.stats.head import StatisticsHead
-from everlearn.task import Task
 
 CLASSES = 10
 
@@ -94,7 +94,7 @@ def profile(loaded: LoadedModel, repeats: int) -> Profile:
         """The tracer sees one thread, so one lane is traced, and all are taken to peak at once."""
         if on_onnx:  # which keeps the memory of a pass for the next
             return max(device.used_bytes() - before, 0) + waiting
-        from everlearn.nn.tensors import live_peak_bytes
+        from everlearn.train.tensors import live_peak_bytes
 
         size, lanes = step.plan.micro_batch, step.plan.lanes
         images = min(step.images, 2 * size)  # every later micro-batch repeats the second
@@ -135,8 +135,8 @@ def _training(
 ) -> tuple[list[_Step], Classifier[Head]]:
     """The steps of a model on torch, and the classifier that they train."""
     from everlearn.methods.gradient import NetworkHead
-    from everlearn.nn.encoder import TorchEncoder
-    from everlearn.nn.heads import FixedHead
+    from everlearn.train.encoder import TorchEncoder
+    from everlearn.train.heads import FixedHead
     from everlearn.train.loop import Batch, Trainer
     from everlearn.train.planning import plan_task
 

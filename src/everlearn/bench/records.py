@@ -15,7 +15,7 @@ from everlearn.bench.options import Run
 from everlearn.bench.outputs import would_be_lost
 from everlearn.bench.scores import Chance
 from everlearn.errors import EverlearnError
-from everlearn.store.atomic import locked, write_atomically
+from everlearn.runtime.files import locked, write_atomically
 
 
 class TaskCost(Struct):

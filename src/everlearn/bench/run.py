@@ -13,22 +13,22 @@ from everlearn.bench.data.tasks import listed_images
 from everlearn.bench.digests import file_digest
 from everlearn.bench.records import Job, Result, RunFolder, TaskCost
 from everlearn.bench.scores import average_accuracy, chance
+from everlearn.core.learn import learn_task
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.predict import evaluate
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import EverlearnError
 from everlearn.images.find import find_labelled
-from everlearn.keyed import Key
-from everlearn.learning import learn_task
-from everlearn.loaded import LoadedModel
 from everlearn.methods.backbone import choose_device
-from everlearn.predicting import evaluate
+from everlearn.model.epoch_file import drop_epoch
+from everlearn.model.file_format import ModelFiles
 from everlearn.recipes.parts import BACKBONE, OWN
 from everlearn.results import CAVEAT, CHECKING, EPOCH, OnProgress, no_progress, without_advice
+from everlearn.runtime.files import locked_by_main
 from everlearn.runtime.machine import hardware, versions
 from everlearn.runtime.processes import is_main, world_size
+from everlearn.runtime.random import Key
 from everlearn.runtime.runtime import Runtime
-from everlearn.store.atomic import locked_by_main
-from everlearn.store.epochs import drop_epoch
-from everlearn.store.model_file import ModelFiles
 
 # Seconds between the epochs that are kept, so that writing them adds little to a task's cost.
 EPOCHS_APART = 60

@@ -10,11 +10,11 @@ from typer import Argument, Option
 from everlearn.cli import options
 from everlearn.cli.opening import Running, require_not_exported
 from everlearn.cli.terminal import counted, say, say_json, show_progress
+from everlearn.runtime.files import locked
 from everlearn.runtime.processes import is_main
-from everlearn.store.atomic import locked
 
 if TYPE_CHECKING:
-    from everlearn.model import Model
+    from everlearn.model.model import Model
 
 
 def forget(
@@ -92,7 +92,7 @@ def calibrate(
     json: options.Json = False,
 ) -> None:
     """Reset "unknown" and scores from field images that were not learned."""
-    from everlearn import calibrating
+    from everlearn.core import calibrate as calibrating
     from everlearn.images.find import find_labelled
 
     labelled = find_labelled(data, label, encoding)
@@ -129,7 +129,7 @@ def calibrate(
 
 def _amend(path: Path, change: Callable[["Model"], "Model"]) -> tuple["Model", "Model"]:
     """The model before the change, and after it."""
-    from everlearn.store.model_file import ModelFiles, format_of
+    from everlearn.model.file_format import ModelFiles, format_of
 
     require_not_exported(path)
     format_of(path)  # a wrong path must not be left with a lock file

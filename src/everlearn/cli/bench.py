@@ -168,7 +168,7 @@ def _sweep(
     from everlearn.bench.outputs import Outputs
     from everlearn.bench.records import json_text, text_bytes
     from everlearn.bench.sweep import jobs_of, sweep
-    from everlearn.store.atomic import locked_by_main
+    from everlearn.runtime.files import locked_by_main
 
     launch, shared = launcher_for(jobs, options.parse_settings(slurm, "--slurm"))
     # As Ctrl-C, so that `kill` stops the runs as well and does not leave them to work on unseen.

@@ -13,7 +13,7 @@ from everlearn.cli.terminal import say, say_json, say_table
 from everlearn.results import TaskRecord
 
 if TYPE_CHECKING:
-    from everlearn.model import Model
+    from everlearn.model.model import Model
 
 COLUMNS = ("task", "time", "version", "epochs", "seed", "seconds", "held out", "prompts", "taught")
 
@@ -66,7 +66,7 @@ def _say_export(path: Path, json: bool) -> None:
 
 
 def _say_model(path: Path, json: bool) -> None:
-    from everlearn.store.model_file import ModelFiles, format_of
+    from everlearn.model.file_format import ModelFiles, format_of
 
     stored, file_format = ModelFiles().read(path), format_of(path)
     if json:

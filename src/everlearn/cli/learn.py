@@ -8,9 +8,9 @@ from everlearn.cli import options
 from everlearn.cli.opening import Running, gate_of, opened_to_learn, require_not_exported
 from everlearn.cli.terminal import counted, say, say_json, show_progress
 from everlearn.results import Verdict
+from everlearn.runtime.files import check_writable, locked_by_main
 from everlearn.runtime.processes import is_main
 from everlearn.runtime.units import format_bytes, format_joules
-from everlearn.store.atomic import check_writable, locked_by_main
 
 FEWEST_TO_QUOTE = 4
 VERDICTS: dict[Verdict, str] = {
@@ -50,10 +50,10 @@ def learn(
     and may give --backbone a new place for the same weights. The same command resumes a task
     that was interrupted.
     """
-    from everlearn.gating import require_passed, summary
+    from everlearn.core.check import require_passed, summary
+    from everlearn.core.learn import learn_task
     from everlearn.images.find import find_labelled
-    from everlearn.learning import learn_task
-    from everlearn.store.model_file import ModelFiles
+    from everlearn.model.file_format import ModelFiles
 
     require_not_exported(model)
     if is_main():

@@ -10,7 +10,7 @@ from everlearn.cli.info import described
 from everlearn.cli.opening import Running, gate_of, require_not_exported
 from everlearn.cli.terminal import counted, say, say_json, show_progress
 from everlearn.errors import require
-from everlearn.store.atomic import holds_nothing, locked
+from everlearn.runtime.files import holds_nothing, locked
 
 
 def merge(
@@ -39,7 +39,7 @@ def merge(
     it has learned. No backbone is needed, except to --check.
     """
     from everlearn.merging import merge as merging
-    from everlearn.store.model_file import FORMAT, ModelFiles, format_of
+    from everlearn.model.file_format import FORMAT, ModelFiles, format_of
 
     for path in (out, *models):
         require_not_exported(path)
@@ -66,7 +66,7 @@ def merge(
     if json:
         say_json(described(model, FORMAT) | {"check": report})
     if report:
-        from everlearn.gating import require_passed, summary
+        from everlearn.core.check import require_passed, summary
 
         require_passed(report)
         if not json:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from everlearn.errors import require
 
 if TYPE_CHECKING:
-    from everlearn.gating import Gate
-    from everlearn.loaded import LoadedModel
-    from everlearn.model import Model
-    from everlearn.predicting import Answering
+    from everlearn.core.check import Gate
+    from everlearn.core.loaded_model import LoadedModel
+    from everlearn.core.predict import Answering
+    from everlearn.model.file_format import ModelFiles
+    from everlearn.model.model import Model
     from everlearn.runtime.runtime import Runtime
-    from everlearn.store.model_file import ModelFiles
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Running:
 
     def load(self, path: Path, model: "Model | None" = None) -> "LoadedModel":
         """The model that was read from `path`, or else the one that is there."""
-        from everlearn.loaded import LoadedModel
-        from everlearn.store.model_file import ModelFiles
+        from everlearn.core.loaded_model import LoadedModel
+        from everlearn.model.file_format import ModelFiles
 
         runtime = self.runtime()
         return LoadedModel.of(
@@ -55,7 +55,7 @@ def gate_of(check: str | None, max_drop: float | None, encoding: str | None) -> 
     if check is None:
         require(max_drop is None, "--max-drop does nothing without --check. Give both.")
         return None
-    from everlearn.gating import MAX_DROP, Gate
+    from everlearn.core.check import MAX_DROP, Gate
     from everlearn.images.find import find_labelled
 
     return Gate(find_labelled(check, None, encoding), MAX_DROP if max_drop is None else max_drop)
@@ -97,8 +97,8 @@ def opened_to_learn(
     settings: dict[str, str],
 ) -> "LoadedModel":
     """The file need not exist yet. One that does must not contradict the options."""
+    from everlearn.core.loaded_model import LoadedModel
     from everlearn.encoders.locate import DEFAULT_BACKBONE
-    from everlearn.loaded import LoadedModel
     from everlearn.recipes.catalogue import DEFAULT_METHOD
     from everlearn.recipes.settings import configured, recipe_in, settings_of
 

@@ -32,7 +32,7 @@ def predict(
     json: options.Json = False,
 ) -> None:
     """Name the class of each image, or say that it is unknown."""
-    from everlearn import predicting
+    from everlearn.core import predict as predicting
     from everlearn.images.find import find_images
     from everlearn.images.folders import existing
     from everlearn.images.text import read_names
@@ -81,7 +81,7 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Measure accuracy on labelled images, matching classes by name."""
-    from everlearn import predicting
+    from everlearn.core import predict as predicting
     from everlearn.images.find import find_labelled
 
     require(

@@ -26,8 +26,8 @@ def profile(
 ) -> None:
     """Measure the time, memory and energy of training and inference here."""
     from everlearn.bench import profile as bench
+    from everlearn.core.loaded_model import LoadedModel
     from everlearn.encoders.locate import DEFAULT_BACKBONE
-    from everlearn.loaded import LoadedModel
     from everlearn.recipes.catalogue import DEFAULT_METHOD
 
     method = DEFAULT_METHOD if method is None else method

@@ -61,8 +61,8 @@ def serve(
         token is None or (len(token) >= SHORTEST_TOKEN and all("!" <= at <= "~" for at in token)),
         f"A token needs at least {SHORTEST_TOKEN} characters: ASCII letters, digits and signs.",
     )
+    from everlearn.model.file_format import ModelFiles
     from everlearn.serve.served import Served
-    from everlearn.store.model_file import ModelFiles
 
     with _listening(host, port) as listener:
         changes = options.parse_settings(settings)

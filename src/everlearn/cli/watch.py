@@ -63,8 +63,8 @@ def watch(
     json: options.Json = False,
 ) -> None:
     """Watch a camera or a clip, and print a line whenever the answer changes."""
-    from everlearn.predicting import Followed
-    from everlearn.store.atomic import stamp_of
+    from everlearn.core.predict import Followed
+    from everlearn.runtime.files import stamp_of
     from everlearn.video import watching
     from everlearn.video.mqtt import Sensor, default_name
     from everlearn.video.saving import UnsureFrames

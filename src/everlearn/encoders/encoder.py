@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from everlearn.architecture import Architecture
 from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.session import vit_session
 from everlearn.encoders.weights import Weights
 from everlearn.errors import NOT_FINITE, EverlearnError
 from everlearn.images.sources import Pixels
+from everlearn.model.architecture import Architecture
+from everlearn.runtime.iterators import map_ahead
 from everlearn.runtime.runtime import FLOAT, Plan, Runtime
-from everlearn.streams import map_ahead
 
 MOST_LANES, FEWEST_FOR_LANES = 8, 4
 # A session takes this many times its weights and tensors, with its buffers and the heap's holes.

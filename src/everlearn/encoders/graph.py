@@ -1,4 +1,4 @@
-"""The frozen ViT as an ONNX graph. The one in `nn/vit.py` is what it is tested against."""
+"""The frozen ViT as an ONNX graph. The one in `train/vit.py` is what it is tested against."""
 
 import math
 from typing import NamedTuple
@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from everlearn.architecture import Pool
 from everlearn.encoders.builder import RUNTIME, Graph, Value
 from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.encoder import finite
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.encoders.weights import Weights, block_names
+from everlearn.model.architecture import Pool
 
 MID_GREY = 128
 

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from everlearn.images.sources import Pixels
-from everlearn.keyed import Key
+from everlearn.runtime.random import Key
 
 
 def made_up_images(size: int, count: int) -> list[Pixels]:

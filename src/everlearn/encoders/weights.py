@@ -12,8 +12,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.architecture import Architecture, usual_pools
-from everlearn.card import BackboneRecord, Card
 from everlearn.encoders.cache import key_of, read_note, write_note
 from everlearn.encoders.checkpoint import Checkpoint, Floats, Shape, stamp_of
 from everlearn.encoders.config import (
@@ -28,7 +26,9 @@ from everlearn.encoders.config import (
 )
 from everlearn.encoders.locate import DEFAULT_BACKBONE, Located, locate, locate_again
 from everlearn.errors import EverlearnError, cause_of, require, whole_number
-from everlearn.model import Arrays
+from everlearn.model.architecture import Architecture, usual_pools
+from everlearn.model.card import BackboneRecord, Card
+from everlearn.model.model import Arrays
 
 USUAL_SIZE, LARGEST_SIZE = 224, 2048
 RANDOM_SHAPES = {

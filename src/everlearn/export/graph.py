@@ -3,14 +3,14 @@
 import numpy as np
 import onnx
 
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.builder import Graph, Value
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.graph import ViTGraph
-from everlearn.loaded import LoadedModel
+from everlearn.model.export_metadata import FEATURES, INPUT
 from everlearn.results import Answers
 from everlearn.stats.calibration import FACTORS
 from everlearn.stats.head import StatisticsHead, read_features
-from everlearn.store.export_metadata import FEATURES, INPUT
 
 BATCH = "batch"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from everlearn.errors import EverlearnError
-from everlearn.store.export_metadata import Metadata
+from everlearn.model.export_metadata import Metadata
 
 # The numbers of fields in onnx.proto: a model's `metadata_props`, and the halves of each.
 PROPERTY, KEY, VALUE = 14, 1, 2

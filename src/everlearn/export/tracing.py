@@ -17,10 +17,10 @@ from everlearn.encoders.builder import Graph, Value
 from everlearn.encoders.int8 import ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.methods.base import Classifier, Head
 from everlearn.methods.gradient import NetworkHead
-from everlearn.nn.encoder import TorchEncoder
-from everlearn.nn.linear import NarrowLinear, quantised, token_peaks
+from everlearn.model.export_metadata import FEATURES, INPUT
 from everlearn.results import Answers
-from everlearn.store.export_metadata import FEATURES, INPUT
+from everlearn.train.encoder import TorchEncoder
+from everlearn.train.linear import NarrowLinear, quantised, token_peaks
 
 
 @torch.no_grad()

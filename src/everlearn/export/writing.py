@@ -10,20 +10,20 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.probes import made_up_images
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
 from everlearn.export.graph import whole_graph
 from everlearn.export.reading import read_properties
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import Pixels, Source
-from everlearn.loaded import LoadedModel
+from everlearn.model.export_metadata import PREFIX, Metadata, Preprocessing
 from everlearn.predictor import Export
 from everlearn.results import Answers, OnProgress, Skipped, no_progress
+from everlearn.runtime.files import holds_nothing, locked, write_atomically
+from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan, computing
 from everlearn.stats.head import StatisticsHead
-from everlearn.store.atomic import holds_nothing, locked, write_atomically
-from everlearn.store.export_metadata import PREFIX, Metadata, Preprocessing
-from everlearn.streams import chunks
 
 OPSETS = range(14, 21)
 PRECISIONS = ("float32", "int8")

@@ -14,7 +14,7 @@ from everlearn.images.opening import UnreadableImage
 from everlearn.images.sources import Pixels, Source, whole
 from everlearn.images.views import Region, View, Views, within
 from everlearn.results import Skipped
-from everlearn.streams import Job, Result, map_ahead
+from everlearn.runtime.iterators import Job, Result, map_ahead
 
 AHEAD = 8
 

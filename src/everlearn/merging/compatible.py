@@ -1,7 +1,7 @@
 """Which models' statistics describe the same features, and so can be added up."""
 
-from everlearn.card import Card
 from everlearn.errors import EverlearnError
+from everlearn.model.card import Card
 from everlearn.recipes.parts import Merged
 from everlearn.recipes.settings import recipe_in, settings_of
 

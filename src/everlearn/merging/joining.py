@@ -8,7 +8,7 @@ from everlearn.errors import EverlearnError, require
 from everlearn.merging.compatible import require_statistics
 from everlearn.merging.ledger import Share
 from everlearn.merging.sums import HashSums, HeadSums
-from everlearn.model import HASHES, Model
+from everlearn.model.model import HASHES, Model
 from everlearn.names import known_name
 from everlearn.stats.head import heads_in
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.card import Card, Origin
 from everlearn.errors import EverlearnError
-from everlearn.history import Entry, Forget, Merge, Rename, Task
+from everlearn.model.card import Card, Origin
+from everlearn.model.history import Entry, Forget, Merge, Rename, Task
 from everlearn.stats.moments import Integers
 
 NONE = -1

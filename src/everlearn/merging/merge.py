@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from everlearn.card import Card
 from everlearn.errors import EverlearnError, require
-from everlearn.history import Calibrate, Forget, Merge, Task, stamp_after, version_of
 from everlearn.merging.compatible import Likeness
 from everlearn.merging.ledger import Ledger, Share, State, Union
 from everlearn.merging.notices import announce
 from everlearn.merging.sums import HashSums, HeadSums, without_negative_variance
-from everlearn.model import HASHES, Model, digest_of
+from everlearn.model.card import Card
+from everlearn.model.file_format import ModelFiles
+from everlearn.model.history import Calibrate, Forget, Merge, Task, stamp_after, version_of
+from everlearn.model.model import HASHES, Model, digest_of
+from everlearn.model.tensor_file import damaged
 from everlearn.names import listed, new_among, require_no_twins
 from everlearn.recipes.parts import Statistics
 from everlearn.results import ADVICE
@@ -38,8 +40,6 @@ from everlearn.stats.head import (
     stored_head,
 )
 from everlearn.stats.moments import Moments
-from everlearn.store.checksum import damaged
-from everlearn.store.model_file import ModelFiles
 
 # The order in which states are drawn on. It changes the result only by rounding.
 MODEL, LAST_MERGE, BASE, UNDO = range(4)

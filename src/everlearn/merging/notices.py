@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from everlearn.history import forgotten_in
 from everlearn.merging.ledger import NONE, State, Union
+from everlearn.model.history import forgotten_in
 from everlearn.names import listed
 from everlearn.results import ADVICE
 

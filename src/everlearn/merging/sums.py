@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.merging.ledger import NONE, Share
-from everlearn.model import HASHES, Arrays
+from everlearn.model.model import HASHES, Arrays
 from everlearn.stats.moments import Floats, Integers, Moments
 from everlearn.stats.unknown import BINS
 

@@ -9,22 +9,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from everlearn.card import Card
 from everlearn.encoders.encoder import Encoder, OnnxEncoder
 from everlearn.encoders.precision import suits_int8
 from everlearn.encoders.session import block_sessions
 from everlearn.encoders.weights import Weights
 from everlearn.errors import SettingError, needing
-from everlearn.model import Arrays
+from everlearn.model.card import Card
+from everlearn.model.model import Arrays
 from everlearn.recipes.parts import BACKBONE, OWN, Merged, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
 from everlearn.runtime.device import CPU, Device
 from everlearn.runtime.runtime import AUTO, FULL, Runtime
 
 if TYPE_CHECKING:
-    from everlearn.nn.encoder import TorchEncoder
-    from everlearn.nn.timm import OtherNetwork
-    from everlearn.nn.vit import ViT
+    from everlearn.train.encoder import TorchEncoder
+    from everlearn.train.timm import OtherNetwork
+    from everlearn.train.vit import ViT
 
 GPU_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 AMD_GPU = Path("/dev/kfd")
@@ -36,7 +36,7 @@ def choose_device(name: str) -> Device:
     if not (asked := re.fullmatch(r"auto|cuda(?::(\d+))?", str(name))):
         raise SettingError(f"There is no device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
     with needing("train", "A GPU"):
-        from everlearn.nn.gpu import usable_gpu
+        from everlearn.train.gpu import usable_gpu
     return usable_gpu(int(asked[1]) if asked[1] else None, required=name != "auto")
 
 
@@ -81,10 +81,10 @@ class Backbone:
     ) -> "TorchEncoder":
         """Before any task or, given a model's arrays and number of classes, as stored."""
         with needing("train", _what_needs_torch(recipe, self.runtime)):
-            from everlearn.nn.encoder import TorchEncoder
-        from everlearn.nn.engine import Engine
-        from everlearn.nn.timm import OtherNetwork
-        from everlearn.nn.vit import ViT
+            from everlearn.train.encoder import TorchEncoder
+        from everlearn.train.engine import Engine
+        from everlearn.train.timm import OtherNetwork
+        from everlearn.train.vit import ViT
 
         engine, normalisation = (
             Engine(self.runtime, self._block_sessions),

@@ -7,12 +7,12 @@ from typing import Generic, Protocol, TypeVar
 from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.encoder import Encoder
 from everlearn.images.sources import Pixels
-from everlearn.model import Arrays
+from everlearn.model.model import Arrays
 from everlearn.recipes.recipe import Recipe
+from everlearn.recipes.task import Task, Work
 from everlearn.results import Answers, Verdict
 from everlearn.runtime.runtime import Plan
 from everlearn.stats.head import StatisticsHead
-from everlearn.task import Task, Work
 
 
 class Head(Protocol):

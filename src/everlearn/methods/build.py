@@ -1,11 +1,11 @@
 """From a model's card and arrays to the method that runs them."""
 
-from everlearn.card import Card
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Classifier, Method
 from everlearn.methods.frozen import Frozen
 from everlearn.methods.trial import OnTrial, Trial
-from everlearn.model import HASHES, Arrays
+from everlearn.model.card import Card
+from everlearn.model.model import HASHES, Arrays
 from everlearn.recipes.combinations import check_combination
 from everlearn.recipes.parts import Projection, Shared, Statistics
 from everlearn.recipes.recipe import Recipe

@@ -8,14 +8,14 @@ import numpy as np
 
 from everlearn.encoders.encoder import Encoder
 from everlearn.methods.base import Classifier, Fit, FitResult
-from everlearn.model import Arrays
+from everlearn.model.model import Arrays
 from everlearn.recipes.recipe import Recipe
+from everlearn.recipes.task import Task, Work
+from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.cross_validation import CrossValidation, fitting_bytes, split_of
 from everlearn.stats.head import StatisticsHead, keep_classes
-from everlearn.streams import chunks
-from everlearn.task import Task, Work
 
 
 @dataclass(frozen=True)

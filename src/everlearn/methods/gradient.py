@@ -11,17 +11,17 @@ from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import EverlearnError
 from everlearn.methods.base import Classifier, Fit, FitResult
 from everlearn.methods.frozen import HeadFitting, result_of
-from everlearn.model import Arrays
-from everlearn.nn.encoder import TorchEncoder
-from everlearn.nn.heads import FixedHead, LinearHead, ProjectionHead
+from everlearn.model.model import Arrays
 from everlearn.recipes.parts import Linear, MaskedLinear, Projection
 from everlearn.recipes.recipe import Recipe
+from everlearn.recipes.task import Task, Work
 from everlearn.results import Answers
+from everlearn.runtime.iterators import stacked
 from everlearn.stats.cross_validation import FOLDS, UNSEEN, CrossValidation
 from everlearn.stats.head import StatisticsHead, keep_classes
 from everlearn.stats.moments import Moments
-from everlearn.streams import stacked
-from everlearn.task import Task, Work
+from everlearn.train.encoder import TorchEncoder
+from everlearn.train.heads import FixedHead, LinearHead, ProjectionHead
 from everlearn.train.loop import Trainer
 from everlearn.train.planning import FEATURES, plan_task
 

@@ -14,9 +14,10 @@ from everlearn.encoders.checkpoint import Floats
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Classifier, Fit, FitResult
 from everlearn.methods.frozen import HeadFitting, result_of
-from everlearn.model import Arrays
+from everlearn.model.model import Arrays
 from everlearn.recipes.parts import Shared
 from everlearn.recipes.recipe import Recipe
+from everlearn.recipes.task import Task, Work
 from everlearn.results import Verdict
 from everlearn.runtime.runtime import Plan
 from everlearn.stats.cross_validation import FOLDS, UNSEEN
@@ -28,7 +29,6 @@ from everlearn.stats.head import (
     StatisticsHead,
     keep_classes,
 )
-from everlearn.task import Task, Work
 
 if TYPE_CHECKING:
     from everlearn.methods.gradient import PromptTraining

@@ -13,8 +13,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 import numpy as np
 from msgspec import Meta
 
-from everlearn.architecture import Architecture
 from everlearn.errors import require
+from everlearn.model.architecture import Architecture
 
 BACKBONE, OWN = "backbone", "own"
 NetworkName = Annotated[str, Meta(min_length=1)]
@@ -23,7 +23,7 @@ PrefixLength = Annotated[int, Meta(ge=2, le=256, multiple_of=2)]
 Count = Annotated[int, Meta(ge=1)]
 Weight = Annotated[float, Meta(ge=0)]
 OverBlocks = Literal["mean", "sum"]
-# torch's and `nn.vit`'s, which are not imported here.
+# torch's and `train.vit`'s, which are not imported here.
 Tensor: TypeAlias = Any
 Encoding: TypeAlias = Any
 

@@ -9,8 +9,8 @@ from typing import Any, get_args, get_type_hints
 import msgspec
 import numpy as np
 
-from everlearn.card import Card
 from everlearn.errors import EverlearnError, SettingError, require
+from everlearn.model.card import Card
 from everlearn.recipes.catalogue import METHODS, all_methods, recipe_of
 from everlearn.recipes.parts import NetworkName, Shared, TopK, lasting_name
 from everlearn.recipes.recipe import Recipe

@@ -14,7 +14,7 @@ from everlearn.runtime.limits import container_room
 
 
 class Device:
-    """The CPU, whose figures are the process's resident memory. `nn.gpu.Gpu` overrides them."""
+    """The CPU, whose figures are the process's resident memory. `train.gpu.Gpu` overrides them."""
 
     name = "cpu"
     gpu_name: str | None = None

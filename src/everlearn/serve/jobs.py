@@ -10,17 +10,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from everlearn.core.learn import learn_task
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError
-from everlearn.history import renamed_since
 from everlearn.images.sources import Labelled
-from everlearn.learning import learn_task
-from everlearn.loaded import LoadedModel
+from everlearn.model.history import renamed_since
 from everlearn.results import Skipped, TaskReport
 from everlearn.runtime.device import release_freed_memory
+from everlearn.runtime.files import Busy, beside, locked
 from everlearn.runtime.runtime import ShortOfMemory
 from everlearn.serve.served import Served, UnusableFile
 from everlearn.serve.spool import Arriving, Order, Spooled, arriving, left_in
-from everlearn.store.atomic import Busy, beside, locked
 
 MOST_WAITING, MOST_REMEMBERED, MOST_CRASHES = 4, 50, 3
 CLAIM_SECONDS = 0.5

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from everlearn.history import Task
-from everlearn.loaded import LoadedModel
-from everlearn.model import Model
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.model.history import Task
+from everlearn.model.model import Model
 from everlearn.names import gist, new_name
 
 # Each is compared with every class, which for tens of thousands would take minutes.

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from fastapi import HTTPException
 
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.predict import Choice, predict
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import decode, decoding_bytes
 from everlearn.images.opening import UnreadableImage, is_still
 from everlearn.images.views import Crop, Region, Views, within
-from everlearn.loaded import LoadedModel
-from everlearn.predicting import Choice, predict
 from everlearn.results import Prediction
 from everlearn.runtime.runtime import ShortOfMemory, computing
 from everlearn.runtime.units import MIB, format_bytes

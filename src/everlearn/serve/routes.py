@@ -20,13 +20,14 @@ from fastapi.security import HTTPBearer
 from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel, Field, InstanceOf, ValidationError, WithJsonSchema
 
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError, SettingError, require
-from everlearn.history import renamed_since
 from everlearn.images.views import region_of
-from everlearn.keyed import LARGEST_SEED
-from everlearn.loaded import LoadedModel
 from everlearn.merging.joining import renamed
+from everlearn.model.history import renamed_since
 from everlearn.names import new_among, new_name, require_no_twins
+from everlearn.runtime.files import Busy
+from everlearn.runtime.random import LARGEST_SEED
 from everlearn.runtime.runtime import ShortOfMemory
 from everlearn.serve.allowance import Allowance
 from everlearn.serve.forms import FormReader, Upload, is_form
@@ -37,7 +38,6 @@ from everlearn.serve.metrics import Metrics
 from everlearn.serve.pictures import Answerer, Images, Predictions, Question, require_decodable
 from everlearn.serve.served import Served, UnusableFile
 from everlearn.serve.spool import Order, Spooled
-from everlearn.store.atomic import Busy
 
 PAGE = Path(__file__).with_name("page")
 MOST_PREDICTED, MOST_EPOCHS = 16, 200

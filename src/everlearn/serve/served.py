@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError
 from everlearn.images.views import region_of
-from everlearn.loaded import LoadedModel
-from everlearn.model import Model
+from everlearn.model.file_format import ModelFiles
+from everlearn.model.model import Model
 from everlearn.runtime.device import release_freed_memory
-from everlearn.store.atomic import locked, stamp_of
-from everlearn.store.model_file import ModelFiles
+from everlearn.runtime.files import locked, stamp_of
 
 PATIENCE = 1
 RETRY_SECONDS = 5

@@ -17,7 +17,7 @@ from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.filetypes import looks_like_clip, suffix_of
 from everlearn.images.views import Region
 from everlearn.results import TaskReport
-from everlearn.store.atomic import write_atomically
+from everlearn.runtime.files import write_atomically
 
 ORDER = "order.json"
 CHUNK_BYTES = 2**18

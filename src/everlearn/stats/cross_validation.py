@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.images.copies import MOST_COPIES
+from everlearn.runtime.iterators import chunks, stacked
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.head import (
@@ -17,7 +18,6 @@ from everlearn.stats.head import (
 )
 from everlearn.stats.moments import Floats, Integers, Moments
 from everlearn.stats.unknown import MOST_WIDENING, widening
-from everlearn.streams import chunks, stacked
 
 FOLDS = range(4)
 UNSEEN = FOLDS[-1]

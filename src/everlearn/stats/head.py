@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.architecture import Pool
-from everlearn.model import Arrays
+from everlearn.model.architecture import Pool
+from everlearn.model.model import Arrays
 from everlearn.recipes.parts import Statistics
 from everlearn.results import Answers
+from everlearn.runtime.iterators import chunks
 from everlearn.stats.calibration import FACTORS, NO_COSINE, Calibration, HeldOutScores
 from everlearn.stats.moments import Floats, Integers, Moments, add_to_diagonal
 from everlearn.stats.unknown import Spreads
-from everlearn.streams import chunks
 
 # Logits before calibration, which are also those that prompts train against.
 COSINE_SCALE, LINEAR_SCALE = 16, 1 / 16

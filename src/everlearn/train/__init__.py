@@ -1,1 +1,1 @@
-"""Training by gradient."""
+"""All of torch: the ViT, its prompts and heads, and the loop that trains them."""

@@ -13,19 +13,19 @@ from torch import Tensor
 from everlearn.errors import EverlearnError
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels, Source
-from everlearn.keyed import Key
-from everlearn.nn.encoder import TorchEncoder
-from everlearn.nn.lanes import in_lanes
-from everlearn.nn.tensors import is_finite
-from everlearn.nn.vit import ViT
 from everlearn.recipes.recipe import Recipe, Stage, Training
+from everlearn.recipes.task import LastEpoch, Task, Work
 from everlearn.results import ADVICE, CAVEAT, EPOCH
 from everlearn.runtime.device import release_freed_memory
+from everlearn.runtime.iterators import chunks, stacked
+from everlearn.runtime.random import Key
 from everlearn.runtime.runtime import Plan
-from everlearn.streams import chunks, stacked
-from everlearn.task import LastEpoch, Task, Work
+from everlearn.train.encoder import TorchEncoder
+from everlearn.train.lanes import in_lanes
 from everlearn.train.losses import Examples, build_objective
 from everlearn.train.optimisers import Optimiser
+from everlearn.train.tensors import is_finite
+from everlearn.train.vit import ViT
 
 HIGHEST_SAFE_RATE = 5e-6
 

@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from everlearn.keyed import Key
-from everlearn.nn.encoder import TorchEncoder
-from everlearn.nn.heads import FixedHead, LinearHead
-from everlearn.nn.network import Input, Pass
-from everlearn.nn.pools import CodaPool, TaskTokens
-from everlearn.nn.prompts import CURRENT
-from everlearn.nn.timm import OtherNetwork
-from everlearn.nn.vit import ViT
 from everlearn.recipes.parts import BACKBONE, Consistency, Distillation, QueryPool, Sampler
-from everlearn.task import Task
+from everlearn.recipes.task import Task
+from everlearn.runtime.random import Key
+from everlearn.train.encoder import TorchEncoder
+from everlearn.train.heads import FixedHead, LinearHead
+from everlearn.train.network import Input, Pass
+from everlearn.train.pools import CodaPool, TaskTokens
+from everlearn.train.prompts import CURRENT
+from everlearn.train.timm import OtherNetwork
+from everlearn.train.vit import ViT
 
 
 @dataclass(frozen=True)

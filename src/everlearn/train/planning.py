@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import torch
 
-from everlearn.nn.plans import Workload
-from everlearn.nn.tensors import saved_bytes
-from everlearn.nn.vit import ViT
 from everlearn.recipes.parts import AllPatches
 from everlearn.recipes.recipe import Stage
 from everlearn.runtime.runtime import FLOAT, Plan
 from everlearn.train.loop import Trainer
+from everlearn.train.plans import Workload
+from everlearn.train.tensors import saved_bytes
+from everlearn.train.vit import ViT
 
 FEATURES = Stage("features", range(1), AllPatches(), ())
 """The pass that a head which is worked out, not trained, gets its features from."""

@@ -10,7 +10,7 @@ from everlearn.errors import EverlearnError, cause_of, whole_number
 from everlearn.images.decode import upright
 from everlearn.images.sources import Source, whole
 from everlearn.results import Prediction
-from everlearn.store.atomic import write_atomically
+from everlearn.runtime.files import write_atomically
 from everlearn.video.clips import jpeg_of
 
 MOST_KEPT = 200

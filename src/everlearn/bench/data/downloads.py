@@ -12,7 +12,7 @@ from pathlib import Path
 from everlearn.bench.digests import file_digest
 from everlearn.errors import EverlearnError, cause_of, needing
 from everlearn.results import OnProgress
-from everlearn.store.atomic import beside, locked
+from everlearn.runtime.files import beside, locked
 
 CACHE_VARIABLE = "EVERLEARN_DATA"
 RETRIES = 2

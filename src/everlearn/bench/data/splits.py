@@ -12,8 +12,8 @@ from everlearn.images.checking import report_skipped
 from everlearn.images.find import find_labelled
 from everlearn.images.folders import existing, subfolders
 from everlearn.images.text import read_text
-from everlearn.keyed import Key
 from everlearn.names import class_name
+from everlearn.runtime.random import Key
 
 HELD_OUT = 0.2
 # Every seed of a sweep gets the same images, so that seeds can be compared.

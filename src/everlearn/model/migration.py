@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from everlearn.card import Card
-from everlearn.history import version_of
-from everlearn.model import Arrays, Model, Snapshot, SnapshotRecord, digest_of
+from everlearn.model.card import Card
+from everlearn.model.history import version_of
+from everlearn.model.model import Arrays, Model, Snapshot, SnapshotRecord, digest_of
 
 DEFAULT_TRIAL = {
     "prompts": "shared",

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.model import Arrays
+from everlearn.model.model import Arrays
 from everlearn.names import without_secrets
-from everlearn.store.atomic import write_atomically
+from everlearn.runtime.files import write_atomically
 
 CHECKSUM_KEY = "everlearn.sha256"
 

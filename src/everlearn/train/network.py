@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from everlearn.architecture import Architecture
-from everlearn.model import Arrays
-from everlearn.nn.heads import Head, build_head
-from everlearn.nn.merging import BlockMerge
-from everlearn.nn.pools import POOLS
-from everlearn.nn.prompts import Prompts, Queries, SharedPrompts, frozen
-from everlearn.nn.replay import StoredImages
-from everlearn.nn.timm import OtherNetwork
-from everlearn.nn.vit import Encoding, ViT
+from everlearn.model.architecture import Architecture
+from everlearn.model.model import Arrays
 from everlearn.recipes.parts import OWN, AllPatches, Merged, NoPrompts, Reservoir, Sampler, Shared
 from everlearn.recipes.recipe import Recipe
-from everlearn.task import Task
+from everlearn.recipes.task import Task
+from everlearn.train.heads import Head, build_head
+from everlearn.train.pools import POOLS
+from everlearn.train.prompts import Prompts, Queries, SharedPrompts, frozen
+from everlearn.train.replay import StoredImages
+from everlearn.train.timm import OtherNetwork
+from everlearn.train.token_merging import BlockMerge
+from everlearn.train.vit import Encoding, ViT
 
 ALL_PATCHES = AllPatches()
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from everlearn.nn.vit import Merge, ViT
+from everlearn.train.vit import Merge, ViT
 
 
 def recomputing(vit: ViT) -> ViT:

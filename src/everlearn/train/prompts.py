@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.architecture import Architecture
-from everlearn.nn.vit import Prefixes, no_prefixes
+from everlearn.model.architecture import Architecture
 from everlearn.recipes.parts import Shared
-from everlearn.task import Task
+from everlearn.recipes.task import Task
+from everlearn.train.vit import Prefixes, no_prefixes
 
 CURRENT = -1
 

@@ -6,12 +6,12 @@ from numbers import Real
 
 import numpy as np
 
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.predict import class_numbers
 from everlearn.errors import EverlearnError, require
 from everlearn.images.checking import check
 from everlearn.images.copies import copies, repeats
 from everlearn.images.sources import Labelled
-from everlearn.loaded import LoadedModel
-from everlearn.predicting import class_numbers
 from everlearn.results import CalibrationReport, OnProgress, no_progress
 from everlearn.runtime.runtime import computing
 from everlearn.stats.calibration import HeldOutScores

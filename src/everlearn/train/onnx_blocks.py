@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from everlearn.nn.vit import Block, Merge, ViT
+from everlearn.train.vit import Block, Merge, ViT
 
 
 class OnnxBlock(Block):

@@ -8,19 +8,19 @@ from numbers import Real
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.card import Card
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.predict import class_numbers
 from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import CheckFailed, EverlearnError, require
-from everlearn.history import Rename
 from everlearn.images.checking import check
 from everlearn.images.copies import copies, repeats
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled
-from everlearn.loaded import LoadedModel
 from everlearn.merging.merge import Source
-from everlearn.model import digest_of
+from everlearn.model.card import Card
+from everlearn.model.history import Rename
+from everlearn.model.model import digest_of
 from everlearn.names import listed
-from everlearn.predicting import class_numbers
 from everlearn.results import CheckReport, OnProgress, Suffered
 from everlearn.runtime.runtime import FLOAT, computing
 from everlearn.stats.head import PREFIXES, TRIAL_HEAD

@@ -5,7 +5,6 @@ from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from everlearn.card import Card, Preprocessing
 from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.config import NONE
 from everlearn.encoders.weights import load_weights, random_weights, reload_weights, stored_weights
@@ -16,7 +15,10 @@ from everlearn.images.views import Region, region_of
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
-from everlearn.model import Model, damaged_undo
+from everlearn.model.card import Card, Preprocessing
+from everlearn.model.file_format import ModelFiles
+from everlearn.model.model import Model, damaged_undo
+from everlearn.model.tensor_file import damaged
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.combinations import check_added_loss
 from everlearn.recipes.parts import Statistics
@@ -24,8 +26,6 @@ from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
 from everlearn.results import Answers, Skipped
 from everlearn.runtime.runtime import FULL, Runtime, computing
-from everlearn.store.checksum import damaged
-from everlearn.store.model_file import ModelFiles
 
 
 @dataclass(frozen=True)

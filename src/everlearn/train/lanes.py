@@ -12,7 +12,7 @@ from threading import Barrier
 
 import torch
 
-from everlearn.streams import Job, Result, map_ahead
+from everlearn.runtime.iterators import Job, Result, map_ahead
 
 
 def in_lanes(lanes: int, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:

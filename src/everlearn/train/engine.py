@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from everlearn.nn.linear import (
+from everlearn.runtime.device import release_freed_memory
+from everlearn.runtime.runtime import FULL, Plan, Runtime
+from everlearn.runtime.units import MIB
+from everlearn.train.linear import (
     NARROW,
     on_onednn,
     onednn_is_faster,
@@ -14,13 +17,10 @@ from everlearn.nn.linear import (
     steadied,
     unsupported_reason,
 )
-from everlearn.nn.onnx_blocks import on_onnx
-from everlearn.nn.plans import GPU, Workload, candidates, choose, cpu_shares
-from everlearn.nn.recompute import recomputing
-from everlearn.nn.vit import ViT
-from everlearn.runtime.device import release_freed_memory
-from everlearn.runtime.runtime import FULL, Plan, Runtime
-from everlearn.runtime.units import MIB
+from everlearn.train.onnx_blocks import on_onnx
+from everlearn.train.plans import GPU, Workload, candidates, choose, cpu_shares
+from everlearn.train.recompute import recomputing
+from everlearn.train.vit import ViT
 
 # The heap outgrows its live tensors by the holes between them.
 HEAP_GROWTH = 1.6

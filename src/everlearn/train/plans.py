@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from everlearn.architecture import Architecture
+from everlearn.model.architecture import Architecture
+from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import FLOAT, Plan
-from everlearn.streams import chunks
 
 RECOMPUTE_SLOWDOWN = 1.3
 NEAR_ENOUGH = 1.03

@@ -6,11 +6,11 @@ from typing import Protocol
 
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Source
-from everlearn.keyed import Key
-from everlearn.model import Arrays
+from everlearn.model.model import Arrays
 from everlearn.results import OnProgress
+from everlearn.runtime.iterators import Result
 from everlearn.runtime.processes import ProcessGroup
-from everlearn.streams import Result
+from everlearn.runtime.random import Key
 
 SLIGHT = -1
 """In place of the original of an image that says little: a copy of a taught one, or a blank."""

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.card import Card
 from everlearn.errors import NOT_FINITE, EverlearnError, require
-from everlearn.history import Calibrate, Merge, Stamp, stamp_after, task_records, version_of
+from everlearn.model.card import Card
+from everlearn.model.history import Calibrate, Merge, Stamp, stamp_after, task_records, version_of
 from everlearn.names import known_name, known_names, new_name, require_no_twins
 from everlearn.results import ModelInfo
 

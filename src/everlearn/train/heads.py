@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.nn.vit import Encoding
 from everlearn.recipes.parts import Linear, Projection, Statistics
+from everlearn.recipes.task import Task
 from everlearn.results import Answers
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.head import StatisticsHead, read_features
-from everlearn.task import Task
+from everlearn.train.vit import Encoding
 
 RIDGE_POWERS = range(-8, 9)
 LARGEST_SAMPLE = 5000

@@ -30,9 +30,9 @@ from everlearn.results import (
     Skipped,
     no_progress,
 )
+from everlearn.runtime.files import stamp_of
+from everlearn.runtime.iterators import stacked
 from everlearn.runtime.runtime import computing
-from everlearn.store.atomic import stamp_of
-from everlearn.streams import stacked
 from everlearn.video.clips import with_frames
 from everlearn.video.feeds import Watchable
 from everlearn.video.saving import MOST_KEPT, UnsureFrames

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.errors import cause_of
-from everlearn.nn.vit import Block, ViT, finished
 from everlearn.runtime.device import release_freed_memory
+from everlearn.train.vit import Block, ViT, finished
 
 # Kernels that only emulate a precision are several times slower. Noise must not look like one.
 MOST_SLOWDOWN = 1.5

@@ -1,4 +1,4 @@
-"""The Vision Transformer in torch. `architecture.py` has the legend of shapes."""
+"""The Vision Transformer in torch. `model/architecture.py` has the legend of shapes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.architecture import Architecture, Pool
 from everlearn.encoders.weights import Weights
+from everlearn.model.architecture import Architecture, Pool
 
 Prefixes = Callable[[int, Tensor], Tensor | None]
 """A block's index and the tokens entering it [B, T, D] -> its prefix [B, L, D], if it has one."""
@@ -127,7 +127,7 @@ class Layers(nn.Module):
 class Block(Layers):
     """Tokens [B, T, D] and an optional prefix [B, L, D] -> tokens [B, T, D].
 
-    `nn/linear.py` swaps its linear layers for faster ones, and may join the first three as `qkv`.
+    `train/linear.py` swaps its linear layers for faster ones, and may join the first three as `qkv`.
     """
 
     def __init__(self, shape: Architecture) -> None:

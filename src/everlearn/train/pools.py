@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.architecture import Architecture
-from everlearn.nn.prompts import CURRENT, Prompts, Queries, frozen, new_rows, uniform
-from everlearn.nn.vit import Prefixes
+from everlearn.model.architecture import Architecture
 from everlearn.recipes.parts import L2P, Coda, Consistent, Dual, OverBlocks
-from everlearn.task import Task
+from everlearn.recipes.task import Task
+from everlearn.train.prompts import CURRENT, Prompts, Queries, frozen, new_rows, uniform
+from everlearn.train.vit import Prefixes
 
 
 class Components(nn.Module):

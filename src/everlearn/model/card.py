@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from everlearn.architecture import Pool
-from everlearn.history import (
+from everlearn.model.architecture import Pool
+from everlearn.model.history import (
     Entry,
     Forget,
     Forgotten,

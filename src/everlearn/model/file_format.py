@@ -6,19 +6,19 @@ from typing import Any
 
 import msgspec
 
-from everlearn.card import Card
 from everlearn.errors import EverlearnError
-from everlearn.model import Arrays, Model, Snapshot, SnapshotRecord, is_finite
-from everlearn.store.atomic import holds_nothing, locked
-from everlearn.store.checksum import (
+from everlearn.model.card import Card
+from everlearn.model.epoch_file import drop_epoch
+from everlearn.model.migration import model_from_format_1
+from everlearn.model.model import Arrays, Model, Snapshot, SnapshotRecord, is_finite
+from everlearn.model.tensor_file import (
     CHECKSUM_KEY,
     damaged,
     read_checked,
     read_metadata,
     write_checked,
 )
-from everlearn.store.epochs import drop_epoch
-from everlearn.store.migration import model_from_format_1
+from everlearn.runtime.files import holds_nothing, locked
 
 FORMAT = 2
 FORMAT_KEY = "everlearn.format"

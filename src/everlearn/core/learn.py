@@ -13,21 +13,22 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from everlearn.core.check import Gate
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError, whole_number
-from everlearn.gating import Gate
 from everlearn.images.checking import check
 from everlearn.images.copies import Hashes, copies, repeats
 from everlearn.images.levels import require_contrast
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Labelled
 from everlearn.images.views import WHOLE
-from everlearn.keyed import LARGEST_SEED, Key
-from everlearn.loaded import LoadedModel
 from everlearn.methods.base import FitResult
-from everlearn.model import HASHES
+from everlearn.model.epoch_file import EpochFile
+from everlearn.model.model import HASHES
 from everlearn.names import new_among, require_no_twins
 from everlearn.recipes.parts import Merged
 from everlearn.recipes.settings import configured, settings_of
+from everlearn.recipes.task import SLIGHT, Task, Work
 from everlearn.results import (
     ADVICE,
     CHECKING,
@@ -40,9 +41,8 @@ from everlearn.results import (
     no_progress,
 )
 from everlearn.runtime.energy import measuring
+from everlearn.runtime.random import LARGEST_SEED, Key
 from everlearn.runtime.runtime import computing
-from everlearn.store.epochs import EpochFile
-from everlearn.task import SLIGHT, Task, Work
 from everlearn.video.clips import with_frames
 
 CONFUSABLE_SHARE = 0.25

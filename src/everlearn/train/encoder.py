@@ -12,19 +12,19 @@ from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.config import Normalisation
 from everlearn.encoders.encoder import finite
 from everlearn.images.sources import Pixels
-from everlearn.model import Arrays
-from everlearn.nn.engine import Engine
-from everlearn.nn.graphs import Graphed
-from everlearn.nn.lanes import in_lanes
-from everlearn.nn.network import Network
-from everlearn.nn.plans import Workload
-from everlearn.nn.prompts import SharedPrompts, frozen
-from everlearn.nn.timm import OtherNetwork
-from everlearn.nn.vit import ViT
+from everlearn.model.model import Arrays
 from everlearn.recipes.recipe import Recipe
+from everlearn.recipes.task import Task
+from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan
-from everlearn.streams import chunks
-from everlearn.task import Task
+from everlearn.train.cuda_graphs import Graphed
+from everlearn.train.engine import Engine
+from everlearn.train.lanes import in_lanes
+from everlearn.train.network import Network
+from everlearn.train.plans import Workload
+from everlearn.train.prompts import SharedPrompts, frozen
+from everlearn.train.timm import OtherNetwork
+from everlearn.train.vit import ViT
 
 LARGEST_BATCH = 64
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
-from everlearn.model import Arrays
-from everlearn.store.atomic import beside
-from everlearn.store.checksum import read_checked, write_checked
+from everlearn.model.model import Arrays
+from everlearn.model.tensor_file import read_checked, write_checked
+from everlearn.runtime.files import beside
 
 TASK_KEY = "everlearn.task"
 SUFFIX = "epoch"
