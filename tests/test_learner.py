@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from conftest import same, tinted, write_colours
+from helpers.models import same
+from helpers.pictures import tinted, write_colours
 from PIL import Image
 
 from everlearn import EverlearnError, Learner, SettingError

@@ -1,5 +1,5 @@
 import pytest
-from conftest import tinted
+from helpers.pictures import tinted
 
 from everlearn import EverlearnError, Learner
 from everlearn.names import gist

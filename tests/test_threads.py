@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from conftest import tinted
+from helpers.pictures import tinted
 
 from everlearn import EverlearnError, Learner, SettingError
 

@@ -61,5 +61,6 @@ jobs:
           TESTS: ${{ matrix.tests }}
         run: >-
           python -m pytest --numprocesses auto -k "$TESTS"
-          tests/test_stored_models.py tests/test_learner.py tests/test_unknown.py tests/test_cli.py
-          tests/test_merging.py tests/test_names.py tests/test_layouts.py tests/test_lists.py
+          tests/model/test_stored_models.py tests/test_learner.py tests/core/test_unknown.py
+          tests/cli/test_commands.py tests/merging/test_merge.py tests/test_names.py
+          tests/images/test_layouts.py tests/images/test_lists.py

@@ -127,7 +127,7 @@ class Layers(nn.Module):
 class Block(Layers):
     """Tokens [B, T, D] and an optional prefix [B, L, D] -> tokens [B, T, D].
 
-    `train/linear.py` swaps its linear layers for faster ones, and may join the first three as `qkv`.
+    `linear.py` swaps its linear layers for faster ones, and may join the first three as `qkv`.
     """
 
     def __init__(self, shape: Architecture) -> None:

@@ -1,0 +1,13 @@
+"""Reading the manual, whose examples the tests run."""
+
+import re
+
+from helpers.places import ROOT
+
+
+def text_of(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", text_of(page), re.S)

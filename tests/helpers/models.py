@@ -1,0 +1,44 @@
+"""Miniature backbones and models, and comparing what they hold."""
+
+import json
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from everlearn.model.tensor_file import read_checked
+from everlearn.recipes.task import Task
+from everlearn.runtime.random import Key
+from helpers.places import DATA
+
+QUICK = {"training.epochs": 5, "training.rate": 0.03, "training.batch": 8}
+KNOWN_ANSWERS = DATA / "known_answers.safetensors"
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+
+
+def write_backbone(folder, tensors, **config):
+    folder.mkdir(exist_ok=True)
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    save_file(arrays, folder / "model.safetensors")
+    usual = {
+        "architecture": "vit_tiny_patch16_224",
+        "model_args": {"num_heads": 2},
+        "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.5] * 3},
+    }
+    (folder / "config.json").write_text(json.dumps(usual | config))
+    return folder
+
+
+def task_of(number, classes=(0, 1), known=0):
+    return Task(Key(0, number), list(classes), known)
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[n], second[n]) for n in first)
+
+
+def contents(path):
+    """Of a model file, whose header comes in another order each time that it is written."""
+    metadata, arrays = read_checked(path)
+    return metadata, {name: array.tobytes() for name, array in arrays.items()}

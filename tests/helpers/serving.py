@@ -1,0 +1,84 @@
+"""The service on loopback, in a thread of the test's own process."""
+
+import io
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+from PIL import Image
+
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.runtime.runtime import Runtime
+from everlearn.serve.connections import server_of
+from everlearn.serve.routes import service
+from everlearn.serve.served import Served
+from helpers.pictures import tinted
+
+
+def pictures(number, count=3, seed=0):
+    """PNG files' bytes, all of one colour."""
+    files = []
+    for pixels in tinted([number], count, seed)[0]:
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        files.append(file.getvalue())
+    return files
+
+
+def form(files):
+    return [("images", (f"{at}.png", data)) for at, data in enumerate(files)]
+
+
+def until(condition):
+    for _ in range(6000):
+        if found := condition():
+            return found
+        time.sleep(0.01)
+    raise TimeoutError
+
+
+class Client(httpx.Client):
+    def predict(self, files, **params):
+        return self.post("/predict", files=form(files), params=params)
+
+    def labels(self, files):
+        return [each["label"] for each in self.predict(files).json()["predictions"]]
+
+    def start(self, files, label, **fields):
+        return self.post("/learn", files=form(files), data={"label": label, **fields})
+
+    def ended(self, started):
+        assert started.status_code == 202, started.text
+
+        def job():
+            found = self.get(f"/jobs/{started.json()['id']}").json()
+            return found["state"] not in ("waiting", "running") and found
+
+        return until(job)
+
+    def teach(self, files, label):
+        return self.ended(self.start(files, label))
+
+    def classes(self):
+        return self.get("/classes").json()["classes"]
+
+
+@contextmanager
+def serving(path, backbone, token=None, method="auto", settings=None, port=0, memory=None):
+    new = LoadedModel.new(
+        Runtime(memory=memory), backbone=str(backbone), method=method, settings=settings
+    )
+    app = service(Served(path, new, None), token)
+    server = server_of(app)
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            until(lambda: server.started)
+            with Client(base_url=address, trust_env=False, timeout=60) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -1,0 +1,16 @@
+"""The stored files of released formats, and what they answered."""
+
+import json
+
+from helpers.places import DATA
+
+FORMAT_1 = DATA / "format-1"
+LIVES = json.loads((FORMAT_1 / "lives.json").read_text())
+MODELS = [name for name in LIVES if not name.endswith(".onnx")]
+FORMAT_2 = FORMAT_1.with_name("format-2")
+LIVES_2 = json.loads((FORMAT_2 / "lives.json").read_text())
+MODELS_2 = [name for name in LIVES_2 if not name.endswith(".onnx")]
+
+
+def weights_of(name, backbone):
+    return FORMAT_1.parent / "dinov2" if LIVES[name]["backbone"] == "dinov2" else backbone

@@ -1,0 +1,284 @@
+"""`auto` over a model's life."""
+
+import numpy as np
+import pytest
+from helpers.models import needs_torch, same
+from helpers.pictures import tinted
+from numpy.testing import assert_allclose
+
+from everlearn import EverlearnError, Learner
+from everlearn.bench.digits import digit_images
+from everlearn.encoders.encoder import OnnxEncoder
+from everlearn.images.reader import Reader
+from everlearn.methods.backbone import Backbone
+from everlearn.stats.calibration import Calibration
+
+HARD = 45
+"""A spread at which plain features make mistakes."""
+TRIAL = {"prompts": "shared"}
+
+
+@pytest.fixture
+def on_torch(monkeypatch):
+    """For comparing to the last bit with a model that trains prompts, and so runs on torch."""
+    encoder = Backbone.frozen_encoder
+    monkeypatch.setattr(
+        Backbone, "frozen_encoder", lambda self, recipe, **_: encoder(self, recipe, may_train=True)
+    )
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    """Fixes how much log-loss the prompts save in each coming task."""
+
+    def fix(*gains):
+        losses = iter([loss for gain in gains for loss in (gain, 0)])
+        monkeypatch.setattr(Calibration, "loss_of", lambda *_: next(losses))
+
+    return fix
+
+
+@pytest.mark.parametrize(
+    ("task", "verdict"),
+    [
+        (tinted([1], 1), "too few images"),
+        (tinted([1], 60), "too few images"),
+        (tinted([1, 2], 8, spread=HARD), "too few images"),
+        (tinted([1, 2], 24, spread=1), "not needed"),
+    ],
+)
+def test_no_prompts_are_trained_unless_they_can_be_seen_to_help(
+    backbone, task, verdict, tensors_of, on_torch
+):
+    learner, plain = Learner(backbone, settings=TRIAL), Learner(backbone)
+    assert (learner.learn(task).prompts, plain.learn(task).prompts) == (verdict, None)
+    assert learner.learn(tinted([3, 4], 30, spread=HARD)).prompts is None
+    plain.learn(tinted([3, 4], 30, spread=HARD))
+    assert same(tensors_of(learner), tensors_of(plain))
+
+
+def test_by_default_no_prompts_are_tried_even_where_they_could_help(backbone, tensors_of):
+    learner = Learner(backbone)
+    report = learner.learn(tinted([1, 2], 24, spread=HARD + 30))
+    assert (report.prompts, report.held_out_images) == (None, 48)
+    assert report.held_out_accuracy < 1
+    assert all(name.startswith(("head.", "taught.")) for name in tensors_of(learner))
+    assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)
+
+
+def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
+    backbone, judge, tensors_of, tmp_path, on_torch
+):
+    settings, path = {"head.views": 1}, tmp_path / "model"
+    Learner(backbone, settings=settings | TRIAL).save(path)
+    plain = Learner(backbone, settings=settings)
+    tests, verdicts, prefixes = tinted(range(8), 2, seed=9)[0], [], []
+    judge(3, -2, -2)
+    for first in range(0, 8, 2):
+        task, learner = tinted([first, first + 1], 24, first, HARD + 30), Learner.load(path)
+        verdicts.append(learner.learn(task, epochs=1).prompts)
+        learner.save(path)
+        plain.learn(task)
+        prefixes.append(tensors_of(learner).get("trial.prefixes", ()))
+        assert (learner.predict(tests) == plain.predict(tests)) == (first >= 4)
+        if verdicts[-1] == "dropped":
+            learner.undo()
+            assert np.array_equal(tensors_of(learner)["trial.prefixes"], prefixes[0])
+    assert verdicts == ["kept", "kept", "dropped", None]
+    assert [len(each) for each in prefixes] == [5, 5, 0, 0]
+    assert np.array_equal(prefixes[0], prefixes[1])
+    assert same(tensors_of(learner), tensors_of(plain))
+
+
+def test_stored_prompts_answer_and_learn_on_as_they_do_on_torch(
+    backbone, judge, tensors_of, tmp_path
+):
+    unbroken, tests = Learner(backbone, settings=TRIAL), tinted(range(4), 4, seed=9)[0]
+    judge(1, 1, 1)
+    unbroken.learn(tinted([0, 1], 24, spread=HARD + 30), epochs=2)
+    unbroken.save(tmp_path / "model")
+    resumed = Learner.load(tmp_path / "model")
+    assert isinstance(resumed._loaded.method.classifier.encoder, OnnxEncoder)
+    for learner in (unbroken, resumed):
+        assert learner.learn(tinted([2, 3], 24, spread=HARD + 30)).prompts == "kept"
+    for name in ("head.means", "head.scatter", "trial.head.means", "trial.head.scatter"):
+        assert_allclose(tensors_of(resumed)[name], tensors_of(unbroken)[name], atol=1e-5, rtol=1e-4)
+    for ours, theirs in zip(resumed.predict(tests), unbroken.predict(tests), strict=True):
+        assert (ours.label, ours.score) == (theirs.label, pytest.approx(theirs.score, abs=1e-4))
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(3, "kept"), (1, "dropped")])
+def test_prompts_that_lose_the_first_task_answer_nothing_until_they_win_the_second(
+    backbone, judge, gain, verdict, tmp_path, on_torch
+):
+    learner, tests = Learner(backbone, settings=TRIAL), tinted(range(4), 10, seed=9)
+    plain = Learner(backbone)
+    first, second = (tinted([at, at + 1], 24, at, HARD + 30) for at in (0, 2))
+    judge(-2, gain)
+    report = learner.learn(first, epochs=1)
+    assert (report.prompts, report.held_out_images) == ("set aside", 48)
+    assert report.held_out_accuracy == plain.learn(first).held_out_accuracy
+    assert learner.calibrate(tests) == plain.calibrate(tests)
+    learner.save(tmp_path / "model")
+    assert Learner.load(tmp_path / "model").predict(tests[0]) == plain.predict(tests[0])
+    assert learner.learn(second).prompts == verdict
+    assert learner.evaluate(tests).accuracy > 0.4
+
+
+def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_of):
+    def prefixes(replaced):
+        images, labels = tinted([1, 2], 24, spread=HARD + 30)
+        images[replaced] = 255 - images[replaced]
+        learner = Learner(backbone, settings=TRIAL)
+        judge(1)
+        assert learner.learn(images, labels, epochs=1).held_out_images == 12
+        return tensors_of(learner)["trial.prefixes"]
+
+    assert np.array_equal(prefixes(18), prefixes(47))
+    assert not np.array_equal(prefixes(18), prefixes(17))
+
+
+@needs_torch
+def test_real_prompts_win_where_images_are_strange_to_the_backbone():
+    # The verdict is close, and the order decides which images each epoch draws.
+    named = list(digit_images().items())
+    digits = [each for at in range(0, 10, 2) for each in sorted(named[at : at + 2])]
+    pairs = [(image, name) for name, images in digits for image in images[:48]]
+    tests = [(image, name) for name, images in digits for image in images[-20:]]
+    accuracy = {}
+    for method, prompts in (("auto", "shared"), ("slda", "none")):
+        settings = {"prompts": prompts, "tokens": "all", "head.features": "class"}
+        learner = Learner(method=method, size=28, settings=settings)
+        report = learner.learn(pairs, epochs=6)
+        accuracy[report.prompts] = learner.evaluate(tests).accuracy
+    assert accuracy["kept"] > accuracy[None]
+
+
+def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
+    settings = {"head.views": 1}
+    stepwise, at_once = (Learner(backbone, settings=settings) for _ in range(2))
+    images, labels = tinted(range(12), 5)
+    at_once.learn(images, labels)
+    for start in range(0, 60, 5):  # the first image alone, then more under its known name
+        assert stepwise.learn(images[start : start + 1], labels[start : start + 1]).new_classes
+        assert not stepwise.learn(images[start + 1 : start + 5], [labels[start]] * 4).new_classes
+    for name in ("head.counts", "head.means", "head.scatter"):
+        assert_allclose(tensors_of(stepwise)[name], tensors_of(at_once)[name], atol=1e-5, rtol=1e-4)
+    assert stepwise.evaluate(tinted(range(12), 5, seed=1)).accuracy > 0.8
+
+
+@pytest.mark.parametrize("method", ["auto", "slda"])
+def test_one_image_is_a_model(backbone, method):
+    learner, (images, labels) = Learner(backbone, method=method), tinted([1, 2], 1)
+    assert learner.learn(images[:1], labels[:1]).held_out_accuracy is None
+    assert [(each.label, each.score) for each in learner.predict(images)] == [("1", 1)] * 2
+    learner.learn(images[1:], labels[1:])
+    assert [(each.label, each.unknown) for each in learner.predict(images)] == [
+        ("1", False),
+        ("2", False),
+    ]
+
+
+def test_the_file_grows_with_classes_and_by_a_short_hash_an_image(backbone, tmp_path):
+    learner, path, sizes = Learner(backbone), tmp_path / "model", []
+    for classes, count in (([0], 4), ([1], 4), ([2], 200), (range(3, 23), 2), ([23], 2)):
+        learner.learn(tinted(classes, count))
+        learner.save(path)
+        sizes.append(path.stat().st_size)
+    a_class, a_record, an_image = (128 + 64 + 1) * 4 + 130, 400, 24  # with its name and key
+    assert sizes[2] - sizes[1] < a_class + a_record + 200 * an_image
+    assert sizes[4] - sizes[2] < 21 * a_class + 3 * a_record + 42 * an_image
+
+
+def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 12))
+
+    def unknown(*task):
+        predictions = learner.predict(tinted(*task)[0])
+        return sum(each.unknown for each in predictions) / len(predictions)
+
+    assert unknown(range(3), 30, 1) < 0.1 < 0.6 < unknown(range(3, 12), 5)
+    before = unknown(range(3), 60, 2, 25)
+    report = learner.calibrate(tinted([0, 1, 2, 9], 60, 3, 25), rate=0.1)
+    assert (report.images, report.unknown_after) == (180, pytest.approx(0.1, abs=0.015))
+    assert report.untaught_unknown > 0.5
+    assert before > 0.25 > 0.17 > unknown(range(3), 60, 2, 25) > 0.03
+    learner.undo()
+    assert unknown(range(3), 60, 2, 25) == before
+    with pytest.raises(EverlearnError, match="none of these classes"):
+        learner.calibrate(tinted([50], 2))
+    with pytest.raises(EverlearnError, match="needs 20 images of known classes, and there are 19"):
+        learner.calibrate(tinted([0, 50], 19, seed=4))
+
+
+def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torch):
+    learner, plain = Learner(backbone, settings=TRIAL), Learner(backbone)
+    judge(1)
+    for each in (learner, plain):
+        each.learn(tinted([1, 2], 24, spread=HARD + 30), epochs=1)
+        each.calibrate(tinted([1, 2], 10, seed=1), rate=0.1)
+    for name in ("distances", "losses", "unknown_rate", "field_limit"):
+        kept, expected = (
+            tensors_of(learner)[f"head.{name}"],
+            tensors_of(plain)[f"head.{name}"],
+        )
+        assert np.array_equal(kept, expected)
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_a_class_like_an_old_one_is_named_with_it(backbone, count, caplog):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 12))
+    assert learner.learn(tinted([9], count)).confusions == []
+    images, _ = tinted([1], count, seed=1, spread=10 if count > 1 else 0)
+    [confusion] = learner.learn(images, ["twin"] * count).confusions
+    assert (confusion.label, confusion.taken_for) == ("twin", "1")
+    assert "'twin' is hard to tell from '1'" in caplog.text
+
+
+def test_eval_names_the_commonest_mistakes_first(backbone):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 8, spread=1))
+    images, _ = tinted([0, 0, 1, 2], 1, spread=1)
+    result = learner.evaluate(images, ["1", "1", "1", "0"])
+    pairs = [(each.label, each.taken_for, each.images, each.share) for each in result.confusions]
+    assert pairs == [("1", "0", 2, 2 / 3), ("0", "2", 1, 1)]
+
+
+def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tensors_of):
+    learner, states = Learner(backbone, settings=TRIAL | {"prompts.later_share": 0.5}), []
+    judge(1, 1, 1)
+    for classes, count in (([1, 2], 24), ([3, 4], 24), ([5], 8)):
+        learner.learn(tinted(classes, count, spread=HARD + 30), epochs=2)
+        states.append(tensors_of(learner))
+    for name in ("trial.prefixes", "trial.head.means"):
+        first, second, third = (each[name][:2] for each in states)
+        assert not np.array_equal(first, second)
+        assert np.array_equal(second, third)
+
+
+@pytest.mark.parametrize(
+    ("method", "asked", "taught", "images", "views"),
+    [
+        ("auto", 2, 0, 4, 6),
+        ("auto", 2, 0, 64, 4),
+        ("auto", 2, 0, 130, 2),
+        ("auto", 2, 130, 4, 2),
+        ("slda", 1, 0, 4, 1),
+        ("auto", 0, 0, 1, 6),
+        ("auto", 0, 0, 10, 2),
+        ("auto", 0, 130, 10, 2),
+        ("auto", 0, 0, 20, 1),
+    ],
+)
+def test_small_tasks_get_more_views(backbone, monkeypatch, method, asked, taught, images, views):
+    learner = Learner(backbone, method=method, settings={"head.views": asked})
+    counts, read = [], Reader.varied_views
+    if taught:
+        learner.learn(tinted([0], taught))
+    monkeypatch.setattr(
+        Reader, "varied_views", lambda *given: counts.append(given[2]) or read(*given)
+    )
+    learner.learn(tinted([1], images))
+    assert counts == [views]

@@ -1,0 +1,278 @@
+import errno
+import json
+import os
+import random
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers.faults import traced_peak_bytes
+from helpers.models import write_backbone
+from helpers.pictures import tinted
+from safetensors import safe_open
+
+from everlearn import EverlearnError, Learner
+from everlearn.methods import frozen
+from everlearn.model.file_format import ModelFiles
+from everlearn.model.tensor_file import read_checked, write_checked
+from everlearn.runtime.units import MIB
+
+
+def rewrite(path, card=None, tensors=None, version="2"):
+    """With a checksum to match, as a careful forger would."""
+    metadata, arrays = read_checked(path)
+    old = json.loads(metadata["everlearn.card"])
+    new = {
+        name: old[name] | value if isinstance(value, dict) else value
+        for name, value in (card or {}).items()
+    }
+    metadata |= {"everlearn.format": version, "everlearn.card": json.dumps(old | new)}
+    write_checked(path, metadata, arrays | (tensors or {}))
+
+
+def test_the_file_holds_a_card_and_the_learned_tensors_alone(cps_model, backbone):
+    with safe_open(cps_model, "np") as file:
+        metadata, names = file.metadata(), file.keys()
+    card = json.loads(metadata["everlearn.card"])
+    assert metadata["everlearn.format"] == "2"
+    assert {name.split(".")[0] for name in names} == {"prompts", "head", "undo"}
+    assert (card["method"], card["classes"]) == ("cps", ["green", "red"])
+    assert card["settings"]["tokens.drop"] == 0.4
+    scaling = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    assert card["preprocessing"] == {"size": 32, **scaling, "range": None, "region": None}
+    assert card["precision"] == "auto"
+    assert (card["backbone"]["name"], len(card["backbone"]["sha256"])) == (str(backbone), 64)
+    assert card["history"][0]["images"] == {at["keys"][0]: 8 for at in card["origins"]}
+
+
+def test_normalisation_can_be_left_out_as_in_the_papers(backbone, tmp_path):
+    Learner(backbone, settings={"images.normalisation": "none"}).save(tmp_path / "model")
+    stored = ModelFiles().read(tmp_path / "model").card.preprocessing
+    assert (stored.mean, stored.std) == ((0, 0, 0), (1, 1, 1))
+
+
+def test_moved_weights_can_be_pointed_to_and_are_then_remembered(model, backbone, photos, tmp_path):
+    expected = Learner.load(model).predict(photos / "test")
+    copy = shutil.copytree(backbone, tmp_path / "copy")
+    Learner.load(model, backbone=copy).save(model)
+    moved = copy.rename(tmp_path / "moved")
+    with pytest.raises(EverlearnError, match="--backbone"):
+        Learner.load(model)
+    assert Learner.load(model, backbone=moved).predict(photos / "test") == expected
+
+
+def test_the_model_says_how_its_weights_are_run_wherever_they_lie(weights, photos, tmp_path):
+    folder, path = write_backbone(tmp_path / "vit", weights), tmp_path / "model"
+    learner = Learner(folder, size=16)
+    learner.learn(photos / "first", epochs=1)
+    learner.save(path)
+    # By this, the same tensors would have other heads, epsilon and resized positions.
+    other = {"model_type": "vit", "num_attention_heads": 4, "num_hidden_layers": 12}
+    (folder / "config.json").write_text(json.dumps(other))
+    assert Learner.load(path).predict(photos / "test") == learner.predict(photos / "test")
+
+
+def test_other_weights_under_the_same_name_are_an_error(weights, tmp_path):
+    folder, path = write_backbone(tmp_path / "vit", weights), tmp_path / "model"
+    Learner(folder).save(path)
+    write_backbone(folder, weights | {"norm.bias": weights["norm.bias"] + 1})
+    with pytest.raises(EverlearnError, match="not the backbone that this model was taught on"):
+        Learner.load(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"version": "3"}, "Upgrade"),
+        ({"card": {"method": "future"}}, "newer"),
+        ({"card": {"classes": 3}}, "damaged"),
+        ({"card": {"classes": ["only"]}}, "damaged"),
+        ({"card": {"classes": ["twin", "twin"]}}, "one name"),
+        ({"card": {"backbone": {"depth": 10**9}}}, "backbone"),
+        ({"card": {"preprocessing": {"size": 2**20}}}, "Size"),
+        ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
+        ({"tensors": {"head.bias": np.full(2, np.nan, np.float32)}}, "head.bias"),
+        ({"tensors": {"head.weight": np.zeros((), np.float32)}}, "head.weight"),
+        ({"tensors": {"prompts.current.prompts": np.zeros((5, 9, 256), np.float32)}}, "prompts"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused(cps_model, damage, cause):
+    rewrite(cps_model, **damage)
+    with pytest.raises(EverlearnError, match=cause):
+        Learner.load(cps_model)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"card": {"classes": ["only"]}}, "damaged"),
+        ({"card": {"pools": [{"after": 99, "statistic": "mean", "length": 2}]}}, "blocks"),
+        ({"card": {"pools": [{"after": 1, "statistic": "mean", "length": 0}]}}, "length"),
+        ({"tensors": {"taught.hashes": np.zeros((2, 2), np.int64)}}, "hashes"),
+        ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
+        ({"tensors": {"head.counts": np.full(2, np.nan, np.float32)}}, "head.counts"),
+        ({"tensors": {"head.means": np.zeros((), np.float32)}}, "head.means"),
+    ],
+)
+def test_so_is_a_damaged_file_of_the_default_method(model, damage, cause):
+    rewrite(model, **damage)
+    with pytest.raises(EverlearnError, match=cause):
+        Learner.load(model)
+
+
+def test_a_cut_or_foreign_file_is_refused(model, backbone):
+    with pytest.raises(EverlearnError, match="not an everlearn model"):
+        Learner.load(backbone / "model.safetensors")
+    whole = model.read_bytes()
+    for length in (0, 5, 300, len(whole) - 1):
+        model.write_bytes(whole[:length])
+        with pytest.raises(EverlearnError, match="damaged"):
+            Learner.load(model)
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(model, backbone, call, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before, learner = model.read_bytes(), Learner(backbone)
+    monkeypatch.setattr(os if call == "fsync" else type(model), call, full)
+    with pytest.raises(EverlearnError, match="No space left"):
+        learner.save(model, overwrite=True)
+    assert model.read_bytes() == before
+    assert [path for path in model.parent.iterdir() if path.suffix != ".lock"] == [model]
+
+
+@pytest.mark.parametrize("content", [None, b"path,label\n1.jpg,cat\n", b"\0" * 99])
+def test_a_file_that_the_learner_never_read_is_replaced_only_if_asked(content, model, backbone):
+    model.write_bytes(before := content or model.read_bytes())
+    learner = Learner(backbone)
+    with pytest.raises(EverlearnError, match="overwrite=True"):
+        learner.save(model)
+    assert model.read_bytes() == before
+    learner.save(model, overwrite=True)
+    learner.save(model)
+    assert Learner.load(model).classes == []
+
+
+def test_a_file_that_became_something_else_is_kept_and_an_empty_one_is_not(model):
+    learner = Learner.load(model)
+    model.write_text("path,label")
+    with pytest.raises(EverlearnError, match="has changed"):
+        learner.save(model)
+    model.write_text("")
+    learner.save(model)
+    assert Learner.load(model).classes == ["green", "red"]
+
+
+def test_a_state_that_would_not_open_is_never_saved(model, monkeypatch):
+    def with_no_row_for_new_classes(*given, usual=frozen.result_of):
+        return replace(usual(*given), arrays=ModelFiles().read(model).arrays)
+
+    learner, before = Learner.load(model), model.read_bytes()
+    monkeypatch.setattr(frozen, "result_of", with_no_row_for_new_classes)
+    with pytest.raises(EverlearnError, match="would not open"):
+        learner.learn(tinted([0], 2), save_to=model)
+    assert (model.read_bytes(), learner.classes) == (before, ["green", "red"])
+
+
+def test_the_history_keeps_what_a_task_taught_until_it_is_purged(backbone, tmp_path, run):
+    learner, path = Learner(backbone), tmp_path / "model"
+
+    def history():
+        learner.save(path)
+        tasks = json.loads(run("info", path, "--json")[1])["history"]
+        return [(task["classes"], task["forgotten"]) for task in tasks]
+
+    learner.learn(tinted([0], 3)[0] + tinted([1], 2)[0], list("aaabb"))
+    learner.forget("a")
+    learner.learn(tinted([0], 1)[0], "a")
+    assert history() == [({"a": 3, "b": 2}, ["a"]), ({"a": 1}, [])]
+    assert ModelFiles().read(path).card.images == {"a": 1, "b": 2}
+    learner.forget("a")
+    learner.rename("b", "a")
+    assert history() == [({"a (forgotten)": 3, "a": 2}, ["a (forgotten)"]), ({"a": 1}, ["a"])]
+    learner.forget(purge=True)
+    assert history() == [({"a": 2}, []), ({}, [])]
+
+
+def test_saving_keeps_a_link_and_the_permissions(model, backbone, tmp_path):
+    model.chmod(0o640)
+    (tmp_path / "link").symlink_to(model)
+    Learner(backbone).save(tmp_path / "link", overwrite=True)
+    assert ModelFiles().read(model).card.classes == []
+    assert model.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_scatter_that_no_features_have_is_refused(backbone, tmp_path):
+    Learner(backbone, method="slda").save(tmp_path / "model")
+    rewrite(tmp_path / "model", tensors={"head.scatter": -np.eye(32, dtype=np.float32)[::-1] * 9})
+    with pytest.raises(EverlearnError, match=r"damaged.*scatter"):
+        Learner.load(tmp_path / "model")
+
+
+def test_a_damaged_undo_copy_spoils_only_undo(cps_model):
+    rewrite(cps_model, tensors={"undo.head.bias": np.zeros(7, np.float32)})
+    learner = Learner.load(cps_model)
+    with pytest.raises(EverlearnError, match="undo copy is damaged"):
+        learner.undo()
+    assert learner.classes == ["green", "red"]
+
+
+@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("rest", [np.zeros(7, np.float32), np.full(2, np.nan, np.float32)])
+def test_the_command_does_not_save_what_a_damaged_undo_copy_gives(
+    method, rest, taught_once, run, tmp_path
+):
+    (path := tmp_path / "model").write_bytes(taught_once(method))
+    run("forget", path, "green")
+    rewrite(path, tensors={"undo.head.counts" if method == "auto" else "undo.head.bias": rest})
+    before = path.read_bytes()
+    status, _, noted = run("undo", path)
+    assert (status, "undo copy is damaged" in noted, path.read_bytes()) == (1, True, before)
+
+
+def test_any_flipped_bit_cut_or_addition_is_refused(model):
+    whole, rng = model.read_bytes(), random.Random(0)
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for trial in range(600):
+        data, place = bytearray(whole), rng.randrange(header if trial % 2 else len(whole))
+        if trial % 10:
+            data[place] ^= 1 << rng.randrange(8)
+        else:
+            data[place:] = rng.choice([b"", bytes(len(whole) - place), whole[place:] + b"\0"])
+        if data == whole:  # zeros written over zeros
+            continue
+        model.write_bytes(data)
+        with pytest.raises(EverlearnError, match="damaged"):
+            ModelFiles().read(model)
+
+
+@pytest.mark.parametrize(
+    ("method", "card"),
+    [
+        ("l2p", {"settings": {"prompts.size": 1000, "prompts.length": 256, "prompts.blocks": 12}}),
+        ("ft", {"backbone": {"depth": 10**9}}),
+        ("ft", {"backbone": {"heads": 0}}),
+        ("ft", {"preprocessing": {"size": 2048}}),
+    ],
+)
+def test_a_card_cannot_ask_for_more_memory_than_its_tensors_take(method, card, backbone, tmp_path):
+    live_peak_bytes = pytest.importorskip("everlearn.train.tensors").live_peak_bytes
+
+    def refused():
+        with pytest.raises(EverlearnError, match="damaged"):
+            Learner.load(tmp_path / "model")
+
+    Learner(backbone, method=method).save(tmp_path / "model")
+    rewrite(tmp_path / "model", card)
+    assert live_peak_bytes(refused, "cpu") < 2 * MIB
+    assert traced_peak_bytes(refused) < 2 * MIB
+
+
+def test_a_loaded_model_no_longer_depends_on_its_file(model, photos):
+    learner = Learner.load(model)
+    expected = learner.predict(photos / "test")
+    model.write_bytes(bytes(model.stat().st_size))
+    assert learner.predict(photos / "test") == expected

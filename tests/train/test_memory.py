@@ -1,0 +1,189 @@
+"""Plans, budgets and meters. `test_installed.py` holds a real process to its cap."""
+
+import pytest
+import torch
+from helpers.pictures import tinted
+
+from everlearn import EverlearnError, Learner, SettingError
+from everlearn.bench.profile import profile
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.encoders.weights import random_weights
+from everlearn.runtime import limits
+from everlearn.runtime.device import Device
+from everlearn.runtime.limits import container_room
+from everlearn.runtime.runtime import Runtime, computing
+from everlearn.runtime.units import MIB, parse_bytes
+from everlearn.train.engine import Engine
+from everlearn.train.plans import Processor, Workload
+from everlearn.train.tensors import live_peak_bytes, saved_bytes
+from everlearn.train.vit import ViT
+
+USED = 400 * MIB
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return ViT.of(random_weights("vit-tiny"))
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    """An engine in a process of known size, with a given amount free."""
+
+    def engine(cap=None, free="64GB"):
+        monkeypatch.setattr(Device, "used_bytes", lambda device: USED)
+        monkeypatch.setattr(Device, "free_bytes", lambda device: parse_bytes(free))
+        monkeypatch.setattr(Device, "peak_bytes", lambda device: USED)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda: 2)
+            return Engine(Runtime(memory=cap))
+
+    return engine
+
+
+def plan_of(engine, vit, **reserved):
+    return engine.plan(vit, [Workload(16, 10 * MIB)], warm_up=lambda vit: None, **reserved)[0]
+
+
+def suggested_cap(work):
+    with pytest.raises(EverlearnError, match="cannot be met") as refusal:
+        work()
+    return str(refusal.value).rstrip(".").split()[-1]
+
+
+def test_more_memory_never_gives_a_slower_plan(two_cores, tiny):
+    least = parse_bytes(suggested_cap(lambda: plan_of(two_cores("1MB"), tiny)))
+    caps = range(least, least + 400 * MIB, 4 * MIB)
+    plans = [plan_of(two_cores(cap), tiny) for cap in caps]
+    assert all(USED + plan.tensor_bytes < cap for cap, plan in zip(caps, plans, strict=True))
+    assert [plan.time for plan in plans] == sorted((plan.time for plan in plans), reverse=True)
+    assert plans[0].time > plans[-1].time
+    assert suggested_cap(lambda: plan_of(two_cores(least - 10 * MIB), tiny))
+
+
+def test_without_a_cap_a_few_percent_of_speed_are_traded_for_memory(two_cores, tiny):
+    frugal, fastest = two_cores(), two_cores("60GB")
+    frugal.processors = fastest.processors = [Processor(1, overhead=25, saturation=10**6)]
+    assert (plan_of(frugal, tiny).micro_batch, plan_of(fastest, tiny).micro_batch) == (4, 16)
+
+
+@pytest.mark.parametrize("cap", [None, "60GB"])
+def test_a_plan_never_takes_more_than_is_free(two_cores, tiny, cap):
+    assert plan_of(two_cores(cap), tiny).tensor_bytes > 50 * MIB
+    assert plan_of(two_cores(cap, free="50MiB"), tiny).tensor_bytes < 25 * MIB
+    with pytest.raises(EverlearnError, match="5MiB is free"):
+        plan_of(two_cores(cap, free="5MiB"), tiny)
+
+
+def test_a_cap_that_was_met_is_not_refused_once_the_libraries_are_warm(
+    two_cores, tiny, monkeypatch
+):
+    engine = two_cores(suggested_cap(lambda: plan_of(two_cores("1MB"), tiny)))
+    first = plan_of(engine, tiny)
+    monkeypatch.setattr(Device, "used_bytes", lambda device: USED + 15 * MIB)
+    assert plan_of(engine, tiny) == first
+
+
+def test_a_cap_that_was_met_is_not_refused_after_a_change_to_the_model(
+    two_cores, backbone, monkeypatch
+):
+    def taught(cap):
+        learner = Learner(backbone, method="coda", memory=cap)
+        # The process grows as it works, by less than the spare that the cap allowed for.
+        with monkeypatch.context() as patch:
+
+            def grow(*_):
+                for figure in ("used_bytes", "peak_bytes"):
+                    patch.setattr(Device, figure, lambda device: USED + 15 * MIB)
+
+            learner.learn(tinted([0, 1], 2), epochs=1, progress=grow)
+            learner.learn(tinted([2, 3], 2), epochs=1)
+        return learner
+
+    two_cores()
+    assert len(taught(suggested_cap(lambda: taught("1MB"))).classes) == 4
+
+
+def test_the_peak_of_loading_counts_against_the_cap(two_cores, tiny, monkeypatch):
+    engine = two_cores("800MiB")
+    monkeypatch.setattr(Device, "peak_bytes", lambda device: 900 * MIB)
+    engine.runtime.loaded()
+    assert 900 * MIB < parse_bytes(suggested_cap(lambda: plan_of(engine, tiny))) < 910 * MIB
+
+
+def test_running_out_of_memory_is_explained():
+    with pytest.raises(EverlearnError, match="smaller size"), computing():
+        raise torch.OutOfMemoryError
+
+
+def test_decoding_counts_against_the_cap(two_cores, tiny):
+    alone, decoding = (
+        parse_bytes(suggested_cap(lambda n=n: plan_of(two_cores("1MB"), tiny, host_bytes=n)))
+        for n in (0, 100 * MIB)
+    )
+    assert decoding - alone == 100 * MIB
+
+
+def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, monkeypatch):
+    # Timing the steps would be most of this test, and only their memory is in question.
+    monkeypatch.setattr("everlearn.bench.profile.median_seconds", lambda *_: 0.0)
+
+    def working_memory(cap):
+        runtime = two_cores(cap).runtime
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda: 2)
+            loaded = LoadedModel.new(runtime, backbone="vit-tiny", method="cps", random=True)
+        return profile(loaded, repeats=1).steps[0].working_memory_bytes
+
+    assert 30 * MIB < working_memory(None) <= 50 * MIB
+    assert working_memory(suggested_cap(lambda: working_memory("1MB"))) <= 16 * MIB
+
+
+def test_tensor_meters_on_a_known_computation():
+    weight, rows = torch.ones(256, 256), torch.ones(1024, 256, requires_grad=True)
+    assert saved_bytes(lambda: (rows @ weight).exp().sin().sum(), [weight]) == MIB
+    assert live_peak_bytes(lambda: rows.detach().exp().sin().cos(), "cpu") == 2 * MIB
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def test_container_limits_of_version_2_at_every_level(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT", tmp_path)
+    files = {"proc/self/cgroup": "0::/pod/app\n"}
+    for group, limit in [("pod/app", "max"), ("pod", "1000"), ("", "5000")]:
+        files[f"sys/fs/cgroup/{group}/memory.max"] = limit
+        files[f"sys/fs/cgroup/{group}/memory.current"] = "700\n"
+        files[f"sys/fs/cgroup/{group}/memory.stat"] = "anon 500\ninactive_file 150\n"
+    write_files(tmp_path, files)
+    assert list(container_room()) == [450, 4450]
+
+
+def test_a_container_limit_of_version_1_seen_from_inside(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT", tmp_path)
+    assert list(container_room()) == []
+    files = {
+        "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
+        "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 50\n",
+    }
+    write_files(tmp_path, files)
+    assert list(container_room()) == [350]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("900MB", 900_000_000), ("850MiB", 850 * 2**20), ("1.5 gb", 1_500_000_000), (4096, 4096)],
+)
+def test_amounts_of_memory(text, count):
+    assert parse_bytes(text) == count
+
+
+@pytest.mark.parametrize("text", ["900", "-1MB", "lots", "", "1,5GB", 0])
+def test_doubtful_amounts_of_memory_are_refused(text):
+    with pytest.raises(SettingError, match="like 900MB"):
+        parse_bytes(text)

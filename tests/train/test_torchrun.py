@@ -1,0 +1,59 @@
+"""Two processes under torchrun, on loopback, against one."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import teammate
+from helpers.models import same
+from helpers.places import ROOT
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from everlearn import Learner
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback")
+
+
+@pytest.fixture(scope="module")
+def out(backbone, data_set, tmp_path_factory):
+    out = tmp_path_factory.mktemp("torchrun")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        place = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *place]
+    done = subprocess.run(
+        [*torchrun, "--module", teammate.__name__, backbone, data_set, out],
+        cwd=ROOT / "tests",
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return out
+
+
+def test_gradients_and_statistics_are_those_of_one_process(out, backbone):
+    first, second = (torch.load(out / f"{rank}.pt", weights_only=True) for rank in range(2))
+    for method, (gradients, tensors) in teammate.learn_all(backbone).items():
+        assert bool(gradients) == (method not in ("slda", "ranpac"))
+        assert_close(first[method][0], gradients, atol=1e-5, rtol=1e-3, msg=method)
+        for name, tensor in tensors.items():
+            scale = float(tensor.abs().max()) if tensor.numel() else 0
+            assert_close(first[method][1][name], tensor, atol=1e-3 * scale, rtol=0, msg=name)
+        assert same(first[method][1], second[method][1])
+    assert all("different models, images" in each["refusal"] for each in (first, second))
+
+
+def test_the_commands_write_and_print_once(out, backbone, data_set, tensors_of):
+    learned, benched = map(json.loads, (out / "0.txt").read_text().splitlines())
+    assert (out / "1.txt").read_text() == ""
+    assert (learned["images"], benched["runs"][0]["environment"]["processes"]) == (25, 2)
+    alone = Learner(backbone, method="cps", device="cpu")
+    alone.learn(data_set / "train", epochs=3)
+    assert_close(load_file(out / "model")["head.weight"].numpy(), tensors_of(alone)["head.weight"])

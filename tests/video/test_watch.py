@@ -1,0 +1,266 @@
+"""Watching clips and a program's own frames."""
+
+import errno
+import json
+import shutil
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers.filming import film, shots
+from PIL import Image
+
+from everlearn import Learner, Predictor, SettingError
+from everlearn.core import predict as predicting
+from everlearn.results import Candidate, Prediction
+from everlearn.video import saving
+from everlearn.video.feeds import Look
+from everlearn.video.watching import _Steady
+
+RED, GREEN, BLUE = (shots(name)[0] for name in ("red", "green", "blue"))
+VISIT = [RED] * 15 + [GREEN] * 15 + [RED] * 15
+
+
+def labels(events):
+    return [event.label for event in events]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The images that the backbone was run on."""
+    images, predict = [], predicting.predict
+
+    def counted(model, given, **options):
+        images.extend(given)
+        return predict(model, given, **options)
+
+    monkeypatch.setattr(predicting, "predict", counted)
+    return images
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_clip_gives_a_line_for_each_change(exported, model, run, tmp_path):
+    if exported:
+        assert run("export", model, tmp_path / "model.onnx")[0] == 0
+        model = tmp_path / "model.onnx"
+    clip, before = film(tmp_path / "a.mp4", VISIT), set(tmp_path.iterdir())
+    status, said, noted = run("watch", model, clip, "--json")
+    events = list(map(json.loads, said.splitlines()))
+    assert (status, noted) == (0, "")
+    assert [(at["time"], at["label"]) for at in events] == [(0, "red"), (1.5, "green"), (3, "red")]
+    assert list(events[0]) == ["time", "label", "score", "unknown", "error"]
+    assert len(run("watch", model, clip)[1].splitlines()) == 3
+    assert labels((Predictor if exported else Learner.load)(model).watch(clip)) == [
+        "red",
+        "green",
+        "red",
+    ]
+    assert set(tmp_path.iterdir()) == before | {clip}
+
+
+@pytest.mark.parametrize("form", [list, iter, np.stack, lambda each: map(Image.fromarray, each)])
+def test_any_iterable_of_frames(form, model):
+    assert labels(Learner.load(model).watch(form(VISIT))) == ["red", "green", "red"]
+
+
+def test_a_buffer_that_is_filled_again_is_seen_anew(model):
+    buffer = RED.copy()
+    frames = (np.copyto(buffer, frame) or buffer for frame in VISIT)
+    assert labels(Learner.load(model).watch(frames)) == ["red", "green", "red"]
+
+
+def test_a_frame_that_cannot_be_read_has_no_answer(model):
+    events = list(Learner.load(model).watch([RED, b"not an image", RED]))
+    assert [(at.label, bool(at.error)) for at in events] == [("red", 0), (None, 1), ("red", 0)]
+
+
+def test_among_limits_the_answers(model):
+    assert set(labels(Learner.load(model).watch(VISIT, among=iter(["green"])))) == {"green"}
+
+
+def test_wrong_calls_fail_at_once(model, run, tmp_path):
+    for source, options in ((RED, {}), (None, {}), ([RED], {"save_unsure": tmp_path, "keep": 0})):
+        with pytest.raises(SettingError):
+            Learner.load(model).watch(source, **options)
+    clip = film(tmp_path / "a.mp4", [RED])
+    for words in (
+        [tmp_path / "gone.mp4"],
+        [tmp_path],
+        [clip, "--among", "pink"],
+        [clip, "--save-unsure", clip],
+    ):
+        status, said, noted = run("watch", model, *words)
+        assert (status, said, noted.count("\n")) == (1, "", 1)
+
+
+def test_a_glimpse_is_no_change(model, tmp_path):
+    frames = [RED] * 3 + [GREEN, GREEN, RED, BLUE, RED] * 5
+    for source in (frames, film(tmp_path / "a.mp4", frames)):
+        assert labels(Learner.load(model).watch(source)) == ["red"]
+
+
+def events_for(answers):
+    """For looks a tenth of a second apart: the score of "a" against "b", or None for unknown."""
+    steady, events = _Steady(), []
+    for number, score in enumerate(answers):
+        top = [Candidate("a", score or 0), Candidate("b", 1 - (score or 0))]
+        top.sort(key=lambda each: -each.score)
+        found = Prediction(None, top[0].label, top[0].score, unknown=score is None, top=top)
+        events.append(steady.after(Look(number / 10, None), found))
+    return list(filter(None, events))
+
+
+def shown(answers):
+    return ["?" if at.unknown else at.label for at in events_for(answers)]
+
+
+@pytest.mark.parametrize("between", [[0] * 9, [1] + [0] * 8])
+def test_an_event_is_timed_from_its_own_answer(between):
+    events = events_for([None] * 10 + between + [1] * 20)
+    assert [(at.time, at.label) for at in events[1:]] == [(1.9, "a")]
+
+
+@pytest.mark.parametrize(
+    ("frames", "times"),
+    [([RED, GREEN, RED], [0, 2.2, 5.6]), ([RED, RED, GREEN, RED], [0, 2.17, 2.2, 5.6])],
+)
+def test_a_frame_counts_for_as_long_as_it_stays(frames, times, model, tmp_path):
+    clip = film(tmp_path / "a.mp4", [*frames, RED], [*times, 7.7])
+    events = [(at.time, at.label) for at in Learner.load(model).watch(clip)]
+    assert events == [(0, "red"), (2.2, "green"), (5.6, "red")]
+
+
+def test_a_near_tie_does_not_flicker():
+    assert shown(([0.55] * 20 + [0.45] * 20) * 3 + [0.1] * 6) == ["a", "b"]
+
+
+def test_a_small_lead_wins_once_it_has_lasted():
+    events = events_for([0.9] * 5 + [0.4] * 30 + [0.53] * 50)
+    assert [(at.time, at.label) for at in events] == [(0, "a"), (0.5, "b"), (3.5, "a")]
+
+
+def test_a_thing_half_in_view_is_not_reported_as_unknown():
+    assert shown([1] * 5 + [None] * 6 + [0] * 15 + [None] * 15) == ["a", "b", "?"]
+
+
+@pytest.mark.parametrize("size", [(48, 40), (1280, 720)])
+def test_a_still_scene_skips_the_backbone(size, model, passes):
+    scene, rng = np.asarray(Image.fromarray(RED).resize(size)), np.random.default_rng(0)
+    frames = [
+        (scene + rng.integers(-2, 3, scene.shape)).clip(0, 255).astype("u1") for _ in range(3)
+    ]
+    assert labels(Learner.load(model).watch(frames * 10)) == ["red"]
+    assert len(passes) == 1
+
+
+def test_a_slow_drift_is_caught(model, passes):
+    frames = [np.rint(RED * (1 - at) + GREEN * at).astype("u1") for at in np.linspace(0, 1, 400)]
+    assert labels(Learner.load(model).watch(frames + [GREEN] * 10))[-1] == "green"
+    assert len(passes) < 50
+
+
+@pytest.mark.parametrize("how", ["file", "export", "itself"])
+def test_a_changed_model_is_taken_up_in_a_still_scene(how, model, run, tmp_path):
+    export = ["export", model, out := tmp_path / "model.onnx"]
+    assert how != "export" or run(*export)[0] == 0
+    watcher = Predictor(out) if how == "export" else Learner.load(model)
+
+    def frames():
+        yield BLUE
+        teacher = watcher if how == "itself" else Learner.load(model)
+        teacher.learn(shots("blue", 8), "blue", save_to=None if how == "itself" else model)
+        assert how != "export" or run(*export)[0] == 0
+        yield from [BLUE] * 10
+
+    first, last = watcher.watch(frames())
+    assert (first.unknown, last.label, last.unknown) == (True, "blue", False)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_file_that_changed_before_the_watch_is_taken_up(exported, model, run, tmp_path):
+    export = ["export", model, out := tmp_path / "model.onnx"]
+    assert not exported or run(*export)[0] == 0
+    watcher = Predictor(out) if exported else Learner.load(model)
+    assert run("rename", model, "red", "rose")[0] == 0
+    assert not exported or run(*export)[0] == 0
+    assert labels(watcher.watch([RED], among="rose")) == ["rose"]
+
+
+def test_a_learners_own_save_does_not_hide_its_later_changes(model):
+    learner = Learner.load(model)
+    learner.learn(shots("blue", 8), "blue", save_to=model)
+    learner.rename("red", "rose")
+    assert labels(learner.watch([RED])) == ["rose"]
+
+
+@pytest.mark.parametrize("damage", ["cut", "empty", "gone"])
+def test_a_damaged_model_file_is_warned_of_once(damage, model, caplog, tmp_path):
+    (renamed := Learner.load(model)).rename("green", "lime")
+    renamed.save(mended := tmp_path / "mended.safetensors")
+
+    def frames():
+        yield RED
+        model.write_bytes(model.read_bytes()[:-100] * (damage == "cut"))
+        if damage == "gone":
+            model.unlink()
+        yield from [GREEN] * 10
+        shutil.copy(mended, model)
+        yield from [GREEN] * 10
+
+    assert labels(Learner.load(model).watch(frames())) == ["red", "green", "lime"]
+    assert caplog.text.count("the model as it was") == 1
+
+
+def test_saved_frames_are_bounded_and_other_files_untouched(model, run, tmp_path):
+    (folder := tmp_path / "unsure" / "blue").mkdir(parents=True)
+    foreign = {folder / "unsure-20200101-000000-000000.jpg", folder.parent / "unsure-mine.jpg"}
+    for file in foreign:
+        file.write_text("mine")
+    frames = [np.full((40, 48, 3), (0, 0, level), np.uint8) for level in range(100, 260, 20)]
+    clip = film(tmp_path / "a.mp4", frames, times=range(0, 24, 3))
+    assert run("watch", model, clip, "--save-unsure", folder.parent, "--keep", 3)[0] == 0
+    saved = sorted(set(folder.parent.rglob("*.jpg")) - foreign)
+    blues = [np.asarray(Image.open(file))[..., 2].mean() for file in saved]
+    assert blues == pytest.approx([200, 220, 240], abs=3)
+    assert {file.read_text() for file in foreign} == {"mine"}
+
+
+def test_a_thing_that_comes_to_rest_is_saved_once(model, tmp_path):
+    entering = np.hstack([RED[:, :24], BLUE[:, :24]])
+    clip = film(tmp_path / "a.mp4", [RED] * 30 + [entering] + [BLUE] * 70)
+    list(Learner.load(model).watch(clip, save_unsure=tmp_path / "unsure"))
+    _, resting = sorted((tmp_path / "unsure").iterdir())
+    assert abs(np.asarray(Image.open(resting)) - BLUE.astype(int)).mean() < 10
+
+
+def test_a_full_disk_loses_no_frame_and_a_moved_folder_comes_back(
+    model, caplog, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(saving, "SECONDS_APART", 0)
+    folder, held = tmp_path / "unsure", []
+
+    def full(path, content):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def frames():
+        yield from (BLUE, BLUE // 2)
+        held.append({file: file.read_bytes() for file in folder.iterdir()})
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "write_bytes", full)
+            yield from (BLUE // 3, BLUE // 4, BLUE)
+        held.append({file: file.read_bytes() for file in folder.iterdir()})
+        folder.rename(tmp_path / "moved")
+        yield BLUE
+
+    list(Learner.load(model).watch(frames(), save_unsure=folder, keep=2))
+    assert (len(held[0]), held[1]) == (2, held[0])
+    assert [Image.open(file).size for file in folder.iterdir()] == [(48, 40)]
+    assert caplog.text.count("No space left") == 1
+
+
+def test_an_endless_iterable_is_asked_only_for_what_is_needed(model):
+    asked = count()
+    next(Learner.load(model).watch(RED for _ in asked))
+    assert next(asked) == 1
