@@ -224,7 +224,7 @@ class Broker:
 @contextmanager
 def watched(model, source, monkeypatch, **options):
     """Gives what waits for the latest event to have a label, or None for an error."""
-    events, done, looks = [], threading.Event(), watching.looks
+    events, done, looks = [], threading.Event(), watching.open_source
 
     def until_done(*given):
         with closing(looks(*given)) as feed:
@@ -235,7 +235,7 @@ def watched(model, source, monkeypatch, **options):
         return until(lambda: events and events[-1].label == label and events[-1])
 
     with monkeypatch.context() as patch:
-        patch.setattr(watching, "looks", until_done)
+        patch.setattr(watching, "open_source", until_done)
         feed = Learner.load(model).watch(source, **options)
     (thread := threading.Thread(target=events.extend, args=[feed], daemon=True)).start()
     comes.events = events

@@ -110,7 +110,7 @@ def test_a_still_or_dark_scene_is_not_called_frozen(camera, light, model, monkey
 
 
 def test_the_newest_frame_wins_and_a_dead_cameras_last_is_not_given(camera, caplog):
-    with closing(feeds.looks(camera.url)) as looks:
+    with closing(feeds.open_source(camera.url)) as looks:
         next(looks)
         [reader] = [at for at in threading.enumerate() if camera.host in repr(vars(at))]
         start = camera.sent

@@ -15,8 +15,8 @@ from everlearn import Learner, Predictor, SettingError
 from everlearn.core import predict as predicting
 from everlearn.results import Candidate, Prediction
 from everlearn.video import saving
-from everlearn.video.feeds import Look
-from everlearn.video.watching import _Steady
+from everlearn.video.feeds import Frame
+from everlearn.video.watching import Debouncer
 
 RED, GREEN, BLUE = (shots(name)[0] for name in ("red", "green", "blue"))
 VISIT = [RED] * 15 + [GREEN] * 15 + [RED] * 15
@@ -102,12 +102,12 @@ def test_a_glimpse_is_no_change(model, tmp_path):
 
 def events_for(answers):
     """For looks a tenth of a second apart: the score of "a" against "b", or None for unknown."""
-    steady, events = _Steady(), []
+    steady, events = Debouncer(), []
     for number, score in enumerate(answers):
         top = [Candidate("a", score or 0), Candidate("b", 1 - (score or 0))]
         top.sort(key=lambda each: -each.score)
         found = Prediction(None, top[0].label, top[0].score, unknown=score is None, top=top)
-        events.append(steady.after(Look(number / 10, None), found))
+        events.append(steady.after(Frame(number / 10, None), found))
     return list(filter(None, events))
 
 

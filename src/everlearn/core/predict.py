@@ -36,7 +36,7 @@ from everlearn.runtime.runtime import computing
 from everlearn.video.clips import with_frames
 from everlearn.video.feeds import Watchable
 from everlearn.video.saving import MOST_KEPT, UnsureFrames
-from everlearn.video.watching import Answerer, watch
+from everlearn.video.watching import FrameModel, watch
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +183,7 @@ class Followed:
                 self._stamp, latest = stamp_of(path), latest.reopened(path)
         self._adopt(latest)
 
-    def current(self) -> Answerer:
+    def current(self) -> FrameModel:
         try:
             if (own := self._own()) is not self._seen:
                 self._seen = own
@@ -200,7 +200,7 @@ class Followed:
         model, among = whole.within(self._region), self._among
         predict(model, [], among=among)  # which raises if it has no classes, or not those
         self._model = whole
-        self._answerer: Answerer = (
+        self._answerer = FrameModel(
             model.reader,
             lambda image: predict(model, [image], top=2, among=among)[0],
         )

@@ -15,7 +15,7 @@ from everlearn.errors import require
 from everlearn.images.filetypes import looks_like_image
 from everlearn.names import ADDRESS, without_secrets
 from everlearn.video.certificates import Trust
-from everlearn.video.frames import Frame, VideoFault, live_frames, opened, recorded_frames
+from everlearn.video.frames import DecodedFrame, VideoFault, live_frames, opened, recorded_frames
 
 SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "udp", "rtp", "tcp")
 PROTOCOLS = ",".join([*SCHEMES, "tls", "httpproxy", "crypto"])
@@ -54,7 +54,7 @@ class Camera:
         "Check the camera and its address. In a password, write #, / and ? as %23, %2F and %3F."
     )
 
-    def frames(self) -> Generator[tuple[Frame, bool], None, None]:
+    def frames(self) -> Generator[tuple[DecodedFrame, bool], None, None]:
         """Until it ends or fails: each frame, and whether it is live or of a recording."""
         while True:
             count, due = 0, time.monotonic() + POLL_SECONDS
@@ -74,7 +74,7 @@ class Camera:
                 return
             time.sleep(max(0, due - time.monotonic()))
 
-    def _live_frames(self, container: Any) -> Generator[Frame, None, None]:
+    def _live_frames(self, container: Any) -> Generator[DecodedFrame, None, None]:
         """It keeps its own deadline, since FFmpeg's never comes while the sound goes on.
 
         FFmpeg also hands over the last frame that it held back when it gives up, seconds late.

@@ -13,7 +13,7 @@ from everlearn.errors import EverlearnError, require
 from everlearn.images.folders import existing
 from everlearn.images.sources import ImageLike, as_source, is_one_image
 from everlearn.video import cameras
-from everlearn.video.frames import SECONDS_APART, Frame, VideoFault, clip_frames, pyav
+from everlearn.video.frames import SECONDS_APART, DecodedFrame, VideoFault, clip_frames, pyav
 from everlearn.video.pictures import picture
 
 Watchable = str | int | os.PathLike[str] | Iterable[ImageLike]
@@ -24,11 +24,11 @@ FIRST_WAIT, LONGEST_WAIT = 0.5, 30
 log = logging.getLogger(__name__)
 
 
-class Look(NamedTuple):
+class Frame(NamedTuple):
     time: float
     """Seconds from the start."""
     frame: Any
-    """A `Frame`, or an image as a program gave it. None if there is a `fault`."""
+    """A `DecodedFrame`, or an image as a program gave it. None if there is a `fault`."""
     fault: str | None = None
     live: bool = False
     timed: bool = True
@@ -37,7 +37,7 @@ class Look(NamedTuple):
     """How long the frame stays, which only a recording can tell."""
 
 
-def looks(source: Any, trust: Path | None = None) -> Generator[Look, None, None]:
+def open_source(source: Any, trust: Path | None = None) -> Generator[Frame, None, None]:
     if not isinstance(source, str | int | os.PathLike):
         require(not is_one_image(source), "Give a clip, a URL, a camera, or an iterable of frames.")
         return _given(source)
@@ -48,24 +48,24 @@ def looks(source: Any, trust: Path | None = None) -> Generator[Look, None, None]
     return _from_clip(existing(name))
 
 
-def _given(frames: Iterable[ImageLike]) -> Generator[Look, None, None]:
+def _given(frames: Iterable[ImageLike]) -> Generator[Frame, None, None]:
     """Each is asked for only when the last is done, so none waits here."""
     start = time.monotonic()
     for frame in frames:
-        yield Look(time.monotonic() - start, as_source(frame), timed=False)
+        yield Frame(time.monotonic() - start, as_source(frame), timed=False)
 
 
-def _from_clip(path: Path) -> Generator[Look, None, None]:
+def _from_clip(path: Path) -> Generator[Frame, None, None]:
     try:
         for number, frame in enumerate(clip_frames(path)):
             if not number:
                 _require_picture(frame)
-            yield Look(frame.time, frame, lasts=frame.lasts)
+            yield Frame(frame.time, frame, lasts=frame.lasts)
     except VideoFault as fault:
         raise EverlearnError(f"Cannot watch {path}: {fault}. Check the clip.") from None
 
 
-def _from_camera(camera: cameras.Camera) -> Generator[Look, None, None]:
+def _from_camera(camera: cameras.Camera) -> Generator[Frame, None, None]:
     reader = _Reader(camera)
     reader.start()
     try:
@@ -80,7 +80,7 @@ def _from_camera(camera: cameras.Camera) -> Generator[Look, None, None]:
         raise EverlearnError(f"Cannot watch {camera.name}: {reader.failure}. {camera.advice}")
 
 
-def _require_picture(first: Frame) -> None:
+def _require_picture(first: DecodedFrame) -> None:
     """A source whose frames cannot be converted would otherwise be watched in vain."""
     picture(first, 8, None)
 
@@ -92,14 +92,14 @@ class _Reader(threading.Thread):
         super().__init__(name="everlearn-camera", daemon=True)
         self._camera, self._start = camera, time.monotonic()
         self._changed, self._stopped = threading.Condition(), threading.Event()
-        self._frame: Frame | None = None
+        self._frame: DecodedFrame | None = None
         self._last: float | None = None
         """When the last frame came, if one has."""
         self._dropped: str | None = None
         self._live, self._ended = True, False
         self.failure: str | None = None
 
-    def take(self) -> Look | None:
+    def take(self) -> Frame | None:
         """The next frame, or else a fault once it has lasted. None at the end."""
         with self._changed:
             while not self._ended:
@@ -107,7 +107,7 @@ class _Reader(threading.Thread):
                 # Also if a frame is waiting: a slow caller may come long after the camera died.
                 if self._is_overdue():
                     fault = self._dropped or cameras.NO_FRAMES
-                    return Look(time.monotonic() - self._start, None, fault, live=True)
+                    return Frame(time.monotonic() - self._start, None, fault, live=True)
                 if self._frame:
                     break
             frame, self._frame = self._frame, None
@@ -116,8 +116,8 @@ class _Reader(threading.Thread):
             return None
         if self._live:
             # A piped file plays faster than the clock.
-            return Look(max(time.monotonic() - self._start, frame.time), frame, live=True)
-        return Look(frame.time, frame, lasts=frame.lasts)
+            return Frame(max(time.monotonic() - self._start, frame.time), frame, live=True)
+        return Frame(frame.time, frame, lasts=frame.lasts)
 
     def stop(self) -> None:
         with self._changed:
@@ -169,7 +169,7 @@ class _Reader(threading.Thread):
             return str(fault)
         return None
 
-    def _offer(self, frame: Frame) -> None:
+    def _offer(self, frame: DecodedFrame) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._live or not self._frame or self._stopped.is_set())
             self._frame, self._last, self._dropped = frame, time.monotonic(), None

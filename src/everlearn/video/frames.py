@@ -56,7 +56,7 @@ class Display:
 
 
 @dataclass(frozen=True)
-class Frame:
+class DecodedFrame:
     decoded: Any
     """PyAV's."""
     display: Display
@@ -99,7 +99,7 @@ def opened(
     raise VideoFault(reason[0].lower() + reason[1:])  # out here, so that nothing is chained to it
 
 
-def clip_frames(path: Path, *, frugal: bool = False) -> Generator[Frame, None, None]:
+def clip_frames(path: Path, *, frugal: bool = False) -> Generator[DecodedFrame, None, None]:
     """A `frugal` decoder has one thread, since each further one holds frames of its own."""
     with _opened_clip(path) as container:
         container.streams.best("video").codec_context.thread_count = 1 if frugal else 0
@@ -120,7 +120,7 @@ def _opened_clip(path: Path) -> AbstractContextManager[Any]:
     return opened(f"file:{path}", options={"format_whitelist": CLIP_FORMATS})
 
 
-def recorded_frames(container: Any) -> Iterator[Frame]:
+def recorded_frames(container: Any) -> Iterator[DecodedFrame]:
     """Those that are worth looking at, since neighbours hardly differ."""
     due = 0.0
     for frame in _with_durations(_timed_frames(container)):
@@ -129,7 +129,7 @@ def recorded_frames(container: Any) -> Iterator[Frame]:
             yield frame
 
 
-def _with_durations(frames: Iterator[Frame]) -> Iterator[Frame]:
+def _with_durations(frames: Iterator[DecodedFrame]) -> Iterator[DecodedFrame]:
     """Where the rate varies, a frame's own duration may be far less than the time that it stays."""
     last = next(frames)
     for frame in frames:
@@ -138,7 +138,7 @@ def _with_durations(frames: Iterator[Frame]) -> Iterator[Frame]:
     yield last
 
 
-def _timed_frames(container: Any) -> Iterator[Frame]:
+def _timed_frames(container: Any) -> Iterator[DecodedFrame]:
     """Of a recording, which must have one and be whole at its end."""
     stream = container.streams.best("video")
     stream.codec_context.thread_type = "AUTO"
@@ -153,7 +153,7 @@ def _timed_frames(container: Any) -> Iterator[Frame]:
             start = stamp - end
         time = stamp - start
         end = time + _duration(stream, decoded)
-        yield Frame(decoded, display, time, end - time)
+        yield DecodedFrame(decoded, display, time, end - time)
     if display is None:
         raise VideoFault("it has no frames")
     if left - end > MOST_MISSING_SECONDS:
@@ -203,7 +203,7 @@ def _stated_end(container: Any, stream: Any) -> float:
     return 3600 * int(end[1]) + 60 * int(end[2]) + float(end[3]) if end else 0
 
 
-def live_frames(container: Any) -> Generator[Frame | None, None, None]:
+def live_frames(container: Any) -> Generator[DecodedFrame | None, None, None]:
     """With None for each packet that gives no frame, so that the caller can give up waiting.
 
     Such a packet is sound, or comes before the first keyframe, or was damaged on its way.
@@ -218,7 +218,7 @@ def live_frames(container: Any) -> Generator[Frame | None, None, None]:
                 for frames in map(partial(_owned_frames, stream), packets):
                     for decoded in frames:
                         display = display or Display.of(stream, decoded)
-                        yield Frame(decoded, display, lasts=_duration(stream, decoded))
+                        yield DecodedFrame(decoded, display, lasts=_duration(stream, decoded))
                     if not frames:
                         yield None
             return

@@ -7,7 +7,7 @@ import numpy as np
 
 from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE, Region
-from everlearn.video.frames import Frame, VideoFault, pyav
+from everlearn.video.frames import DecodedFrame, VideoFault, pyav
 
 HEADROOM = 1.5
 # FFmpeg's numbers for the two kinds of HDR.
@@ -21,7 +21,7 @@ FROM_2020 = np.array(
 )
 
 
-def picture(frame: Frame, size: int, region: Region | None) -> Pixels:
+def picture(frame: DecodedFrame, size: int, region: Region | None) -> Pixels:
     """Upright, with square pixels, and no larger than the region needs for a view of that size."""
     decoded, display = frame.decoded, frame.display
     width, height = decoded.width * display.pixel_aspect, decoded.height

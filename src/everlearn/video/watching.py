@@ -5,6 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +20,8 @@ from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE
 from everlearn.results import Event, Prediction
 from everlearn.video.clips import SIDE, thumbnail
-from everlearn.video.feeds import Look, Watchable, looks
-from everlearn.video.frames import SECONDS_APART, Frame, VideoFault
+from everlearn.video.feeds import Frame, Watchable, open_source
+from everlearn.video.frames import SECONDS_APART, DecodedFrame, VideoFault
 from everlearn.video.pictures import picture
 from everlearn.video.saving import UnsureFrames
 
@@ -40,44 +41,54 @@ FROZEN = "the picture has frozen"
 
 State = tuple[bool, str | None]
 """Whether an answer is unknown, and otherwise its label."""
-Answerer = tuple[Reader, Callable[[Any], Prediction]]
-"""A model's reader, and what predicts one image with its two best classes."""
+
+
+@dataclass(frozen=True)
+class FrameModel:
+    """What a watch needs of a model."""
+
+    reader: Reader
+    predict: Callable[[Any], Prediction]
+    """Predicts one image, with its two best classes as `top`."""
 
 
 def watch(
     source: Watchable,
-    current: Callable[[], Answerer],
+    current_model: Callable[[], FrameModel],
     unsure: UnsureFrames | None = None,
     trust: Path | None = None,
 ) -> Generator[Event, None, None]:
-    """`current` gives the very same pair for as long as the model has not changed."""
-    return _events(looks(source, trust), _Eye(current, unsure))
+    """`current_model` gives the very same object for as long as the model has not changed."""
+    return _events(open_source(source, trust), FrameClassifier(current_model, unsure))
 
 
-def _events(feed: Generator[Look, None, None], eye: "_Eye") -> Generator[Event, None, None]:
-    steady = _Steady()
+def _events(
+    feed: Generator[Frame, None, None], eye: "FrameClassifier"
+) -> Generator[Event, None, None]:
+    steady = Debouncer()
     with closing(feed):
         for look in feed:
             if event := steady.after(look, eye.answer(look)):
                 yield event
 
 
-class _Eye:
+class FrameClassifier:
     """Answers for each look, running the backbone only if the scene or the model has changed."""
 
-    def __init__(self, current: Callable[[], Answerer], unsure: UnsureFrames | None) -> None:
+    def __init__(self, current: Callable[[], FrameModel], unsure: UnsureFrames | None) -> None:
         self._current, self._unsure = current, unsure
-        self._last: tuple[Answerer, Pixels, Prediction] | None = None
+        self._last: tuple[FrameModel, Pixels, Prediction] | None = None
         """Of the last frame that was answered. Comparing with that one catches a slow change."""
         self._checksum, self._since = 0, 0.0
 
-    def answer(self, look: Look) -> Prediction:
+    def answer(self, look: Frame) -> Prediction:
         if look.fault:
             return _fault(look.fault)
-        reader, predict = answerer = self._current()
+        model = self._current()
+        reader = model.reader
         image = look.frame
         try:
-            if isinstance(image, Frame):
+            if isinstance(image, DecodedFrame):
                 image = picture(image, reader.size, reader.region)
             if look.live and self._is_frozen(look, image):
                 return _fault(FROZEN)
@@ -87,14 +98,14 @@ class _Eye:
         except UnreadableImage as error:
             return _fault(error.reason)
         last = self._last
-        if not last or last[0] is not answerer or abs(small.astype(int) - last[1]).max() >= CHANGED:
-            self._last = last = answerer, small, predict(image)
+        if not last or last[0] is not model or abs(small.astype(int) - last[1]).max() >= CHANGED:
+            self._last = last = model, small, model.predict(image)
         found = last[2]
         if self._unsure:  # a still scene too, as it may have settled too soon after the last save
             self._unsure.consider(image, found, look.time)
         return found
 
-    def _is_frozen(self, look: Look, pixels: Pixels) -> bool:
+    def _is_frozen(self, look: Frame, pixels: Pixels) -> bool:
         """Only frames that are each coded whole keep a sensor's noise, and only with some light.
 
         Between its keyframes, H.264 gives a still scene the very same pixels as a frozen one.
@@ -113,7 +124,7 @@ class _Sighting(NamedTuple):
     lead: float
 
 
-class _Steady:
+class Debouncer:
     """Holds an answer until others have taken its place for a while."""
 
     def __init__(self) -> None:
@@ -121,7 +132,7 @@ class _Steady:
         self._others: list[_Sighting] = []
         """The looks since the shown answer was last seen."""
 
-    def after(self, look: Look, found: Prediction) -> Event | None:
+    def after(self, look: Frame, found: Prediction) -> Event | None:
         shown = self._shown
         if shown and _state(shown) == _state(found):
             self._others.clear()
@@ -139,7 +150,7 @@ class _Steady:
         self._shown, self._others = found, []
         return Event(round(start, 3), found.label, found.score, found.unknown, found.error)
 
-    def _have_lasted(self, look: Look, slower: float) -> bool:
+    def _have_lasted(self, look: Frame, slower: float) -> bool:
         if sum(each.lead * each.seconds for each in self._others) < LEAD_SECONDS:
             return False
         often, seconds = len(self._others) >= LOOKS * slower, look.time - self._others[0].time
