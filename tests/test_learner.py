@@ -11,7 +11,7 @@ from PIL import Image
 
 from everlearn import EverlearnError, Learner, SettingError
 from everlearn.images.find import find_labelled
-from everlearn.images.sources import whole
+from everlearn.images.sources import direct_source
 from everlearn.recipes.catalogue import METHODS
 
 
@@ -138,7 +138,7 @@ def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(
     alive, counts = weakref.WeakValueDictionary(), []
 
     def counted(source):
-        image = whole(source)
+        image = direct_source(source)
         alive[id(image)] = image
         counts.append(len(alive))
         return image
@@ -154,7 +154,7 @@ def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(
     lazy, held = (Learner(backbone, method=method) for _ in range(2))
     given = find_labelled(Pairs())
     assert not any(isinstance(image, np.ndarray) for image in given.images)
-    monkeypatch.setattr("everlearn.images.reader.whole", counted)
+    monkeypatch.setattr("everlearn.images.reader.direct_source", counted)
     lazy.learn(Pairs(), epochs=3)
     assert max(counts) < 20
     held.learn(images, labels, epochs=3)

@@ -14,8 +14,8 @@ from everlearn.encoders.encoder import finite
 from everlearn.encoders.session import open_session
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Pixels, Source
-from everlearn.images.views import Views, region_of
+from everlearn.images.sources import ImageSource, Pixels
+from everlearn.images.views import Views, parse_region
 from everlearn.model.export_metadata import FEATURES, INPUT, Metadata
 from everlearn.names import without_secrets
 from everlearn.results import Answers, Skipped
@@ -60,7 +60,7 @@ class Export:
 
     def within(self, region: object) -> "Export":
         twin = copy.copy(self)
-        twin.reader = replace(self.reader, region=region_of(region) or self.reader.region)
+        twin.reader = replace(self.reader, region=parse_region(region) or self.reader.region)
         return twin
 
     def reopened(self, path: Path) -> "Export":
@@ -77,13 +77,17 @@ class Export:
         logits = np.log(np.maximum(scores, 1e-37)) + best  # which stays first if scores are equal
         return Answers(label, scores, similarity, unknown, logits=logits, unlike=unlike)
 
-    def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
+    def features(
+        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
+    ) -> Iterator[Floats]:
         if self._format == 1:
             raise EverlearnError("This export is too old to give features. Export its model again.")
         for view in self.reader.test_views(images, skipped):
             yield finite(*self._session.run([FEATURES], {INPUT: view[None]}))
 
-    def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
+    def answers(
+        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
+    ) -> Iterator[Answers]:
         # One at a time: on a CPU a batch takes more memory, and hardly less time.
         for view in self.reader.test_views(images, skipped):
             finite((answers := self.run([view])).scores)

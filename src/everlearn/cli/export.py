@@ -30,11 +30,11 @@ def export(
     """Write a model as one ONNX graph, to predict with here or in another runtime."""
     from everlearn.export import writing
     from everlearn.images.find import find_images
-    from everlearn.images.folders import existing
+    from everlearn.images.folders import existing_path
 
     require_not_exported(model)
     require(is_exported(out), f"The name of {out} must end in .onnx.")
-    images = [] if check is None else find_images(existing(check))
+    images = [] if check is None else find_images(existing_path(check))
     loaded = Running(backbone, precision="float32", region=region).load(model)
     with show_progress() as progress:
         report = writing.export(

@@ -34,18 +34,18 @@ def predict(
     """Name the class of each image, or say that it is unknown."""
     from everlearn.core import predict as predicting
     from everlearn.images.find import find_images
-    from everlearn.images.folders import existing
+    from everlearn.images.folders import existing_path
     from everlearn.images.text import read_names
 
     # Among several, a file that has gone is reported in its place like any that cannot be read.
     shown = [at if os.path.exists(at) else without_secrets(str(at)) for at in paths]  # noqa: PTH110
-    images = find_images(shown if len(paths) > 1 else existing(paths[0]))
+    images = find_images(shown if len(paths) > 1 else existing_path(paths[0]))
     running = Running(
         backbone=backbone, device=device, memory=memory, precision=precision, region=region
     )
     loaded = opened_to_predict(model, running)
     if among_file is not None:
-        among = [*(among or ()), *read_names(existing(among_file), loaded.classes, encoding)]
+        among = [*(among or ()), *read_names(existing_path(among_file), loaded.classes, encoding)]
     with show_progress() as progress:
         predictions = predicting.predict(loaded, images, top=top, among=among, progress=progress)
     if json:

@@ -9,9 +9,9 @@ import numpy as np
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import class_numbers
 from everlearn.errors import EverlearnError, require
-from everlearn.images.checking import check
-from everlearn.images.copies import copies, repeats
-from everlearn.images.sources import Labelled
+from everlearn.images.checking import check_images
+from everlearn.images.copies import exact_duplicates, near_duplicates
+from everlearn.images.sources import LabelledImages
 from everlearn.results import CalibrationReport, OnProgress, no_progress
 from everlearn.runtime.runtime import computing
 from everlearn.stats.calibration import HeldOutScores
@@ -25,7 +25,7 @@ UNTAUGHT = -1
 @computing()
 def calibrate(
     loaded: LoadedModel,
-    given: Labelled,
+    given: LabelledImages,
     *,
     rate: float = UNKNOWN_RATE,
     strict: bool = False,
@@ -50,11 +50,11 @@ def calibrate(
     reading_bytes = reader.memory(given.images, training=False)
     plan = answering.encoder.plan(len(given.images), reading_bytes + refitting)
 
-    checked = check(given, reader, progress, strict=strict, every_class=False)
+    checked = check_images(given, reader, progress, strict=strict, every_class=False)
     classes = [numbers.get(label, UNTAUGHT) for label in checked.readable.labels]
     # A taught photo lies far nearer to its class than any new one will.
-    repeated = repeats(checked.hashes, classes, loaded.model.hashes)
-    new = ~(repeated | copies(checked.hashes, classes, loaded.model.hashes))
+    repeated = exact_duplicates(checked.hashes, classes, loaded.model.hashes)
+    new = ~(repeated | near_duplicates(checked.hashes, classes, loaded.model.hashes))
     field, labels = checked.only(new).readable, np.array(classes)[new]
     known, left_out = labels != UNTAUGHT, int((~new).sum())
     if known.sum() < (needed := math.ceil(1 / rate)):

@@ -12,10 +12,10 @@ from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import class_numbers
 from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import CheckFailed, EverlearnError, require
-from everlearn.images.checking import check
-from everlearn.images.copies import copies, repeats
+from everlearn.images.checking import check_images
+from everlearn.images.copies import exact_duplicates, near_duplicates
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Labelled
+from everlearn.images.sources import LabelledImages
 from everlearn.merging.merge import Source
 from everlearn.model.card import Card
 from everlearn.model.history import Rename
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Gate:
-    given: Labelled
+    given: LabelledImages
     max_drop: float = MAX_DROP
 
     def __post_init__(self) -> None:
@@ -51,11 +51,13 @@ class Gate:
         if others := sorted(set(given.labels) - numbers.keys()):
             log.info("The check leaves out %s, which the model does not know.", listed(others))
         given = with_frames(given.only(numbers), reader, progress, every_class=False)
-        checked = check(given, reader, progress, strict=False, every_class=False)
+        checked = check_images(given, reader, progress, strict=False, every_class=False)
         labels = [numbers[label] for label in checked.readable.labels]
         # Under any label, since a wrong one is what the check is for.
         left_out = np.isin(checked.hashes[:, 0], taught[:, 1])
-        left_out |= copies(checked.hashes, labels, taught) | repeats(checked.hashes, labels, taught)
+        left_out |= near_duplicates(checked.hashes, labels, taught) | exact_duplicates(
+            checked.hashes, labels, taught
+        )
         if left_out.all():
             raise EverlearnError(
                 "Every check image of a known class is also taught, so the check could show "
@@ -71,7 +73,7 @@ class Gate:
         return comparison.report((merged.changed_to(at.read()) for at in olds), merged)
 
 
-def _under_todays_names(given: Labelled, card: Card) -> Labelled:
+def _under_todays_names(given: LabelledImages, card: Card) -> LabelledImages:
     """Or a rename on one device would take that class out of the whole fleet's check."""
     names, today = card.names, dict[str, str]()
     for entry in card.history:
@@ -83,7 +85,7 @@ def _under_todays_names(given: Labelled, card: Card) -> Labelled:
 
 @dataclass(frozen=True)
 class Comparison:
-    images: Labelled
+    images: LabelledImages
     reader: Reader
     taught: int
     max_drop: float

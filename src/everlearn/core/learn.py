@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from everlearn.core.check import Gate
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError, whole_number
-from everlearn.images.checking import check
-from everlearn.images.copies import Hashes, copies, repeats
+from everlearn.images.checking import check_images
+from everlearn.images.copies import Hashes, exact_duplicates, near_duplicates
 from everlearn.images.levels import require_contrast
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Labelled
-from everlearn.images.views import WHOLE
+from everlearn.images.sources import LabelledImages
+from everlearn.images.views import WHOLE_FRAME
 from everlearn.methods.base import FitResult
 from everlearn.model.epoch_file import EpochFile
 from everlearn.model.model import HASHES
@@ -54,7 +54,7 @@ log = logging.getLogger(__name__)
 @computing()
 def learn_task(
     loaded: LoadedModel,
-    given: Labelled,
+    given: LabelledImages,
     *,
     epochs: int | None = None,
     seed: int = 0,
@@ -92,15 +92,15 @@ def learn_task(
         loaded.method.plan(recipe.for_task(key.task), task_of(given.labels), reading_bytes)
         reader = _with_range(loaded.reader, given)
         region = card.preprocessing.region or (None if card.tasks else reader.region)
-        region = None if region == WHOLE else region
+        region = None if region == WHOLE_FRAME else region
         card = replace(
             card, preprocessing=replace(card.preprocessing, range=reader.levels, region=region)
         )
-        checked = check(given, reader, progress, strict=strict, every_class=True)
+        checked = check_images(given, reader, progress, strict=strict, every_class=True)
         readable, hashes = len(checked.hashes), loaded.model.hashes
         if counts_once := bool(loaded.method.calibrated):
             checked = checked.only(
-                ~repeats(checked.hashes, task_of(checked.readable.labels).labels, hashes)
+                ~exact_duplicates(checked.hashes, task_of(checked.readable.labels).labels, hashes)
             )
         images, task = checked.readable, task_of(checked.readable.labels)
         if not images.labels:
@@ -108,7 +108,7 @@ def learn_task(
                 loaded, readable, images.skipped, time.perf_counter() - start
             )
         relabelled = _relabelled(checked.hashes, task.labels, hashes, list(numbers))
-        slight = copies(checked.hashes, task.labels, hashes) | checked.strays
+        slight = near_duplicates(checked.hashes, task.labels, hashes) | checked.blank_outliers
         originals = np.where(slight, SLIGHT, checked.originals)
         task = replace(task, originals=originals.tolist(), digests=checked.hashes[:, 0].tolist())
         hashes = np.concatenate([hashes, np.column_stack([task.labels, checked.hashes])])
@@ -178,7 +178,7 @@ def learn_task(
     )
 
 
-def _with_range(reader: Reader, given: Labelled) -> Reader:
+def _with_range(reader: Reader, given: LabelledImages) -> Reader:
     """The first task that has 16-bit images sets their range, unless the user has."""
     if reader.views.range != "auto":
         return reader

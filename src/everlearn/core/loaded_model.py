@@ -10,8 +10,8 @@ from everlearn.encoders.config import NONE
 from everlearn.encoders.weights import load_weights, random_weights, reload_weights, stored_weights
 from everlearn.errors import EverlearnError
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Source
-from everlearn.images.views import Region, region_of
+from everlearn.images.sources import ImageSource
+from everlearn.images.views import Region, parse_region
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
@@ -73,7 +73,7 @@ class LoadedModel:
                 mean=scaling.mean,
                 std=scaling.std,
                 range=recipe.images.given_range,
-                region=region_of(region),
+                region=parse_region(region),
             ),
             pools=weights.shape.pools,
             precision="float32" if runtime.asked == FULL else "auto",
@@ -136,18 +136,24 @@ class LoadedModel:
         )
 
     def within(self, region: object) -> "LoadedModel":
-        return self if region is None else replace(self, region=region_of(region))
+        return self if region is None else replace(self, region=parse_region(region))
 
     def reopened(self, path: Path) -> "LoadedModel":
         return self.reread(ModelFiles().read(path), path=path, backbone=None)
 
-    def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
+    def answers(
+        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
+    ) -> Iterator[Answers]:
         return map(self.method.classifier.head.answer, self._tokens(images, skipped))
 
-    def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
+    def features(
+        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
+    ) -> Iterator[Floats]:
         return map(self.method.classifier.head.read, self._tokens(images, skipped))
 
-    def _tokens(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
+    def _tokens(
+        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
+    ) -> Iterator[Floats]:
         classifier, reader = self.method.classifier, self.reader
         plan = classifier.plan(len(images), reader.memory(images, training=False))
         return classifier.encoder.encode(plan, reader.test_views(images, skipped))

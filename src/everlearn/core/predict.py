@@ -17,7 +17,7 @@ from everlearn.errors import EverlearnError, require, whole_number
 from everlearn.images.checking import report_skipped
 from everlearn.images.find import Data, Images, Labels, find_images, find_labelled
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Labelled, Source, path_of
+from everlearn.images.sources import ImageSource, LabelledImages, path_of
 from everlearn.images.views import Region
 from everlearn.names import MOST_CLASSES, known_names, require_no_twins
 from everlearn.results import (
@@ -59,10 +59,14 @@ class Answering(Protocol):
     def reopened(self, path: Path) -> "Answering":
         """What that file now holds."""
 
-    def answers(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Answers]:
+    def answers(
+        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
+    ) -> Iterator[Answers]:
         """For the images that can be read, in order. The others go in `skipped`, by their place."""
 
-    def features(self, images: Sequence[Source], skipped: dict[int, Skipped]) -> Iterator[Floats]:
+    def features(
+        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
+    ) -> Iterator[Floats]:
         """Likewise, what its head reads [B, F]."""
 
 
@@ -244,7 +248,7 @@ class Choice:
 @computing()
 def predict(
     model: Answering,
-    images: Sequence[Source],
+    images: Sequence[ImageSource],
     *,
     top: int | None = None,
     among: object = None,
@@ -266,7 +270,12 @@ def predict(
 
 
 def evaluate(
-    model: Answering, given: Labelled, *, top: int | None = None, strict: bool, progress: OnProgress
+    model: Answering,
+    given: LabelledImages,
+    *,
+    top: int | None = None,
+    strict: bool,
+    progress: OnProgress,
 ) -> Evaluation:
     known = class_numbers(model, given.labels)
     untaught = sorted(set(given.labels) - known.keys())
@@ -280,7 +289,7 @@ def evaluate(
 
 
 def _whole(
-    batches: Iterable[Floats], images: Sequence[Source], skipped: dict[int, Skipped]
+    batches: Iterable[Floats], images: Sequence[ImageSource], skipped: dict[int, Skipped]
 ) -> Floats:
     """An array has no place for an error, so here an image that cannot be read is one."""
     require(bool(images), "There are no images. Give at least one.")

@@ -16,7 +16,7 @@ from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
 from everlearn.export.graph import whole_graph
 from everlearn.export.reading import read_properties
 from everlearn.images.checking import report_skipped
-from everlearn.images.sources import Pixels, Source
+from everlearn.images.sources import ImageSource, Pixels
 from everlearn.model.export_metadata import PREFIX, Metadata, Preprocessing
 from everlearn.predictor import Export
 from everlearn.results import Answers, OnProgress, Skipped, no_progress
@@ -68,7 +68,7 @@ def export(
     *,
     opset: int,
     precision: str,
-    images: Sequence[Source] = (),
+    images: Sequence[ImageSource] = (),
     progress: OnProgress = no_progress,
 ) -> ExportReport:
     """The model must be loaded on the CPU, in float32."""

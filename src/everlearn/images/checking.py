@@ -11,25 +11,25 @@ from numpy.typing import NDArray
 from everlearn.errors import EverlearnError
 from everlearn.images.copies import Hashes, Sorter
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Labelled
+from everlearn.images.sources import LabelledImages
 from everlearn.results import CHECKING, OnProgress, Skipped
 
 log = logging.getLogger(__name__)
 
 
-class Checked(NamedTuple):
-    readable: Labelled
+class CheckedImages(NamedTuple):
+    readable: LabelledImages
     """With the others as skipped."""
     hashes: Hashes
     originals: list[int]
     """For each image, the place of the first of its near copies."""
-    strays: NDArray[np.bool_]
+    blank_outliers: NDArray[np.bool_]
     """Whether each is a blank frame among proper photos."""
 
-    def only(self, wanted: NDArray[np.bool_]) -> "Checked":
+    def only(self, wanted: NDArray[np.bool_]) -> "CheckedImages":
         kept, firsts = np.flatnonzero(wanted).tolist(), dict[int, int]()
         images, labels = self.readable.images, self.readable.labels
-        return Checked(
+        return CheckedImages(
             replace(
                 self.readable,
                 images=[images[at] for at in kept],
@@ -37,20 +37,20 @@ class Checked(NamedTuple):
             ),
             self.hashes[kept],
             [firsts.setdefault(self.originals[at], place) for place, at in enumerate(kept)],
-            self.strays[kept],
+            self.blank_outliers[kept],
         )
 
 
-def check(
-    given: Labelled, reader: Reader, progress: OnProgress, *, strict: bool, every_class: bool
-) -> Checked:
+def check_images(
+    given: LabelledImages, reader: Reader, progress: OnProgress, *, strict: bool, every_class: bool
+) -> CheckedImages:
     unreadable, sorter = dict[int, Skipped](), Sorter()
     for done, view in enumerate(reader.test_views(given.images, unreadable), 1):
         place = done + len(unreadable) - 1
         sorter.add(view, given.labels[place])
         progress(CHECKING, place + 1, len(given.images))
     kept = [place for place in range(len(given.images)) if place not in unreadable]
-    readable = Labelled(
+    readable = LabelledImages(
         images=[given.images[at] for at in kept],
         labels=[given.labels[at] for at in kept],
         skipped=[*unreadable.values(), *given.skipped],
@@ -59,11 +59,11 @@ def check(
         _require_every_class(given, readable, unreadable)
     report_skipped(readable.skipped, len(kept) + len(readable.skipped), strict=strict)
     hashes = np.array(sorter.fingerprints, np.int64)
-    return Checked(readable, hashes, sorter.originals, sorter.strays(readable.labels))
+    return CheckedImages(readable, hashes, sorter.originals, sorter.blank_outliers(readable.labels))
 
 
 def _require_every_class(
-    given: Labelled, readable: Labelled, unreadable: dict[int, Skipped]
+    given: LabelledImages, readable: LabelledImages, unreadable: dict[int, Skipped]
 ) -> None:
     """A task that ends well tells its user that the photos may be deleted."""
     left = set(readable.labels)

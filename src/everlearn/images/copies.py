@@ -17,7 +17,7 @@ NEAR, NOISE = 0.35, 2
 # A frame is blank if all its values lie within this range, as when the lens was covered.
 BLANK = 16
 LATEST = 256
-MOST_COPIES = 4
+MOST_DUPLICATES = 4
 """More pictures alike than this are frames of one scene, and not copies of one photo."""
 # A sketch is 16 sums of a thumbnail's values under fixed random signs, each kept to 4 bits. Two
 # sketches differ as much as their thumbnails do, in levels, wherever in the frame that is. A hash
@@ -69,14 +69,16 @@ class Sorter:
         exact = int.from_bytes(hashlib.sha256(view.data).digest()[:8], "little", signed=True)
         self.fingerprints.append(Fingerprint(exact, _sketch_of(view)))
 
-    def strays(self, labels: Sequence[str]) -> NDArray[np.bool_]:
+    def blank_outliers(self, labels: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each is a blank frame in a class of mostly other pictures, and so a mishap."""
         kinds = list(zip(labels, self._blank, strict=True))
         count = Counter(kinds)
         return np.array([blank and count[at, True] < count[at, False] for at, blank in kinds], bool)
 
 
-def repeats(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) -> NDArray[np.bool_]:
+def exact_duplicates(
+    hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]
+) -> NDArray[np.bool_]:
     """Whether each is the very picture of one before it, or of one taught, in the same class.
 
     `taught` has a row for each picture: its class's number and its `Fingerprint`.
@@ -89,7 +91,9 @@ def repeats(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) ->
     return np.array(found, bool)
 
 
-def copies(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) -> NDArray[np.bool_]:
+def near_duplicates(
+    hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]
+) -> NDArray[np.bool_]:
     """Whether each seems to be a resized or recompressed copy of one that its class was taught."""
     found, classes = np.zeros(len(labels), bool), np.array(labels)
     for label in np.intersect1d(classes, taught[:, 0]):
@@ -97,7 +101,7 @@ def copies(hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64]) -> 
         earlier, given = taught[taught[:, 0] == label, 2], hashes[places, 1]
         for place, sketch in zip(places, given, strict=True):
             alike = _count_near(earlier, sketch)
-            found[place] = alike and alike + _count_near(given, sketch) <= MOST_COPIES
+            found[place] = alike and alike + _count_near(given, sketch) <= MOST_DUPLICATES
     return found
 
 

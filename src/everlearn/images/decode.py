@@ -9,9 +9,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from everlearn.images.colour import in_srgb, plain
-from everlearn.images.levels import Range, in_8_bits, is_deep
+from everlearn.images.levels import ValueRange, in_8_bits, is_deep
 from everlearn.images.opening import UnreadableImage, copy_of, opened
-from everlearn.images.sources import Pixels, Source, Whole
+from everlearn.images.sources import DirectSource, ImageSource, Pixels
 from everlearn.images.views import Filter, Region, View, Views, region_box
 
 # JPEGs are reduced while decoding, but to no less than this many times the final size,
@@ -34,7 +34,7 @@ DEEP_COLOUR_COPIES = 5
 JPEG_START, JPEG_SCAN, JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
-def decode(source: Whole, view: View, size: int, levels: Range | None = None) -> Pixels:
+def decode(source: DirectSource, view: View, size: int, levels: ValueRange | None = None) -> Pixels:
     """The view of an upright image, as `size` by `size` pixels."""
     view = cache(view)  # it may be random, and a second try must take the same crop
     try:
@@ -45,7 +45,7 @@ def decode(source: Whole, view: View, size: int, levels: Range | None = None) ->
     return _decode(whole, view, size, levels)
 
 
-def _decode(source: Whole, view: View, size: int, levels: Range | None) -> Pixels:
+def _decode(source: DirectSource, view: View, size: int, levels: ValueRange | None) -> Pixels:
     with opened(source) as image:
         image = copy_of(image) if image is source else image
         profile = image.info.get("icc_profile")
@@ -78,7 +78,7 @@ def _resized(image: Image.Image, size: int, box: Region, filter: Filter) -> Imag
     return cut.resize((size, size), Image.Resampling.BILINEAR, within)
 
 
-def upright(source: Whole) -> Pixels:
+def decode_upright(source: DirectSource) -> Pixels:
     """The whole image at its own size."""
     with opened(source) as image:
         image = copy_of(image) if image is source else image
@@ -86,7 +86,7 @@ def upright(source: Whole) -> Pixels:
 
 
 def decoding_bytes(
-    source: Whole, views: Views, size: int, *, training: bool, region: Region | None = None
+    source: DirectSource, views: Views, size: int, *, training: bool, region: Region | None = None
 ) -> int:
     """An upper estimate of the memory that `decode` takes, from the image's header alone."""
     with opened(source) as image:
@@ -106,14 +106,14 @@ def decoding_bytes(
         return coefficients + 4 * (copies * image.width * image.height + size * max(image.size))
 
 
-def lasting_bytes(source: Source) -> int:
+def lasting_bytes(source: ImageSource) -> int:
     """What stays taken after `decode`: a PIL image that was only opened keeps its pixels."""
     if isinstance(source, Image.Image) and getattr(source, "fp", None):
         return 4 * source.width * source.height
     return 0
 
 
-def _with_end_marker(source: Whole) -> bytes | None:
+def _with_end_marker(source: DirectSource) -> bytes | None:
     """A JPEG that lacks only the two bytes of that marker, as some cameras send it, made whole.
 
     The decoder fills in a cut one as soon as it meets the marker. So the file is tried with two

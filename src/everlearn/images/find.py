@@ -14,16 +14,16 @@ from PIL import Image
 
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.images.filetypes import LIST_SUFFIXES, looks_like_image
-from everlearn.images.folders import existing, files_under, is_hidden
+from everlearn.images.folders import existing_path, files_under, is_hidden
 from everlearn.images.layout import class_folders, is_pattern, one_class, read_pattern
 from everlearn.images.levels import is_deep
 from everlearn.images.lists import read_list
 from everlearn.images.opening import UnreadableImage, copy_of, opened
 from everlearn.images.sources import (
+    DatasetItem,
     ImageLike,
-    Item,
-    Labelled,
-    Source,
+    ImageSource,
+    LabelledImages,
     Tensor,
     as_source,
     is_one_image,
@@ -40,7 +40,7 @@ Data = (
     | Iterable[tuple[ImageLike, Label]]
     | Mapping[Any, Label]
     | Sized
-    | Labelled
+    | LabelledImages
 )
 
 FORMS = "Give a folder, a list file, images and their labels, or pairs of an image and its label."
@@ -48,12 +48,12 @@ FORMS = "Give a folder, a list file, images and their labels, or pairs of an ima
 
 def find_labelled(
     data: Data, labels: Labels | None = None, encoding: str | None = None
-) -> Labelled:
+) -> LabelledImages:
     """A folder of class folders, a list file, or images and labels (apart or in pairs)."""
-    if isinstance(data, Labelled):
+    if isinstance(data, LabelledImages):
         return data
     if isinstance(data, str | os.PathLike):
-        data = Path(data) if is_pattern(Path(data)) else existing(data)
+        data = Path(data) if is_pattern(Path(data)) else existing_path(data)
     if isinstance(data, Path) and labels is not None and data.suffix.lower() in LIST_SUFFIXES:
         raise SettingError(f"{data} is a list, which has labels of its own. Leave out the label.")
     if isinstance(data, Path) and is_pattern(data):
@@ -61,25 +61,27 @@ def find_labelled(
     elif isinstance(data, Path) and labels is None:
         found = class_folders(data) if data.is_dir() else read_list(data, encoding)
     else:
-        found = Labelled()
+        found = LabelledImages()
         for image, label in _pairs(data) if labels is None else _paired(data, labels):
             name = class_name(label)
-            found.extend(one_class(image, name) if _is_folder(image) else Labelled([image], [name]))
+            found.extend(
+                one_class(image, name) if _is_folder(image) else LabelledImages([image], [name])
+            )
     require(bool(found.images), "There are no images with a label. Give at least one.")
     _require_one_label_each(found)
     return found
 
 
-def find_images(images: Images) -> list[Source]:
+def find_images(images: Images) -> list[ImageSource]:
     """One image or many, with each folder replaced by the files under it."""
-    found: list[Source] = []
+    found: list[ImageSource] = []
     for source in _sources(images):
         files = _shown_files(source) if _is_folder(source) else []
         found += files or [source]  # among several, an empty folder is reported in its place
     return found
 
 
-def _sources(images: Any) -> list[Source]:
+def _sources(images: Any) -> list[ImageSource]:
     if not is_one_image(images):
         return [_taken(image, images) for image in images]
     if _is_folder(source := _taken(images, [])) and not any(
@@ -89,7 +91,7 @@ def _sources(images: Any) -> list[Source]:
     return [source]
 
 
-def _taken(image: object, giver: object) -> Source:
+def _taken(image: object, giver: object) -> ImageSource:
     """A generator or a camera may fill the same array or image again, so theirs is copied."""
     source = as_source(image)
     if isinstance(source, Image.Image) and source.mode.startswith("RGB") and is_deep(source):
@@ -102,7 +104,7 @@ def _taken(image: object, giver: object) -> Source:
     return source.copy() if isinstance(source, np.ndarray) else source
 
 
-def _pairs(data: Any) -> Iterator[tuple[Source, object]]:
+def _pairs(data: Any) -> Iterator[tuple[ImageSource, object]]:
     if _is_data_set(data):
         yield from _items(data)
         return
@@ -127,7 +129,7 @@ def _is_data_set(data: Any) -> bool:
     return isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, held)
 
 
-def _items(data: Any) -> Iterator[tuple[Source, object]]:
+def _items(data: Any) -> Iterator[tuple[ImageSource, object]]:
     """One pass finds the labels, and keeps no image."""
     lock = threading.Lock()
     for place in range(len(data)):
@@ -142,10 +144,10 @@ def _items(data: Any) -> Iterator[tuple[Source, object]]:
             return
         require(_is_pair(pair), FORMS)
         image = as_source(pair[0])
-        yield image if isinstance(image, Path) else Item(data, place, lock), pair[1]
+        yield image if isinstance(image, Path) else DatasetItem(data, place, lock), pair[1]
 
 
-def _paired(images: Any, labels: Any) -> Iterable[tuple[Source, object]]:
+def _paired(images: Any, labels: Any) -> Iterable[tuple[ImageSource, object]]:
     if isinstance(labels, Mapping):
         return _looked_up(find_images(images), labels)
     sources = _sources(images)
@@ -163,7 +165,9 @@ def _paired(images: Any, labels: Any) -> Iterable[tuple[Source, object]]:
     return zip(sources, names, strict=True)
 
 
-def _looked_up(images: list[Source], labels: Mapping[Any, Any]) -> Iterator[tuple[Source, object]]:
+def _looked_up(
+    images: list[ImageSource], labels: Mapping[Any, Any]
+) -> Iterator[tuple[ImageSource, object]]:
     keys = (key for key in labels if isinstance(key, str | os.PathLike))
     by_path = {Path(key).absolute(): labels[key] for key in keys}
     for image in images:
@@ -190,7 +194,7 @@ def _likeness_to_image(given: object) -> int:
     return 2 if looks_like_image(given) or os.path.isfile(given) else int(_is_folder(Path(given)))  # noqa: PTH113
 
 
-def _require_one_label_each(found: Labelled) -> None:
+def _require_one_label_each(found: LabelledImages) -> None:
     labels: dict[str, str] = {}
     for image, label in zip(found.images, found.labels, strict=True):
         if isinstance(image, Path):
@@ -206,7 +210,7 @@ def _shown_files(folder: Path) -> list[Path]:
     return [file for file in files_under(folder) if not is_hidden(file, folder)]
 
 
-def _is_folder(source: Source) -> TypeGuard[Path]:
+def _is_folder(source: ImageSource) -> TypeGuard[Path]:
     return isinstance(source, Path) and os.path.isdir(source)  # noqa: PTH112 (long names fail)
 
 

@@ -37,7 +37,7 @@ LIVE_PHOTO_SECONDS = 4
 log = logging.getLogger(__name__)
 
 
-def existing(path: str | os.PathLike[str]) -> Path:
+def existing_path(path: str | os.PathLike[str]) -> Path:
     name = os.fspath(path)
     if os.path.exists(name):  # noqa: PTH110 (pathlib fails on a name that is too long)
         return Path(name)

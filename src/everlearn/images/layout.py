@@ -11,14 +11,14 @@ from everlearn.images import conventions
 from everlearn.images.filetypes import TABLE_SUFFIXES, is_image_or_clip, suffix_of
 from everlearn.images.folders import (
     entries,
-    existing,
+    existing_path,
     files_under,
     is_hidden,
     leads_back,
     subfolders,
 )
 from everlearn.images.lists import has_label_heading, read_list
-from everlearn.images.sources import Labelled
+from everlearn.images.sources import LabelledImages
 from everlearn.names import class_name, gist
 from everlearn.results import Skipped
 
@@ -33,7 +33,7 @@ Place = tuple[str, ...]
 log = logging.getLogger(__name__)
 
 
-def class_folders(root: Path, *, certain: bool = False) -> Labelled:
+def class_folders(root: Path, *, certain: bool = False) -> LabelledImages:
     """Each folder in `root` is a class. Unless that is `certain`, it must be the only reading."""
     skipped: list[Skipped] = []
     classes = _classes_in(root, skipped)
@@ -49,20 +49,20 @@ def class_folders(root: Path, *, certain: bool = False) -> Labelled:
         _refuse_labelled_elsewhere(root, filled, empty)
     if empty:
         log.warning("Left out empty class folders: %s.", ", ".join(each.name for each in empty))
-    found = Labelled(skipped=skipped)
+    found = LabelledImages(skipped=skipped)
     for folder, files in filled.items():
         found.add(files, class_name(folder.name))
     return found
 
 
-def one_class(folder: Path, label: str, *, certain: bool = False) -> Labelled:
+def one_class(folder: Path, label: str, *, certain: bool = False) -> LabelledImages:
     """All the files under a folder. An empty one stands for itself, to be reported."""
     files, hidden = _visible(list(files_under(folder)), folder)
     _refuse_inner_splits(folder, files)
     if not certain:
         _refuse_listed(_tables_in(folder, headed=True), {folder: files})
         _refuse_classes_as_one(folder, files, label)
-    found = Labelled(skipped=hidden)
+    found = LabelledImages(skipped=hidden)
     found.add(files or [folder], label)
     return found
 
@@ -71,12 +71,12 @@ def is_pattern(path: Path) -> bool:
     return path.name in (CLASS, ANY) and not path.exists()
 
 
-def read_pattern(pattern: Path, label: str | None) -> Labelled:
+def read_pattern(pattern: Path, label: str | None) -> LabelledImages:
     require(
         (pattern.name == CLASS) == (label is None),
         f"End the pattern with {CLASS} and give no label, or end it with {ANY} and give one.",
     )
-    found = Labelled()
+    found = LabelledImages()
     for folder in _matching(pattern.parent, found.skipped):
         if label is None:
             found.extend(class_folders(folder, certain=True))
@@ -88,7 +88,7 @@ def read_pattern(pattern: Path, label: str | None) -> Labelled:
 def _matching(pattern: Path, skipped: list[Skipped]) -> list[Path]:
     """Its folders. The images that lie above them go in `skipped`."""
     if ANY not in pattern.parts:
-        return [existing(pattern)]
+        return [existing_path(pattern)]
     parents = _matching(pattern.parent, skipped)
     folders = (each for parent in parents for each in _subfolders(parent, skipped))
     return [at for at in folders if pattern.name in (ANY, at.name) and not is_hidden(at, at.parent)]

@@ -15,9 +15,9 @@ from PIL import Image
 
 from everlearn.errors import EverlearnError
 from everlearn.images.opening import is_negative, opened
-from everlearn.images.sources import Whole, as_bytes
+from everlearn.images.sources import DirectSource, as_bytes
 
-Range = tuple[int, int]
+ValueRange = tuple[int, int]
 """The values that become black and white."""
 
 TOP = 2**16 - 1
@@ -42,7 +42,7 @@ class Span(NamedTuple):
     high: int
 
 
-def in_8_bits(source: Whole, image: Image.Image, levels: Range | None) -> Image.Image:
+def in_8_bits(source: DirectSource, image: Image.Image, levels: ValueRange | None) -> Image.Image:
     """With no range, grey is judged by its own brightest pixels, and colour keeps its top bits."""
     if image.mode == "F":
         grey = as_bytes(np.asarray(image))
@@ -70,7 +70,7 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or bool(tiles and DEEP_COLOUR.search(str(tiles[0].args)))
 
 
-def span_of(source: Whole) -> Span | None:
+def span_of(source: DirectSource) -> Span | None:
     """None unless it is deep."""
     with opened(source) as image:
         if not (is_deep(image) and (image is not source or image.mode.startswith("I"))):
@@ -82,7 +82,7 @@ def span_of(source: Whole) -> Span | None:
     return Span(*map(int, np.quantile(scene, [STRAY_PIXELS, SPOT, 1 - SPOT, 1 - STRAY_PIXELS])))
 
 
-def range_for(spans: Iterable[Span]) -> Range | None:
+def range_for(spans: Iterable[Span]) -> ValueRange | None:
     """One for all the images that have these spans, or None if they show none."""
     lows, body_lows, body_highs, highs = np.reshape(list(spans), (-1, 4)).T
     if not len(lows) or lows.min() == highs.max():
@@ -97,7 +97,7 @@ def range_for(spans: Iterable[Span]) -> Range | None:
     return max(low - margin, 0), min(high + margin, TOP)
 
 
-def require_contrast(levels: Range, own: Range | None) -> None:
+def require_contrast(levels: ValueRange, own: ValueRange | None) -> None:
     """Refuse a task that a sensor's full range would flatten. `own` is the range that suits it."""
     if own and levels[0] == 0 and 256 * (own[1] - own[0]) < FEWEST_LEVELS * levels[1]:
         raise EverlearnError(
@@ -111,7 +111,7 @@ def _sample(values: NDArray[Any]) -> NDArray[Any]:
     return values[::rows, ::columns]
 
 
-def _values(source: Whole, image: Image.Image) -> NDArray[Any]:
+def _values(source: DirectSource, image: Image.Image) -> NDArray[Any]:
     """[height, width] or [height, width, 3]"""
     if not image.mode.startswith("I"):
         values = np.asarray(image)[..., :3].astype(np.uint16)
@@ -124,7 +124,7 @@ def _values(source: Whole, image: Image.Image) -> NDArray[Any]:
     return TOP - values if is_negative(image) else values
 
 
-def _low_bytes(source: Whole) -> NDArray[np.uint8]:
+def _low_bytes(source: DirectSource) -> NDArray[np.uint8]:
     """Pillow keeps each colour sample's high byte. Told the other byte order, it keeps these."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 

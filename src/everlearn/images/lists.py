@@ -22,7 +22,7 @@ from everlearn.images.filetypes import (
     suffix_of,
 )
 from everlearn.images.listed import files_of, folders_for
-from everlearn.images.sources import Labelled
+from everlearn.images.sources import LabelledImages
 from everlearn.images.text import read_text
 from everlearn.names import ADDRESS, class_name, without_secrets
 from everlearn.results import Skipped
@@ -36,7 +36,7 @@ SAMPLE_ROWS = 200
 USUAL_FORM = "a CSV file with two columns: path and label"
 
 
-def read_list(path: Path, encoding: str | None = None) -> Labelled:
+def read_list(path: Path, encoding: str | None = None) -> LabelledImages:
     if looks_like_image(path.name):
         raise EverlearnError(f"{path} is one image. Name its class with --label NAME.")
     if kind := other_kind(path.name):
@@ -69,7 +69,7 @@ class _List:
         self.rows = list(self._rows(" " if spaced else delimiter))
         self.paths = self._path_column(self.rows[:SAMPLE_ROWS])
 
-    def labelled(self) -> Labelled:
+    def labelled(self) -> LabelledImages:
         start = self._first_entry()
         above = self.rows[start - 1].cells if start else {}
         # pandas leaves the heading of its index empty.
@@ -78,7 +78,7 @@ class _List:
         labels = labels_of(self.path, header, rows, self.paths)
         self._refuse_files_as_labels(labels)
         width = 1 + max(header if self._label_headings(header) else header | rows[0].cells)
-        found, unlabelled = Labelled(), unlabelled_among(set(labels))
+        found, unlabelled = LabelledImages(), unlabelled_among(set(labels))
         for (line, cells), label in zip(rows, labels, strict=True):
             name = cells.get(self.paths, "")
             # A line break in a cell is nearly always a quote that was never closed.

@@ -17,7 +17,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from everlearn.errors import EverlearnError, cause_of, install_command
 from everlearn.images.filetypes import PLACEHOLDER_SUFFIX, RAW_SUFFIXES, other_kind, suffix_of
-from everlearn.images.sources import Whole, path_of
+from everlearn.images.sources import DirectSource, path_of
 
 # Named, because Pillow also knows formats that it reads by running other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
@@ -30,7 +30,7 @@ FEWEST_FRAMES, START_BYTES = 3, 4_000_000
 
 
 class UnreadableImage(EverlearnError):
-    def __init__(self, source: Whole, reason: str) -> None:
+    def __init__(self, source: DirectSource, reason: str) -> None:
         self.path, self.reason = path_of(source), reason
         super().__init__(f"Cannot read {self.path or 'an image'}: {reason}. Replace or remove it.")
 
@@ -63,7 +63,7 @@ _CALLERS_IMAGE = threading.Lock()
 
 
 @contextmanager
-def opened(source: Whole) -> Iterator[Image.Image]:
+def opened(source: DirectSource) -> Iterator[Image.Image]:
     """Any failure inside, such as while loading the pixels, becomes `UnreadableImage`."""
     try:
         with _NO_PADDING, _image(source) as image:
@@ -114,7 +114,7 @@ def copy_of(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _image(source: Whole) -> Iterator[Image.Image]:
+def _image(source: DirectSource) -> Iterator[Image.Image]:
     if isinstance(source, Path | bytes):
         with _file(source) as file, _open(file, path_of(source) or "") as image:
             yield image

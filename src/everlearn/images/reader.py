@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from everlearn.images.decode import decode, decoding_bytes, lasting_bytes
-from everlearn.images.levels import Range, Span, range_for, span_of
+from everlearn.images.levels import Span, ValueRange, range_for, span_of
 from everlearn.images.opening import UnreadableImage
-from everlearn.images.sources import Pixels, Source, whole
-from everlearn.images.views import Region, View, Views, within
+from everlearn.images.sources import ImageSource, Pixels, direct_source
+from everlearn.images.views import Region, View, Views, view_of_region
 from everlearn.results import Skipped
 from everlearn.runtime.iterators import Job, Result, map_ahead
 
@@ -24,15 +24,15 @@ class Reader:
     views: Views
     size: int
     threads: int
-    levels: Range | None = None
+    levels: ValueRange | None = None
     region: Region | None = None
     require_room: Callable[[int], object] | None = None
     """Under a memory cap, what raises unless so many more bytes fit."""
 
-    def memory(self, sources: Sequence[Source], *, training: bool) -> int:
+    def memory(self, sources: Sequence[ImageSource], *, training: bool) -> int:
         """The most bytes that reading these images can hold at once."""
         largest = 0
-        for source in map(whole, sources):
+        for source in map(direct_source, sources):
             with suppress(UnreadableImage):  # reported when its turn comes
                 needed = decoding_bytes(
                     source, self.views, self.size, training=training, region=self.region
@@ -45,25 +45,27 @@ class Reader:
     def waiting_bytes(self) -> int:
         return (AHEAD + 1) * 3 * self.size**2
 
-    def range_of(self, sources: Iterable[Source]) -> Range | None:
+    def range_of(self, sources: Iterable[ImageSource]) -> ValueRange | None:
         """The range that suits the 16-bit images among these, if there are any."""
 
-        def span(source: Source) -> Span | None:
+        def span(source: ImageSource) -> Span | None:
             with suppress(UnreadableImage):  # reported when its turn comes
-                return span_of(whole(source))
+                return span_of(direct_source(source))
             return None
 
         return range_for(filter(None, self._ahead(span, sources)))
 
-    def decode(self, source: Source, view: View) -> Pixels:
-        return decode(whole(source), within(self.region, view), self.size, self.levels)
+    def decode(self, source: ImageSource, view: View) -> Pixels:
+        return decode(
+            direct_source(source), view_of_region(self.region, view), self.size, self.levels
+        )
 
     def test_views(
-        self, sources: Iterable[Source], skipped: dict[int, Skipped]
+        self, sources: Iterable[ImageSource], skipped: dict[int, Skipped]
     ) -> Iterator[Pixels]:
         """The images that can be read. The others are entered in `skipped`, by their place."""
 
-        def read(source: Source) -> Pixels | Skipped:
+        def read(source: ImageSource) -> Pixels | Skipped:
             try:
                 return self.decode(source, partial(self.views.for_testing, self.size))
             except UnreadableImage as error:
@@ -75,29 +77,29 @@ class Reader:
             else:
                 yield view
 
-    def plain_views(self, sources: Iterable[Source]) -> Generator[Pixels, None, None]:
+    def plain_views(self, sources: Iterable[ImageSource]) -> Generator[Pixels, None, None]:
         """The test views of images that are known to be readable."""
         view = partial(self.views.for_testing, self.size)
         return self._ahead(lambda source: self.decode(source, view), sources)
 
     def training_views(
-        self, draws: Iterable[tuple[Source, np.random.Generator]]
+        self, draws: Iterable[tuple[ImageSource, np.random.Generator]]
     ) -> Generator[Pixels, None, None]:
-        def read(draw: tuple[Source, np.random.Generator]) -> Pixels:
+        def read(draw: tuple[ImageSource, np.random.Generator]) -> Pixels:
             source, rng = draw
             return self.decode(source, partial(self.views.for_training, rng))
 
         return self._ahead(read, draws)
 
     def varied_views(
-        self, draws: Iterable[tuple[Source, np.random.Generator]], count: int
+        self, draws: Iterable[tuple[ImageSource, np.random.Generator]], count: int
     ) -> Generator[Pixels, None, None]:
         """`count` views of each image: the test view, then variations."""
 
-        def read(job: tuple[Source, View]) -> Pixels:
+        def read(job: tuple[ImageSource, View]) -> Pixels:
             return self.decode(*job)
 
-        def jobs() -> Iterator[tuple[Source, View]]:
+        def jobs() -> Iterator[tuple[ImageSource, View]]:
             for source, rng in draws:
                 yield source, partial(self.views.for_testing, self.size)
                 for seed in rng.integers(2**63, size=count - 1):

@@ -35,11 +35,11 @@ class Tensor(Protocol):
 Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
 ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | NDArray[Any] | Tensor
-Whole = Path | bytes | Image.Image | NDArray[Any]
+DirectSource = Path | bytes | Image.Image | NDArray[Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class DatasetItem:
     """The image of one pair in a data set, which is asked for it each time that it is needed."""
 
     pairs: Any
@@ -48,32 +48,32 @@ class Item:
     """A data set need not be safe for threads, and may fill the same array again."""
 
 
-Source = Whole | Item
+ImageSource = DirectSource | DatasetItem
 
 
 @dataclass
-class Labelled:
-    images: list[Source] = field(default_factory=list)
+class LabelledImages:
+    images: list[ImageSource] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     """Files that were found with them, and cannot be taught."""
 
-    def add(self, images: Sequence[Source], label: str) -> None:
+    def add(self, images: Sequence[ImageSource], label: str) -> None:
         self.images += images
         self.labels += [label] * len(images)
 
-    def extend(self, other: "Labelled") -> None:
+    def extend(self, other: "LabelledImages") -> None:
         self.images += other.images
         self.labels += other.labels
         self.skipped += other.skipped
 
-    def only(self, classes: Container[str]) -> "Labelled":
+    def only(self, classes: Container[str]) -> "LabelledImages":
         kept = [at for at, label in enumerate(self.labels) if label in classes]
         images, labels = [self.images[at] for at in kept], [self.labels[at] for at in kept]
-        return Labelled(images, labels, self.skipped)
+        return LabelledImages(images, labels, self.skipped)
 
 
-def as_source(image: object) -> Whole:
+def as_source(image: object) -> DirectSource:
     if isinstance(image, str | os.PathLike):
         return Path(image)
     if isinstance(image, bytes | bytearray | memoryview):
@@ -92,8 +92,8 @@ def as_source(image: object) -> Whole:
     )
 
 
-def whole(source: Source) -> Whole:
-    if not isinstance(source, Item):
+def direct_source(source: ImageSource) -> DirectSource:
+    if not isinstance(source, DatasetItem):
         return source
     with source.lock:
         image = as_source(source.pairs[source.place][0])
@@ -111,7 +111,7 @@ def is_one_image(given: Any) -> bool:
     return not hasattr(given, "__iter__")
 
 
-def path_of(source: Source) -> str | None:
+def path_of(source: ImageSource) -> str | None:
     return str(source) if isinstance(source, Path) else None
 
 

@@ -20,7 +20,7 @@ LEAST_REGION = 0.005
 
 Region = tuple[float, float, float, float]
 """Left, top, right and bottom, as shares of the upright frame."""
-WHOLE: Region = (0, 0, 1, 1)
+WHOLE_FRAME: Region = (0, 0, 1, 1)
 
 Filter = Literal["bicubic", "bilinear"]
 
@@ -37,7 +37,7 @@ View = Callable[[int, int], Crop]
 """An upright image's width and height -> the crop to take."""
 
 
-def region_of(given: Any) -> Region | None:
+def parse_region(given: Any) -> Region | None:
     """From four numbers, or text with commas between them."""
     if given is None:
         return None
@@ -58,12 +58,12 @@ def region_of(given: Any) -> Region | None:
 
 def region_box(region: Region | None, width: int, height: int) -> tuple[int, int, int, int]:
     """Its left, top, width and height in pixels. It has at least one."""
-    left, top, right, bottom = region or WHOLE
+    left, top, right, bottom = region or WHOLE_FRAME
     x, y = min(round(left * width), width - 1), min(round(top * height), height - 1)
     return x, y, max(round(right * width) - x, 1), max(round(bottom * height) - y, 1)
 
 
-def within(region: Region | None, view: View) -> View:
+def view_of_region(region: Region | None, view: View) -> View:
     """The same view, of that part of an image."""
 
     def of_region(width: int, height: int) -> Crop:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Source
+from everlearn.images.sources import ImageSource
 from everlearn.model.model import Arrays
 from everlearn.results import OnProgress
 from everlearn.runtime.iterators import Result
@@ -47,7 +47,7 @@ class LastEpoch(Protocol):
 
 @dataclass(frozen=True)
 class Work:
-    sources: Sequence[Source]
+    sources: Sequence[ImageSource]
     reader: Reader
     group: ProcessGroup
     progress: OnProgress

@@ -13,7 +13,7 @@ from typing import Literal
 from everlearn.core.learn import learn_task
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError
-from everlearn.images.sources import Labelled
+from everlearn.images.sources import LabelledImages
 from everlearn.model.history import renamed_since
 from everlearn.results import Skipped, TaskReport
 from everlearn.runtime.device import release_freed_memory
@@ -219,7 +219,7 @@ class Jobs:
             labels = renamed_since(old.card.history, order.version, order.labels)
             loaded, report = learn_task(
                 old.within(order.region),
-                Labelled([*spooled.files], labels),
+                LabelledImages([*spooled.files], labels),
                 epochs=order.epochs,
                 seed=order.seed,
                 progress=progress,

@@ -18,7 +18,7 @@ from everlearn.core.predict import Choice, predict
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import decode, decoding_bytes
 from everlearn.images.opening import UnreadableImage, is_still
-from everlearn.images.views import Crop, Region, Views, within
+from everlearn.images.views import Crop, Region, Views, view_of_region
 from everlearn.results import Prediction
 from everlearn.runtime.runtime import ShortOfMemory, computing
 from everlearn.runtime.units import MIB, format_bytes
@@ -209,7 +209,9 @@ def _attending(loaded: LoadedModel, data: bytes, choice: Choice) -> Seen:
     classifier, reader, box = loaded.method.classifier, loaded.reader, list[float]()
 
     def view(width: int, height: int) -> Crop:
-        crop = within(reader.region, partial(reader.views.for_testing, reader.size))(width, height)
+        crop = view_of_region(reader.region, partial(reader.views.for_testing, reader.size))(
+            width, height
+        )
         box.extend(edge / side for edge, side in zip(crop.box, (width, height) * 2, strict=True))
         return crop
 

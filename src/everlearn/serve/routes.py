@@ -22,7 +22,7 @@ from pydantic import BaseModel, Field, InstanceOf, ValidationError, WithJsonSche
 
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError, SettingError, require
-from everlearn.images.views import region_of
+from everlearn.images.views import parse_region
 from everlearn.merging.joining import renamed
 from everlearn.model.history import renamed_since
 from everlearn.names import new_among, new_name, require_no_twins
@@ -145,7 +145,7 @@ def _predicting(served: Served, answerer: Answerer, metrics: Metrics) -> APIRout
         region: str | None = None,
     ) -> Predictions:
         """For one image as the body, or several in a form. All are answered by one model."""
-        question = Question(top, tuple(among) if among else None, region_of(region), attention)
+        question = Question(top, tuple(among) if among else None, parse_region(region), attention)
         declared = int(request.headers.get("content-length", 0))
         async with allowance.holding(declared or LIMITS["/predict"].bytes):
             chunks = answerer.within_cap(request.stream(), declared) if capped else request.stream()
@@ -247,7 +247,7 @@ def _learning(served: Served, jobs: Jobs) -> APIRouter:
             labels=list(map(new_name, labels * (len(images) // len(labels)))),
             epochs=lesson.epochs,
             seed=lesson.seed,
-            region=region_of(lesson.region),
+            region=parse_region(lesson.region),
             version=lesson.version or loaded.version,
         )
         names = renamed_since(loaded.card.history, order.version, dict.fromkeys(order.labels))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError
-from everlearn.images.views import region_of
+from everlearn.images.views import parse_region
 from everlearn.model.file_format import ModelFiles
 from everlearn.model.model import Model
 from everlearn.runtime.device import release_freed_memory
@@ -33,7 +33,7 @@ class Served:
     ) -> None:
         """`loaded` has the settings for a file that does not exist yet."""
         self.path, self._loaded, self._backbone = path, loaded, backbone
-        self._files, self._region = ModelFiles(), region_of(region)
+        self._files, self._region = ModelFiles(), parse_region(region)
         self._lock, self._seen = threading.RLock(), tuple[int, ...]()
         self._tried = 0.0
         self.problem: str | None = None

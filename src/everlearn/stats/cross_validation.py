@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.images.copies import MOST_COPIES
+from everlearn.images.copies import MOST_DUPLICATES
 from everlearn.runtime.iterators import chunks, stacked
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
@@ -64,7 +64,9 @@ def split_of(
         split.weights[images] = max(1, len(images) ** 0.5 - 1) / len(images)
         # From a fixed camera, one scene may be all that there is to a class.
         whole_class = labels[first] >= known and in_class[labels[first]] == 1
-        units += [[at] for at in images] if whole_class and len(images) > MOST_COPIES else [images]
+        units += (
+            [[at] for at in images] if whole_class and len(images) > MOST_DUPLICATES else [images]
+        )
     sample, room = [], LARGEST_SAMPLE
     for unit in rng.permutation(len(units)):
         if len(units[unit]) <= room:

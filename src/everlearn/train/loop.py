@@ -12,7 +12,7 @@ from torch import Tensor
 
 from everlearn.errors import EverlearnError
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Pixels, Source
+from everlearn.images.sources import ImageSource, Pixels
 from everlearn.recipes.recipe import Recipe, Stage, Training
 from everlearn.recipes.task import LastEpoch, Task, Work
 from everlearn.results import ADVICE, CAVEAT, EPOCH
@@ -197,7 +197,7 @@ class Trainer:
         """Of one blank image, to plan by."""
         return self._loss(vit, stage, Batch(0, [0]), [0], [self.encoder.blank_view()])
 
-    def _store(self, sources: Sequence[Source], reader: Reader) -> None:
+    def _store(self, sources: Sequence[ImageSource], reader: Reader) -> None:
         def read(images: Iterable[int]) -> Iterator[Pixels]:
             return reader.plain_views(sources[image] for image in images)
 

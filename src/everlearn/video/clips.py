@@ -15,7 +15,7 @@ from everlearn.images.filetypes import looks_like_clip, looks_like_image, other_
 from everlearn.images.folders import fits_live_photo
 from everlearn.images.opening import is_still
 from everlearn.images.reader import Reader
-from everlearn.images.sources import Labelled, Pixels, Source
+from everlearn.images.sources import ImageSource, LabelledImages, Pixels
 from everlearn.results import OnProgress, Skipped
 from everlearn.runtime.device import release_freed_memory
 from everlearn.video.frames import VideoFault, clip_frames, frugal_bytes
@@ -28,14 +28,14 @@ NOISE = 2
 
 
 def with_frames(
-    given: Labelled, reader: Reader, progress: OnProgress, *, every_class: bool
-) -> Labelled:
+    given: LabelledImages, reader: Reader, progress: OnProgress, *, every_class: bool
+) -> LabelledImages:
     """With each clip replaced by its frames, or else entered as skipped."""
     if not (clips := set(filter(_is_clip, given.images))):
         return given
     paths = (image for image in given.images if isinstance(image, Path))
     photos = {path.with_suffix("") for path in paths if looks_like_image(path.name)}
-    found, failed, done = Labelled(skipped=list(given.skipped)), dict[str, Skipped](), 0
+    found, failed, done = LabelledImages(skipped=list(given.skipped)), dict[str, Skipped](), 0
     for image, label in zip(given.images, given.labels, strict=True):
         if not (isinstance(image, Path) and image in clips):
             found.add([image], label)
@@ -57,7 +57,7 @@ def with_frames(
     return found
 
 
-def _is_clip(image: Source) -> TypeGuard[Path]:
+def _is_clip(image: ImageSource) -> TypeGuard[Path]:
     """The decoder says. A name counts where it cannot: for a damaged clip, or without PyAV."""
     if not isinstance(image, Path) or looks_like_image(image.name) or not os.path.isfile(image):  # noqa: PTH113
         return False

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from everlearn.errors import EverlearnError, require
-from everlearn.images.folders import existing
+from everlearn.images.folders import existing_path
 from everlearn.images.sources import ImageLike, as_source, is_one_image
 from everlearn.video import cameras
 from everlearn.video.frames import SECONDS_APART, DecodedFrame, VideoFault, clip_frames, pyav
@@ -45,7 +45,7 @@ def open_source(source: Any, trust: Path | None = None) -> Generator[Frame, None
     pyav()
     if camera := cameras.camera_at(name, trust):
         return _from_camera(camera)
-    return _from_clip(existing(name))
+    return _from_clip(existing_path(name))
 
 
 def _given(frames: Iterable[ImageLike]) -> Generator[Frame, None, None]:

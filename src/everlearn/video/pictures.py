@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from everlearn.images.sources import Pixels
-from everlearn.images.views import WHOLE, Region
+from everlearn.images.views import WHOLE_FRAME, Region
 from everlearn.video.frames import DecodedFrame, VideoFault, pyav
 
 HEADROOM = 1.5
@@ -26,7 +26,7 @@ def picture(frame: DecodedFrame, size: int, region: Region | None) -> Pixels:
     decoded, display = frame.decoded, frame.display
     width, height = decoded.width * display.pixel_aspect, decoded.height
     across, down = (height, width) if display.transposed else (width, height)
-    left, top, right, bottom = region or WHOLE
+    left, top, right, bottom = region or WHOLE_FRAME
     scale = min(1, HEADROOM * size / min(across * (right - left), down * (bottom - top)))
     pixels = _in_rgb(decoded, math.ceil(width * scale), math.ceil(height * scale))
     if display.transposed:

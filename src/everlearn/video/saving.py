@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from everlearn.errors import EverlearnError, cause_of, whole_number
-from everlearn.images.decode import upright
-from everlearn.images.sources import Source, whole
+from everlearn.images.decode import decode_upright
+from everlearn.images.sources import ImageSource, direct_source
 from everlearn.results import Prediction
 from everlearn.runtime.files import write_atomically
 from everlearn.video.clips import jpeg_of
@@ -33,12 +33,12 @@ class UnsureFrames:
         except OSError as error:
             raise EverlearnError(f"Cannot keep frames in {folder}: {cause_of(error)}.") from error
 
-    def consider(self, image: Source, found: Prediction, time: float) -> None:
+    def consider(self, image: ImageSource, found: Prediction, time: float) -> None:
         """A scene that has not changed comes with the very same prediction, and is saved once."""
         unsure = found.unknown or (found.score is not None and found.score < SURE)
         if not unsure or found is self._saved or time - self._last < SECONDS_APART:
             return
-        self._last, jpeg = time, jpeg_of(upright(whole(image)))
+        self._last, jpeg = time, jpeg_of(decode_upright(direct_source(image)))
         file = self._folder / f"unsure-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}.jpg"
         try:
             # This makes the folder again if it was moved away. Old frames go only afterwards.

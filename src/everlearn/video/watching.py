@@ -17,7 +17,7 @@ from everlearn.images.copies import is_blank
 from everlearn.images.opening import UnreadableImage
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels
-from everlearn.images.views import WHOLE
+from everlearn.images.views import WHOLE_FRAME
 from everlearn.results import Event, Prediction
 from everlearn.video.clips import SIDE, thumbnail
 from everlearn.video.feeds import Frame, Watchable, open_source
@@ -194,7 +194,7 @@ def _thinned(image: Any, reader: Reader) -> Any:
     """A large frame with most pixels left out, as reading it all would cost a tenth of a pass."""
     if not isinstance(image, np.ndarray | Image.Image):
         return image
-    left, top, right, bottom = reader.region or WHOLE
+    left, top, right, bottom = reader.region or WHOLE_FRAME
     height, width = np.shape(image)[:2] if isinstance(image, np.ndarray) else image.size[::-1]
     step = math.floor(min(width * (right - left), height * (bottom - top)) / (6 * SIDE))
     if step < 2 or getattr(image, "format", None):  # one from a file may have yet to be turned

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from everlearn.errors import AmbiguousFolder, EverlearnError
 from everlearn.images.checking import report_skipped
 from everlearn.images.find import find_labelled
-from everlearn.images.folders import existing, subfolders
+from everlearn.images.folders import existing_path, subfolders
 from everlearn.images.text import read_text
 from everlearn.names import class_name
 from everlearn.runtime.random import Key
@@ -39,7 +39,7 @@ class DataSet:
 
 def read_folder(data: str, *, by_domain: bool, encoding: str | None = None) -> DataSet:
     """With `train/` and `test/`, or to be split here. By domain, classes lie one level down."""
-    root = existing(data).absolute()
+    root = existing_path(data).absolute()
     splits = {each.name.lower(): each for each in subfolders(root)} if root.is_dir() else {}
 
     def examples(top: Path) -> list[Example]:
