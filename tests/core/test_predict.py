@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from everlearn import EverlearnError, Learner, Predictor
 from everlearn.core.predict import Choice
 from everlearn.export.writing import export
-from everlearn.images.text import read_names
+from everlearn.images.list_formats import read_names
 from everlearn.predictor import Export
 from everlearn.results import Answers
 

@@ -15,9 +15,9 @@ from helpers.places import DATA
 from PIL import Image, ImageCms, ImageFile
 
 from everlearn import SettingError
-from everlearn.images import opening
+from everlearn.images import formats
 from everlearn.images.find import find_images
-from everlearn.images.opening import UnreadableImage
+from everlearn.images.formats import UnreadableImage
 
 CLEAN = picture(120, 80)
 GREY = CLEAN.convert("L")
@@ -245,7 +245,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 def test_a_pipe_and_a_huge_file_are_not_read(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(opening.MOST_BYTES + 1)
+        file.truncate(formats.MOST_BYTES + 1)
     for name, reason in [("pipe", "not a plain file"), ("huge", "larger than 1 GB")]:
         with pytest.raises(UnreadableImage, match=reason):
             seen(tmp_path / name)

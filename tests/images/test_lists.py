@@ -10,7 +10,7 @@ import pytest
 from helpers.pictures import found, touch
 
 from everlearn import EverlearnError, names
-from everlearn.images import text as list_text
+from everlearn.images import list_formats
 from everlearn.images.find import find_labelled
 
 
@@ -109,13 +109,13 @@ def test_short_lists_are_never_taken_for_another_encoding(encoding, tmp_path):
     for first, second in itertools.product(words, repeat=2):
         for text in (f"BM.jpg,{first}", f"1.jpg;{first}\r\n2.jpg;{second}\r\n"):
             (tmp_path / "list").write_bytes(text.encode(encoding))
-            assert list_text.read_text(tmp_path / "list", None) == text
+            assert list_formats.read_text(tmp_path / "list", None) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_only_accent_may_come_at_the_end_of_a_long_list(encoding, tmp_path):
     (tmp_path / "list").write_bytes((text := "1.jpg,cat\n" * 50_000 + "2.jpg,é\n").encode(encoding))
-    assert list_text.read_text(tmp_path / "list", None) == text
+    assert list_formats.read_text(tmp_path / "list", None) == text
 
 
 def test_a_column_of_masks_is_no_column_of_labels(tmp_path):
@@ -261,7 +261,7 @@ def test_limits_are_refused_with_their_figure(tmp_path, monkeypatch):
         names.new_among(map(str, range(100_000)), ["known"])
     with pytest.raises(EverlearnError, match="1000 characters"):
         find_labelled(["a.jpg"], ["a" * 1001])
-    monkeypatch.setattr(list_text, "MOST_BYTES", 5)
+    monkeypatch.setattr(list_formats, "MOST_BYTES", 5)
     (tmp_path / "list.csv").write_text("1.jpg,cat")
     with pytest.raises(EverlearnError, match="larger than"):
         find_labelled(tmp_path / "list.csv")

@@ -29,8 +29,8 @@ def export(
 ) -> None:
     """Write a model as one ONNX graph, to predict with here or in another runtime."""
     from everlearn.export import writing
+    from everlearn.images.files import existing_path
     from everlearn.images.find import find_images
-    from everlearn.images.folders import existing_path
 
     require_not_exported(model)
     require(is_exported(out), f"The name of {out} must end in .onnx.")

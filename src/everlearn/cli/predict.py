@@ -33,9 +33,9 @@ def predict(
 ) -> None:
     """Name the class of each image, or say that it is unknown."""
     from everlearn.core import predict as predicting
+    from everlearn.images.files import existing_path
     from everlearn.images.find import find_images
-    from everlearn.images.folders import existing_path
-    from everlearn.images.text import read_names
+    from everlearn.images.list_formats import read_names
 
     # Among several, a file that has gone is reported in its place like any that cannot be read.
     shown = [at if os.path.exists(at) else without_secrets(str(at)) for at in paths]  # noqa: PTH110

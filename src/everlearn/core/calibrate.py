@@ -9,8 +9,7 @@ import numpy as np
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import class_numbers
 from everlearn.errors import EverlearnError, require
-from everlearn.images.checking import check_images
-from everlearn.images.copies import exact_duplicates, near_duplicates
+from everlearn.images.checking import check_images, exact_duplicates, near_duplicates
 from everlearn.images.sources import LabelledImages
 from everlearn.results import CalibrationReport, OnProgress, no_progress
 from everlearn.runtime.runtime import computing

@@ -12,8 +12,7 @@ from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import class_numbers
 from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import CheckFailed, EverlearnError, require
-from everlearn.images.checking import check_images
-from everlearn.images.copies import exact_duplicates, near_duplicates
+from everlearn.images.checking import check_images, exact_duplicates, near_duplicates
 from everlearn.images.reader import Reader
 from everlearn.images.sources import LabelledImages
 from everlearn.merging.merge import Source

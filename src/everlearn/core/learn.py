@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 from everlearn.core.check import Gate
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.errors import EverlearnError, whole_number
-from everlearn.images.checking import check_images
-from everlearn.images.copies import Hashes, exact_duplicates, near_duplicates
-from everlearn.images.levels import require_contrast
+from everlearn.images.checking import Hashes, check_images, exact_duplicates, near_duplicates
+from everlearn.images.decode import require_contrast
 from everlearn.images.reader import Reader
 from everlearn.images.sources import LabelledImages
 from everlearn.images.views import WHOLE_FRAME

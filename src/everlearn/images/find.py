@@ -13,12 +13,17 @@ import numpy as np
 from PIL import Image
 
 from everlearn.errors import EverlearnError, SettingError, require
-from everlearn.images.filetypes import LIST_SUFFIXES, looks_like_image
-from everlearn.images.folders import existing_path, files_under, is_hidden
-from everlearn.images.layout import class_folders, is_pattern, one_class, read_pattern
-from everlearn.images.levels import is_deep
+from everlearn.images.decode import is_deep
+from everlearn.images.files import existing_path, files_under, is_hidden
+from everlearn.images.folders import class_folders, is_pattern, one_class, read_pattern
+from everlearn.images.formats import (
+    LIST_SUFFIXES,
+    UnreadableImage,
+    copy_of,
+    looks_like_image,
+    opened,
+)
 from everlearn.images.lists import read_list
-from everlearn.images.opening import UnreadableImage, copy_of, opened
 from everlearn.images.sources import (
     DatasetItem,
     ImageLike,

@@ -5,27 +5,222 @@ import io
 import json
 import os
 import re
+import unicodedata
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
-from everlearn.images.columns import LABEL_HEADING, MANGLED, Row, labels_of
-from everlearn.images.conventions import unlabelled_among
-from everlearn.images.filetypes import (
+from everlearn.images.conventions import (
+    is_split,
+    split_of,
+    splits_among,
+    subject_of,
+    unlabelled_among,
+    words,
+)
+from everlearn.images.files import subfolders
+from everlearn.images.formats import (
     NOTE_SUFFIXES,
     is_image_or_clip,
     looks_like_image,
     other_kind,
     suffix_of,
 )
-from everlearn.images.listed import files_of, folders_for
+from everlearn.images.list_formats import read_text
 from everlearn.images.sources import LabelledImages
-from everlearn.images.text import read_text
 from everlearn.names import ADDRESS, class_name, without_secrets
 from everlearn.results import Skipped
+
+NUMBERING = re.compile(r"id|index|no\.?|#|unnamed: 0|", re.I)
+LABEL_HEADING = re.compile(r"(label|class|category|species)(s|es|[ _]?name)?", re.I)
+BOX_HEADING = re.compile(
+    r"((b?box|roi) )?([xy] ?(min|max|cent(er|re)|tl|br|[012])|(min|max) ?[xy])"
+    r"|(b?box|roi) (x|y|left|top)|(bbox|bounding box)(es)?|region shape.*"
+)
+SPLIT_HEADING = re.compile(r"(data )?(split|partition)s?")
+NO_CLASS_HEADING = re.compile(
+    r"(caption|text|prompt|description|comment|note|weight|mass|score|price|age|count|width|height"
+    r"|length|angle|temperature|date|time|timestamp|url)s?( (k?g|grams|[cm]?m|lbs?|c|years))?"
+)
+# What a spreadsheet leaves of a long number, and of a formula that failed.
+MANGLED = re.compile(r"\d[.,]\d+E\+\d\d|#(N/A|(REF|VALUE|DIV/0|NUM)!|NAME\?)")
+MARKED, UNMARKED = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
+# A fraction, or a sentence.
+NO_NAME = re.compile(r"-?\d*[.,]\d*[1-9]\d*|\S+( \S+){5,}")
+FEWEST_TO_TELL = 3
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[int, str]
+    """Those that are not empty, by column."""
+
+
+class Column(NamedTuple):
+    place: int
+    heading: str
+    cells: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"column {self.heading!r}" if self.heading else f"column {self.place + 1}"
+
+    @property
+    def is_marks(self) -> bool:
+        return {cell.lower() for cell in self.cells} <= MARKED | UNMARKED
+
+    def is_headed(self, kind: re.Pattern[str]) -> bool:
+        return bool(kind.fullmatch(" ".join(words(self.heading))))
+
+
+def labels_of(path: Path, header: dict[int, str], rows: Sequence[Row], paths: int) -> list[str]:
+    """Each row's label, or "" where it has none. `paths` is the column of the paths."""
+    columns = [
+        Column(at, header.get(at, ""), [row.cells.get(at, "") for row in rows])
+        for at in sorted({*rows[0].cells, *header} - {paths})
+    ]
+    _refuse_boxes(path, columns)
+    named = [each for each in columns if LABEL_HEADING.fullmatch(each.heading)]
+    unnumbered = [each for each in columns if not NUMBERING.fullmatch(each.heading)]
+    marks = not named and len(unnumbered) > 1 and all(each.is_marks for each in unnumbered)
+    if marks and not splits_among(each.heading for each in unnumbered):
+        return _one_hot(path, rows, unnumbered)
+    _refuse_splits(path, [each for each in columns if each not in named], alone=len(columns) == 1)
+    if len(named) == 1:
+        return named[0].cells
+    if not columns:
+        return [""] * len(rows)
+    if len(columns) > 1 or (header and columns[0].place < paths and not unnumbered):
+        raise EverlearnError(
+            f"Line {rows[0].line} of {path} leaves in doubt which column is the label. "
+            "Head just one `label`, and quote any label that holds the delimiter."
+        )
+    _refuse_measurements(path, columns[0])
+    return columns[0].cells
+
+
+def _one_hot(path: Path, rows: Sequence[Row], columns: list[Column]) -> list[str]:
+    """A column for each class, in which its images are marked."""
+    labels = []
+    for at, row in enumerate(rows):
+        marked = [each.heading for each in columns if each.cells[at].lower() in MARKED]
+        if len(marked) != 1:
+            raise EverlearnError(
+                f"Line {row.line} of {path} marks {' and '.join(map(repr, marked)) or 'no column'}"
+                ". An image has one class, so mark just one, or head one column `label`."
+            )
+        labels += marked
+    return labels
+
+
+def _refuse_boxes(path: Path, columns: list[Column]) -> None:
+    boxes = [each for each in columns if each.is_headed(BOX_HEADING) and not each.is_marks]
+    for corner in ({"x", "y"}, {"cx", "cy"}, {"left", "top"}):
+        headed = [each for each in columns if each.heading.lower() in corner and not each.is_marks]
+        sized = any(each.heading.lower() in ("w", "width", "right") for each in columns)
+        boxes += headed if sized and len(headed) == len(corner) else []
+    if boxes:
+        raise EverlearnError(
+            f"The {boxes[0].name} of {path} is part of a box, so its labels are of things in the "
+            "images, and not of whole images. Crop the boxes out, and teach the crops."
+        )
+
+
+def _refuse_splits(path: Path, columns: list[Column], *, alone: bool) -> None:
+    """A column that is alone is the labels', unless it plainly is not."""
+    for column in columns:
+        values, heading = set(column.cells), column.heading
+        flag = column.is_marks and is_split(heading) and not alone
+        headed = len(values) > 1 and (flag or column.is_headed(SPLIT_HEADING))
+        if headed or splits_among(values):
+            raise EverlearnError(
+                f"The {column.name} of {path} divides its rows into splits, such as training and "
+                "test. Save the rows of each split as a list of its own."
+            )
+
+
+def _refuse_measurements(path: Path, column: Column) -> None:
+    unnamed = {cell for cell in column.cells if NO_NAME.fullmatch(cell)}
+    varied = len(unnamed) >= max(FEWEST_TO_TELL, len(column.cells) / 2)
+    if varied or column.is_headed(NO_CLASS_HEADING):
+        raise EverlearnError(
+            f"The {column.name} of {path} seems to hold measurements or text, such as "
+            f"{column.cells[0][:40]!r}, and not classes. If they are classes, head it `label`."
+        )
+
+
+class ListedFiles:
+    """A name may lack its extension, or have its case or accents as another system writes them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._indexes: dict[Path, dict[str, list[Path]]] = {}
+
+    def path(self, name: str) -> Path:
+        """As the list spells it."""
+        return self.folder / name.replace("\\", "/")
+
+    def find(self, name: str) -> list[Path]:
+        """The files that it may mean."""
+        # os.path, since pathlib fails on a cell that is too long to be a name.
+        if os.path.isfile(path := self.path(name)):  # noqa: PTH113
+            return [path]
+        return list(filter(os.path.isfile, self._spellings(path)))
+
+    def _spellings(self, path: Path) -> list[Path]:
+        if os.path.isdir(path.parent) or path.parent == path:  # noqa: PTH112
+            folders = [path.parent]
+        else:
+            folders = self._spellings(path.parent)
+        return [each for at in folders for each in self._index(at).get(_plain(path.name), [])]
+
+    def _index(self, folder: Path) -> dict[str, list[Path]]:
+        if folder not in self._indexes:
+            self._indexes[folder] = index = defaultdict[str, list[Path]](list)
+            with suppress(OSError):
+                for entry in sorted(folder.iterdir()):
+                    index[_plain(entry.name)].append(entry)
+                    if looks_like_image(entry.name):
+                        index[_plain(entry.stem)].append(entry)
+        return self._indexes[folder]
+
+
+def folders_for(path: Path) -> list[Path]:
+    """Where a list's images may be: beside it, or for train.csv in train_images/ or images/."""
+    split, subject = _kind(path.stem)
+    kinds = [(split, subject), (None, ()), (split or "train", subject)]
+    named = [folder for folder in subfolders(path.parent) if _kind(folder.name) in kinds]
+    # An archive often unpacks into a folder of its own name.
+    twice = [inner for folder in named if (inner := folder / folder.name).is_dir()]
+    return [path.parent, *named, *twice]
+
+
+def files_of(path: Path, names: Collection[str]) -> ListedFiles:
+    """Those in the one folder that has the most of these names."""
+    own, *others = map(ListedFiles, folders_for(path))
+    counts = {files: sum(bool(files.find(name)) for name in names) for files in (own, *others)}
+    best, *equal = (files for files, count in counts.items() if count == max(counts.values()))
+    if best is not own and equal:
+        raise EverlearnError(
+            f"The images of {path} are in both {best.folder} and {equal[0].folder}. "
+            "Move the list into the one that it means."
+        )
+    return best
+
+
+def _kind(name: str) -> tuple[str | None, tuple[str, ...]]:
+    """With its numbers, as week1/ is not the folder of week2.csv."""
+    return split_of(name), (*subject_of(name), *filter(str.isdigit, words(name)))
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
 
 FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,3}$")
 FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,2}$|^\S*[^\W\d][/\\]\S*\d")

@@ -8,9 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from everlearn.images.decode import decode, decoding_bytes, lasting_bytes
-from everlearn.images.levels import Span, ValueRange, range_for, span_of
-from everlearn.images.opening import UnreadableImage
+from everlearn.images.decode import (
+    Span,
+    ValueRange,
+    decode,
+    decoding_bytes,
+    lasting_bytes,
+    range_for,
+    span_of,
+)
+from everlearn.images.formats import UnreadableImage
 from everlearn.images.sources import ImageSource, Pixels, direct_source
 from everlearn.images.views import Region, View, Views, view_of_region
 from everlearn.results import Skipped

@@ -17,7 +17,7 @@ from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import Choice, predict
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import decode, decoding_bytes
-from everlearn.images.opening import UnreadableImage, is_still
+from everlearn.images.formats import UnreadableImage, is_still
 from everlearn.images.views import Crop, Region, Views, view_of_region
 from everlearn.results import Prediction
 from everlearn.runtime.runtime import ShortOfMemory, computing

@@ -14,7 +14,7 @@ from typing import IO
 import msgspec
 
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.images.filetypes import looks_like_clip, suffix_of
+from everlearn.images.formats import looks_like_clip, suffix_of
 from everlearn.images.views import Region
 from everlearn.results import TaskReport
 from everlearn.runtime.files import write_atomically

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.images.copies import MOST_DUPLICATES
+from everlearn.images.checking import MOST_DUPLICATES
 from everlearn.runtime.iterators import chunks, stacked
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from everlearn.errors import require
-from everlearn.images.filetypes import looks_like_image
+from everlearn.images.formats import looks_like_image
 from everlearn.names import ADDRESS, without_secrets
 from everlearn.video.certificates import Trust
 from everlearn.video.frames import DecodedFrame, VideoFault, live_frames, opened, recorded_frames

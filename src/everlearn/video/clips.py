@@ -11,9 +11,8 @@ import numpy as np
 from PIL import Image
 
 from everlearn.errors import EverlearnError
-from everlearn.images.filetypes import looks_like_clip, looks_like_image, other_kind
-from everlearn.images.folders import fits_live_photo
-from everlearn.images.opening import is_still
+from everlearn.images.files import fits_live_photo
+from everlearn.images.formats import is_still, looks_like_clip, looks_like_image, other_kind
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, LabelledImages, Pixels
 from everlearn.results import OnProgress, Skipped

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from everlearn.errors import EverlearnError, require
-from everlearn.images.folders import existing_path
+from everlearn.images.files import existing_path
 from everlearn.images.sources import ImageLike, as_source, is_one_image
 from everlearn.video import cameras
 from everlearn.video.frames import SECONDS_APART, DecodedFrame, VideoFault, clip_frames, pyav

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from everlearn.images.copies import is_blank
-from everlearn.images.opening import UnreadableImage
+from everlearn.images.checking import is_blank
+from everlearn.images.formats import UnreadableImage
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME

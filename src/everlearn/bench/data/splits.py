@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from everlearn.errors import AmbiguousFolder, EverlearnError
 from everlearn.images.checking import report_skipped
+from everlearn.images.files import existing_path, subfolders
 from everlearn.images.find import find_labelled
-from everlearn.images.folders import existing_path, subfolders
-from everlearn.images.text import read_text
+from everlearn.images.list_formats import read_text
 from everlearn.names import class_name
 from everlearn.runtime.random import Key
 
