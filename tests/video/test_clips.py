@@ -263,9 +263,10 @@ def test_class_folders_of_clips_do_not_become_one_class(clips):
         find_labelled(clips, "thing")
 
 
-def test_a_live_photo_counts_once(tmp_path, backbone):
+@pytest.mark.parametrize("name", ["IMG_1.JPG", "img_1.jpg"])
+def test_a_live_photo_counts_once(name, tmp_path, backbone):
     clip = film(tmp_path / "red" / "IMG_1.MOV", shots("red", 20))
-    STILL.save(photo := clip.with_suffix(".JPG"))
+    STILL.save(photo := clip.with_name(name))
     for data in (clip.parent, [clip, photo]):
         assert Learner(backbone).learn(data, "red").images == 1
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -78,29 +78,46 @@ def entries(folder: Path) -> list[Path]:
         names = sorted(entry.name for entry in folder.iterdir())
     except OSError as error:
         raise EverlearnError(f"Cannot list {folder}: {cause_of(error)}.") from error
-    photos = {name.lower() for name in names if looks_like_image(name)}
-    photos |= {Path(name).stem for name in photos}
-
-    def may_be_photo(name: str) -> bool:
-        suffix = suffix_of(name)
-        if looks_like_image(name) or suffix in RAW_SUFFIXES:
-            return True
-        if suffix == PLACEHOLDER_SUFFIX:
-            return may_be_photo(Path(name).stem.removeprefix("."))
-        # Such as an editor's settings. Any other file is tried, since its content decides.
-        beside_photo = suffix and Path(name).stem.lower() in photos
-        if beside_photo and looks_like_clip(name):  # a recorder saves a snapshot beside each
-            return not fits_live_photo(folder / name)
-        return not (name[0] == "." or suffix in NOTE_SUFFIXES or beside_photo)
-
     for name in filter(BIN.fullmatch, names):
         log.warning("Left out %s, which holds deleted or earlier files.", folder / name)
-    paths = (folder / at for at in names if not (CLUTTER.fullmatch(at) or BIN.fullmatch(at)))
-    return [path for path in paths if may_be_photo(path.name) or path.is_dir()]
+    paths = [folder / at for at in names if not (CLUTTER.fullmatch(at) or BIN.fullmatch(at))]
+    photos = PhotoNames(paths)
+    return [path for path in paths if _may_be_photo(path, photos) or path.is_dir()]
 
 
-def fits_live_photo(clip: Path) -> bool:
-    """Whether it is an MP4 or QuickTime file as short as a live photo's, or holds nothing at all.
+class PhotoNames:
+    """The names of some photos, by which the files that accompany them are known."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._names = set[tuple[str, str]]()
+        for path in paths:
+            if looks_like_image(path.name):
+                folder = os.path.dirname(path)  # noqa: PTH120 (pathlib is slower)
+                self._names |= {(folder, path.name.lower()), (folder, path.stem.lower())}
+
+    def is_named_after_photo(self, file: Path) -> bool:
+        """Such as 1.xmp or 1.jpg.json beside 1.JPG."""
+        return (os.path.dirname(file), file.stem.lower()) in self._names  # noqa: PTH120
+
+    def is_live_photo_clip(self, clip: Path) -> bool:
+        """A longer clip with a photo's name is a recorder's, which saves a snapshot beside each."""
+        return self.is_named_after_photo(clip) and _is_as_short_as_live_photo(clip)
+
+
+def _may_be_photo(file: Path, photos: PhotoNames) -> bool:
+    """Any file that is not known to be something else is tried, since its content decides."""
+    suffix = suffix_of(file.name)
+    if looks_like_image(file.name) or suffix in RAW_SUFFIXES:
+        return True
+    if suffix == PLACEHOLDER_SUFFIX:
+        return _may_be_photo(file.parent / file.stem.removeprefix("."), photos)
+    if suffix and photos.is_named_after_photo(file):  # such as an editor's settings
+        return looks_like_clip(file.name) and not photos.is_live_photo_clip(file)
+    return not file.name.startswith(".") and suffix not in NOTE_SUFFIXES
+
+
+def _is_as_short_as_live_photo(clip: Path) -> bool:
+    """Whether it is an MP4 or QuickTime file of a few seconds, or holds nothing at all.
 
     Its header is read here, since a phone's folder must be understood without the video extra.
     """

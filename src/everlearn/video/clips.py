@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from everlearn.errors import EverlearnError
-from everlearn.images.files import fits_live_photo
+from everlearn.images.files import PhotoNames
 from everlearn.images.formats import is_still, looks_like_clip, looks_like_image, other_kind
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, LabelledImages, Pixels
@@ -32,14 +32,13 @@ def with_frames(
     """With each clip replaced by its frames, or else entered as skipped."""
     if not (clips := set(filter(_is_clip, given.images))):
         return given
-    paths = (image for image in given.images if isinstance(image, Path))
-    photos = {path.with_suffix("") for path in paths if looks_like_image(path.name)}
+    photos = PhotoNames(image for image in given.images if isinstance(image, Path))
     found, failed, done = LabelledImages(skipped=list(given.skipped)), dict[str, Skipped](), 0
     for image, label in zip(given.images, given.labels, strict=True):
         if not (isinstance(image, Path) and image in clips):
             found.add([image], label)
             continue
-        if not (image.with_suffix("") in photos and fits_live_photo(image)):
+        if not photos.is_live_photo_clip(image):
             read = _read(image, reader)
             if isinstance(read, Skipped):
                 failed[label] = read
