@@ -25,7 +25,7 @@ from everlearn import EverlearnError, Learner
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.runtime.files import locked
 from everlearn.serve import connections, guard, jobs, served
-from everlearn.serve.pictures import Answerer, Question
+from everlearn.serve.predicting import Answerer, Question
 
 ONE, TWO, THREE = pictures(1), pictures(2), pictures(4)
 TOKEN = "0123456789abcdef"

@@ -19,7 +19,7 @@ from everlearn.images.reader import Reader
 from everlearn.images.views import Views
 from everlearn.runtime.device import Device
 from everlearn.video.clips import FEWEST_FRAMES, MOST_FRAMES, varied_frames
-from everlearn.video.frames import clip_frames
+from everlearn.video.decoding import clip_frames
 
 STILL = picture(96, 64)
 

@@ -35,7 +35,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from everlearn import EverlearnError, Learner
 from everlearn.names import without_secrets
 from everlearn.results import Event
-from everlearn.video import cameras, feeds, mqtt, watching
+from everlearn.video import cameras, mqtt, sources, watching
 from everlearn.video.mqtt import Sensor, identifier_of
 from everlearn.video.pictures import picture
 
@@ -48,7 +48,7 @@ RED = Event(0, "red", 1, False)
 def quick(monkeypatch, caplog):
     """With short waits, and no password in any log."""
     for name, seconds in {"GRACE_SECONDS": 0.3, "FIRST_WAIT": 0.05, "LONGEST_WAIT": 0.2}.items():
-        monkeypatch.setattr(feeds, name, seconds)
+        monkeypatch.setattr(sources, name, seconds)
     monkeypatch.setenv("no_proxy", "*")
     caplog.set_level(logging.DEBUG)
     yield
@@ -110,7 +110,7 @@ def test_a_still_or_dark_scene_is_not_called_frozen(camera, light, model, monkey
 
 
 def test_the_newest_frame_wins_and_a_dead_cameras_last_is_not_given(camera, caplog):
-    with closing(feeds.open_source(camera.url)) as looks:
+    with closing(sources.open_source(camera.url)) as looks:
         next(looks)
         [reader] = [at for at in threading.enumerate() if camera.host in repr(vars(at))]
         start = camera.sent
@@ -188,7 +188,7 @@ def test_a_source_that_never_gives_a_frame_is_told(monkeypatch):
     monkeypatch.setattr(cameras, "OPEN_SECONDS", 0)
     monkeypatch.setattr(cameras, "SILENT_SECONDS", 0.1)
     read, write = os.pipe()
-    looks = feeds._from_camera(
+    looks = sources._from_camera(
         cameras.Camera("the pipe", partial(cameras.opened, f"pipe:{read}"), reconnects=False)
     )
     assert next(looks).fault == "the camera sends no frames"

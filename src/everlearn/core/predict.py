@@ -34,8 +34,8 @@ from everlearn.runtime.files import stamp_of
 from everlearn.runtime.iterators import stacked
 from everlearn.runtime.runtime import computing
 from everlearn.video.clips import with_frames
-from everlearn.video.feeds import Watchable
 from everlearn.video.saving import MOST_KEPT, UnsureFrames
+from everlearn.video.sources import Watchable
 from everlearn.video.watching import FrameModel, watch
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ import numpy as np
 from everlearn.encoders.cache import cached, key_of
 from everlearn.encoders.weights import Weights, block_names
 from everlearn.runtime.device import release_freed_memory
+from everlearn.runtime.libraries import require_onnxruntime_can_start
 from everlearn.runtime.limits import core_limit
-from everlearn.runtime.offline_cores import require_onnxruntime_can_start
 from everlearn.runtime.telemetry import silence_onnxruntime
 
 OPSET = 17

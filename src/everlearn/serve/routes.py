@@ -30,12 +30,12 @@ from everlearn.runtime.files import Busy
 from everlearn.runtime.random import LARGEST_SEED
 from everlearn.runtime.runtime import ShortOfMemory
 from everlearn.serve.allowance import Allowance
+from everlearn.serve.classes import Known, Lookalikes, Spelling
 from everlearn.serve.forms import FormReader, Upload, is_form
 from everlearn.serve.guard import LIMITS, Guard
 from everlearn.serve.jobs import Full, Job, Jobs
-from everlearn.serve.known import Known, Lookalikes, Spelling
 from everlearn.serve.metrics import Metrics
-from everlearn.serve.pictures import Answerer, Images, Predictions, Question, require_decodable
+from everlearn.serve.predicting import Answerer, Images, Predictions, Question, require_decodable
 from everlearn.serve.served import Served, UnusableFile
 from everlearn.serve.spool import Order, Spooled
 

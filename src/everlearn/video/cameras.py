@@ -15,7 +15,7 @@ from everlearn.errors import require
 from everlearn.images.formats import looks_like_image
 from everlearn.names import ADDRESS, without_secrets
 from everlearn.video.certificates import Trust
-from everlearn.video.frames import DecodedFrame, VideoFault, live_frames, opened, recorded_frames
+from everlearn.video.decoding import DecodedFrame, VideoFault, live_frames, opened, recorded_frames
 
 SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "udp", "rtp", "tcp")
 PROTOCOLS = ",".join([*SCHEMES, "tls", "httpproxy", "crypto"])

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from everlearn.errors import EverlearnError, cause_of, needing
-from everlearn.video.frames import VideoFault
+from everlearn.video.decoding import VideoFault
 
 TLS_PORTS = {"https": 443, "rtsps": 322, "rtmps": 443}
 

@@ -17,7 +17,7 @@ from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, LabelledImages, Pixels
 from everlearn.results import OnProgress, Skipped
 from everlearn.runtime.device import release_freed_memory
-from everlearn.video.frames import VideoFault, clip_frames, frugal_bytes
+from everlearn.video.decoding import VideoFault, clip_frames, frugal_bytes
 from everlearn.video.pictures import picture
 
 MOST_FRAMES, FEWEST_FRAMES = 40, 8

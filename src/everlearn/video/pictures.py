@@ -7,7 +7,7 @@ import numpy as np
 
 from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME, Region
-from everlearn.video.frames import DecodedFrame, VideoFault, pyav
+from everlearn.video.decoding import DecodedFrame, VideoFault, pyav
 
 HEADROOM = 1.5
 # FFmpeg's numbers for the two kinds of HDR.

@@ -13,7 +13,7 @@ from everlearn.errors import EverlearnError, require
 from everlearn.images.files import existing_path
 from everlearn.images.sources import ImageLike, as_source, is_one_image
 from everlearn.video import cameras
-from everlearn.video.frames import SECONDS_APART, DecodedFrame, VideoFault, clip_frames, pyav
+from everlearn.video.decoding import SECONDS_APART, DecodedFrame, VideoFault, clip_frames, pyav
 from everlearn.video.pictures import picture
 
 Watchable = str | int | os.PathLike[str] | Iterable[ImageLike]
