@@ -36,8 +36,8 @@ from everlearn import EverlearnError, Learner
 from everlearn.names import without_secrets
 from everlearn.results import Event
 from everlearn.video import cameras, mqtt, sources, watching
+from everlearn.video.frames import picture
 from everlearn.video.mqtt import Sensor, identifier_of
-from everlearn.video.pictures import picture
 
 CONFIG = "homeassistant/sensor/everlearn_door/config"
 STATE, EVENT, AVAILABLE = (f"everlearn/door/{at}" for at in ("state", "event", "availability"))
@@ -48,7 +48,7 @@ RED = Event(0, "red", 1, False)
 def quick(monkeypatch, caplog):
     """With short waits, and no password in any log."""
     for name, seconds in {"GRACE_SECONDS": 0.3, "FIRST_WAIT": 0.05, "LONGEST_WAIT": 0.2}.items():
-        monkeypatch.setattr(sources, name, seconds)
+        monkeypatch.setattr(cameras, name, seconds)
     monkeypatch.setenv("no_proxy", "*")
     caplog.set_level(logging.DEBUG)
     yield
@@ -139,7 +139,7 @@ def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
             return server
 
         # It serves one client only, so a probe would use it up. The watch itself tries again.
-        opened = cameras.opened
+        opened = sources.opened
 
         def once_it_listens(*given, **options):
             with ExitStack() as inner:
@@ -151,10 +151,10 @@ def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
                         return None
 
                 [container] = until(attempt)
-                monkeypatch.setattr(cameras, "opened", opened)
+                monkeypatch.setattr(sources, "opened", opened)
                 yield container
 
-        monkeypatch.setattr(cameras, "opened", contextmanager(once_it_listens))
+        monkeypatch.setattr(sources, "opened", contextmanager(once_it_listens))
         first = serve("red")
         with watched(model, url, monkeypatch) as comes:
             comes("red")
@@ -188,8 +188,8 @@ def test_a_source_that_never_gives_a_frame_is_told(monkeypatch):
     monkeypatch.setattr(cameras, "OPEN_SECONDS", 0)
     monkeypatch.setattr(cameras, "SILENT_SECONDS", 0.1)
     read, write = os.pipe()
-    looks = sources._from_camera(
-        cameras.Camera("the pipe", partial(cameras.opened, f"pipe:{read}"), reconnects=False)
+    looks = cameras.camera_frames(
+        cameras.Camera("the pipe", partial(sources.opened, f"pipe:{read}"), reconnects=False)
     )
     assert next(looks).fault == "the camera sends no frames"
     os.close(write)
@@ -245,7 +245,7 @@ def test_an_unforeseen_failure_is_no_ordinary_end(model, run, monkeypatch):
     def fail(address, **_):
         raise ValueError(address)
 
-    monkeypatch.setattr(cameras, "opened", fail)
+    monkeypatch.setattr(sources, "opened", fail)
     assert "ValueError" in refused(run, model, f"rtsp://a:{PASSWORD}@127.0.0.1:{free_port()}")
 
 

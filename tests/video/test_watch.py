@@ -15,7 +15,7 @@ from everlearn import Learner, Predictor, SettingError
 from everlearn.core import predict as predicting
 from everlearn.results import Candidate, Prediction
 from everlearn.video import saving
-from everlearn.video.sources import Frame
+from everlearn.video.frames import Frame
 from everlearn.video.watching import Debouncer
 
 RED, GREEN, BLUE = (shots(name)[0] for name in ("red", "green", "blue"))

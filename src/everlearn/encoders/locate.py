@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from everlearn.encoders.config import CONFIG, PREPROCESSOR, Unsupported, read_config
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.runtime.telemetry import silence_hub
+from everlearn.runtime.libraries import silence_hub
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 # timm has several weights for each size, and they give different results, so the tags are pinned.

@@ -11,9 +11,8 @@ import numpy as np
 from everlearn.encoders.cache import cached, key_of
 from everlearn.encoders.weights import Weights, block_names
 from everlearn.runtime.device import release_freed_memory
-from everlearn.runtime.libraries import require_onnxruntime_can_start
+from everlearn.runtime.libraries import require_onnxruntime_can_start, silence_onnxruntime
 from everlearn.runtime.limits import core_limit
-from everlearn.runtime.telemetry import silence_onnxruntime
 
 OPSET = 17
 GRAPH, WEIGHTS = "graph.onnx", "weights.bin"

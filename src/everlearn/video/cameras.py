@@ -1,40 +1,32 @@
 """Opening what is not a file: a stream's address, a local camera, or standard input."""
 
-import os
-import re
-import sys
+import logging
+import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
-from everlearn.errors import require
-from everlearn.images.formats import looks_like_image
-from everlearn.names import ADDRESS, without_secrets
-from everlearn.video.certificates import Trust
-from everlearn.video.decoding import DecodedFrame, VideoFault, live_frames, opened, recorded_frames
+from everlearn.errors import EverlearnError
+from everlearn.video.decoding import (
+    SECONDS_APART,
+    DecodedFrame,
+    VideoFault,
+    live_frames,
+    recorded_frames,
+)
+from everlearn.video.frames import Frame, require_picture
 
-SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "udp", "rtp", "tcp")
-PROTOCOLS = ",".join([*SCHEMES, "tls", "httpproxy", "crypto"])
-DEVICE = re.compile(r"\d{1,2}|/dev/.+|video=.+")
 OPEN_SECONDS, SILENT_SECONDS, POLL_SECONDS = 10, 5, 0.5
 LONGEST_RECORDING_SECONDS, LARGEST_RECORDING_BYTES = 7 * 24 * 3600, 2 * 10**9
 # Times the true speed. HLS comes in segments, and a pipe may hold a whole file.
 HLS_SPEED, PIPE_SPEED = 1.1, 3
-LIVE_OPTIONS = {
-    "analyzeduration": "500000",  # FFmpeg would otherwise study a stream for five seconds
-    "rtsp_flags": "prefer_tcp",  # UDP loses parts of frames, but some servers offer nothing else
-    "live_start_index": "-1",  # the newest segment of HLS
-}
 NO_FRAMES = "the camera sends no frames"
-RIBBON_ADVICE = (
-    "A ribbon camera must be piped in. On a Raspberry Pi: rpicam-vid -t 0 -n --codec mjpeg -o - | "
-    "everlearn watch MODEL -  On a Jetson: gst-launch-1.0 -q nvarguscamerasrc ! nvjpegenc ! "
-    "fdsink fd=3 3>&1 1>&2 | everlearn watch MODEL -"
-)
+GRACE_SECONDS = 1
+FIRST_WAIT, LONGEST_WAIT = 0.5, 30
+
+log = logging.getLogger(__name__)
 
 
 def first_frame_seconds() -> float:
@@ -100,56 +92,6 @@ class Camera:
         return PIPE_SPEED if not self.reconnects and not _is_jpeg(container) else None
 
 
-def camera_at(name: str, trust: Path | None) -> Camera | None:
-    """None if the name is that of a file."""
-    if name == "-":
-        piped = partial(opened, "pipe:0", options=LIVE_OPTIONS)
-        return Camera("standard input", piped, reconnects=False, advice="Check what is piped in.")
-    if os.path.isfile(name):  # noqa: PTH113 (pathlib fails on a long name)
-        return None
-    if ADDRESS.match(name):
-        return _stream(name, Trust(trust))
-    return _local(name) if DEVICE.fullmatch(name) else None
-
-
-def _stream(url: str, trust: Trust) -> Camera:
-    scheme, _, rest = url.partition("://")
-    scheme = scheme.lower()
-    require(
-        scheme in SCHEMES,
-        f"Cannot watch {without_secrets(url)}. Start an address with one of "
-        f"{', '.join(SCHEMES)}, and then ://.",
-    )
-    require(
-        not (scheme == "https" and "@" in rest and ".m3u8" in rest),
-        "FFmpeg cannot verify who gets the password with each segment of HLS. Use the camera's "
-        "rtsps or Motion JPEG address.",
-    )
-    url, polled = f"{scheme}://{rest}", scheme.startswith("http")
-    if polled and looks_like_image(url):
-        # By its ending FFmpeg would take it for a file of a known size. This is never sent.
-        url += "#"
-    verifying = cache(partial(trust.options, url, OPEN_SECONDS))
-
-    def connect() -> AbstractContextManager[Any]:
-        options = LIVE_OPTIONS | verifying() | {"protocol_whitelist": PROTOCOLS}
-        return opened(url, timeout=(OPEN_SECONDS, SILENT_SECONDS), options=options)
-
-    return Camera(without_secrets(url), connect, polled=polled)
-
-
-def _local(name: str) -> Camera:
-    if sys.platform == "darwin":
-        device = partial(opened, name, format="avfoundation", options={"framerate": "30"})
-        return Camera(f"camera {name}", device)
-    if sys.platform == "win32":
-        return Camera(f"camera {name}", partial(opened, name, format="dshow"))
-    node = f"/dev/video{name}" if name.isdecimal() else name
-    # A ribbon camera's node gives the sensor's raw values, for which FFmpeg has no format.
-    advice = f"Check that it is a USB camera, and not in use. {RIBBON_ADVICE}"
-    return Camera(node, partial(opened, node, format="v4l2"), advice=advice)
-
-
 def _is_jpeg(container: Any) -> bool:
     """A picture, or a row of them, whose length and times FFmpeg makes up."""
     return container.format.name.endswith(("_pipe", "image2", "mjpeg", "mpjpeg"))
@@ -165,3 +107,109 @@ def _is_recording(container: Any) -> bool:
     if container.format.name.startswith("mov") and not container.streams.best("video").frames:
         return False
     return 0 < (container.duration or 0) / 1e6 < LONGEST_RECORDING_SECONDS
+
+
+def camera_frames(camera: Camera) -> Generator[Frame, None, None]:
+    reader = _Reader(camera)
+    reader.start()
+    try:
+        while look := reader.take():
+            due = time.monotonic() + SECONDS_APART
+            yield look
+            if look.live:
+                time.sleep(max(0, due - time.monotonic()))
+    finally:
+        reader.stop()
+    if reader.failure:
+        raise EverlearnError(f"Cannot watch {camera.name}: {reader.failure}. {camera.advice}")
+
+
+class _Reader(threading.Thread):
+    """Decodes every frame as it comes, and keeps only the last. A recording's wait their turn."""
+
+    def __init__(self, camera: Camera) -> None:
+        super().__init__(name="everlearn-camera", daemon=True)
+        self._camera, self._start = camera, time.monotonic()
+        self._changed, self._stopped = threading.Condition(), threading.Event()
+        self._frame: DecodedFrame | None = None
+        self._last: float | None = None
+        """When the last frame came, if one has."""
+        self._dropped: str | None = None
+        self._live, self._ended = True, False
+        self.failure: str | None = None
+
+    def take(self) -> Frame | None:
+        """The next frame, or else a fault once it has lasted. None at the end."""
+        with self._changed:
+            while not self._ended:
+                self._changed.wait_for(lambda: self._frame or self._ended, SECONDS_APART)
+                # Also if a frame is waiting: a slow caller may come long after the camera died.
+                if self._is_overdue():
+                    fault = self._dropped or NO_FRAMES
+                    return Frame(time.monotonic() - self._start, None, fault, live=True)
+                if self._frame:
+                    break
+            frame, self._frame = self._frame, None
+            self._changed.notify_all()
+        if frame is None:
+            return None
+        if self._live:
+            # A piped file plays faster than the clock.
+            return Frame(max(time.monotonic() - self._start, frame.time), frame, live=True)
+        return Frame(frame.time, frame, lasts=frame.lasts)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped.set()
+            self._changed.notify_all()
+
+    def run(self) -> None:
+        wait = FIRST_WAIT
+        try:
+            while not self._stopped.is_set():
+                before, fault = self._last, self._read()
+                # A wrong address must not be retried in silence.
+                if self._last is None or not (self._live and self._camera.reconnects):
+                    self.failure = fault or (None if self._last else "it gave no frames")
+                    return
+                self._dropped = fault or "the stream has ended"
+                wait = FIRST_WAIT if self._last != before else min(2 * wait, LONGEST_WAIT)
+                if not self._stopped.is_set():
+                    name = self._camera.name
+                    log.warning("Lost %s: %s. Trying again in %g s.", name, self._dropped, wait)
+                self._stopped.wait(wait)
+        except Exception as error:  # or it would pass for an ordinary end. Its text may be secret
+            self.failure = f"reading it failed with {type(error).__name__}"
+        finally:
+            with self._changed:
+                self._ended = True
+                self._changed.notify_all()
+
+    def _is_overdue(self) -> bool:
+        if self._ended or not self._live:
+            return False
+        if self._last is None:  # a source may open and never give a frame
+            return time.monotonic() > self._start + first_frame_seconds()
+        patience = GRACE_SECONDS if self._dropped else SILENT_SECONDS
+        return time.monotonic() > self._last + patience
+
+    def _read(self) -> str | None:
+        """Until the stream ends. Gives the fault, if one ended it."""
+        try:
+            with closing(self._camera.frames()) as frames:
+                for frame, live in frames:
+                    if self._last is None:
+                        require_picture(frame)
+                        self._live = live
+                    self._offer(frame)
+                    if self._stopped.is_set():
+                        break
+        except VideoFault as fault:
+            return str(fault)
+        return None
+
+    def _offer(self, frame: DecodedFrame) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._live or not self._frame or self._stopped.is_set())
+            self._frame, self._last, self._dropped = frame, time.monotonic(), None
+            self._changed.notify_all()

@@ -1,14 +1,11 @@
 """Clips among a task's images. Each gives a few varied frames, in the order of their time."""
 
-import io
 import os
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
 
 import numpy as np
-from PIL import Image
 
 from everlearn.errors import EverlearnError
 from everlearn.images.files import PhotoNames
@@ -18,10 +15,9 @@ from everlearn.images.sources import ImageSource, LabelledImages, Pixels
 from everlearn.results import OnProgress, Skipped
 from everlearn.runtime.device import release_freed_memory
 from everlearn.video.decoding import VideoFault, clip_frames, frugal_bytes
-from everlearn.video.pictures import picture
+from everlearn.video.frames import SIDE, jpeg_of, picture, thumbnail
 
 MOST_FRAMES, FEWEST_FRAMES = 40, 8
-SIDE = 32
 NOISE = 2
 """Thumbnails that differ by less, in levels, show the same scene."""
 
@@ -92,17 +88,6 @@ def varied_frames(path: Path, reader: Reader) -> list[bytes]:
         pixels = picture(frame, reader.size, reader.region)
         picked.offer(pixels, thumbnail(pixels, reader))
     return picked.frames()
-
-
-def thumbnail(pixels: Pixels, reader: Reader) -> Pixels:
-    """Of what the model would see."""
-    [small] = replace(reader, size=SIDE).plain_views([pixels])
-    return small
-
-
-def jpeg_of(pixels: Pixels) -> bytes:
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
-    return file.getvalue()
 
 
 class _Varied:

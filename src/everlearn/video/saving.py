@@ -11,7 +11,7 @@ from everlearn.images.decode import decode_upright
 from everlearn.images.sources import ImageSource, direct_source
 from everlearn.results import Prediction
 from everlearn.runtime.files import write_atomically
-from everlearn.video.clips import jpeg_of
+from everlearn.video.frames import jpeg_of
 
 MOST_KEPT = 200
 SURE = 0.7

@@ -19,11 +19,10 @@ from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME
 from everlearn.results import Event, Prediction
-from everlearn.video.clips import SIDE, thumbnail
 from everlearn.video.decoding import SECONDS_APART, DecodedFrame, VideoFault
-from everlearn.video.pictures import picture
+from everlearn.video.frames import SIDE, Frame, picture, thumbnail
 from everlearn.video.saving import UnsureFrames
-from everlearn.video.sources import Frame, Watchable, open_source
+from everlearn.video.sources import Watchable, open_source
 
 # The scene has changed once any pixel of its thumbnail is this many levels off.
 CHANGED = 6

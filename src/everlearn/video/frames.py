@@ -1,14 +1,19 @@
 """Turning a frame into the picture that a still camera would have given."""
 
+import io
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
+from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME, Region
 from everlearn.video.decoding import DecodedFrame, VideoFault, pyav
 
+SIDE = 32
 HEADROOM = 1.5
 # FFmpeg's numbers for the two kinds of HDR.
 PQ, HLG = 16, 18
@@ -19,6 +24,19 @@ LUMA_2020 = np.array([0.2627, 0.6780, 0.0593], np.float32)
 FROM_2020 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
+
+
+class Frame(NamedTuple):
+    time: float
+    """Seconds from the start."""
+    frame: Any
+    """A `DecodedFrame`, or an image as a program gave it. None if there is a `fault`."""
+    fault: str | None = None
+    live: bool = False
+    timed: bool = True
+    """Whether `time` tells how long the scene has lasted."""
+    lasts: float = 0
+    """How long the frame stays, which only a recording can tell."""
 
 
 def picture(frame: DecodedFrame, size: int, region: Region | None) -> Pixels:
@@ -33,6 +51,22 @@ def picture(frame: DecodedFrame, size: int, region: Region | None) -> Pixels:
         pixels = pixels.swapaxes(0, 1)
     flipped = [axis for axis, flip in enumerate([display.flip_down, display.flip_across]) if flip]
     return np.ascontiguousarray(np.flip(pixels, tuple(flipped)))
+
+
+def require_picture(first: DecodedFrame) -> None:
+    """A source whose frames cannot be converted would otherwise be watched in vain."""
+    picture(first, 8, None)
+
+
+def thumbnail(pixels: Pixels, reader: Reader) -> Pixels:
+    """Of what the model would see."""
+    [small] = replace(reader, size=SIDE).plain_views([pixels])
+    return small
+
+
+def jpeg_of(pixels: Pixels) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return file.getvalue()
 
 
 def _in_rgb(decoded: Any, width: int, height: int) -> Pixels:
