@@ -11,7 +11,7 @@ import numpy as np
 from everlearn.encoders.cache import cached, key_of
 from everlearn.encoders.weights import Weights, block_names
 from everlearn.runtime.device import release_freed_memory
-from everlearn.runtime.libraries import require_onnxruntime_can_start, silence_onnxruntime
+from everlearn.runtime.libraries import import_onnxruntime
 from everlearn.runtime.limits import core_limit
 
 OPSET = 17
@@ -22,10 +22,7 @@ Opened = TypeVar("Opened")
 
 def open_session(path: Path, *, threads: int | None = None, keeps_memory: bool = True) -> Any:
     """By default on all the cores that this process may use."""
-    require_onnxruntime_can_start()
-    silence_onnxruntime()
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure is raised as well
     # With 0 it takes all the host's cores, in a container too.
