@@ -25,7 +25,7 @@ from everlearn import EverlearnError, Learner
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.runtime.files import locked
 from everlearn.serve import connections, guard, jobs, served
-from everlearn.serve.predicting import Answerer, Question
+from everlearn.serve.predicting import PredictionBatcher, Question
 
 ONE, TWO, THREE = pictures(1), pictures(2), pictures(4)
 TOKEN = "0123456789abcdef"
@@ -279,7 +279,7 @@ def test_a_task_that_was_saved_just_before_a_crash_is_not_learned_again(
 ):
     options = {"method": "ranpac", "settings": {"head.width": 50}}  # which counts a photo each time
     with monkeypatch.context() as crash, serving(path, backbone, **options) as client:
-        crash.setattr(jobs.Spooled, "remove", lambda _: None)
+        crash.setattr(jobs.SpooledTask, "remove", lambda _: None)
         job = client.ended(started := client.start(ONE + TWO, list("aaabbb")))
     with serving(path, backbone) as client:
         assert client.ended(started)["report"] == job["report"]
@@ -385,15 +385,15 @@ def test_a_raw_body_is_predicted_with_top_among_and_region(client, path):
 
 def test_requests_that_wait_together_each_get_their_own_answer_or_refusal(model):
     shared = served.Served(model, Learner.load(model)._loaded, None)
-    answerer, question, busy = (
-        Answerer(shared),
+    batcher, question, busy = (
+        PredictionBatcher(shared),
         Question(None, None, None, False),
         threading.Event(),
     )
     Image.new("1", (15000, 15000)).save(vast := io.BytesIO(), "PNG")
-    answerer._worker.submit(busy.wait)
+    batcher._worker.submit(busy.wait)
     files = [ONE[0], vast.getvalue(), b"broken", TWO[0]]
-    futures = [answerer.submit([(f"{at}", data)], question) for at, data in enumerate(files)]
+    futures = [batcher.submit([(f"{at}", data)], question) for at, data in enumerate(files)]
     busy.set()
     assert futures.pop(1).exception().status_code == 413
     found = [each.result().predictions[0] for each in futures]

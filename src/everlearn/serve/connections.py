@@ -11,7 +11,7 @@ MOST_CONNECTIONS = 256
 HEADER_SECONDS = 10
 
 
-class Impatient(H11Protocol):
+class DeadlineProtocol(H11Protocol):
     """It is closed unless each request's headers have all come within a deadline."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -19,7 +19,9 @@ class Impatient(H11Protocol):
         self._wait()
         # Connections that say nothing must not keep out one that has something to say.
         if len(self.connections) >= MOST_CONNECTIONS:
-            others = (at for at in self.connections if isinstance(at, Impatient) and at is not self)
+            others = (
+                at for at in self.connections if isinstance(at, DeadlineProtocol) and at is not self
+            )
             if idle := [each for each in others if each.idle]:
                 min(idle, key=lambda each: each.timer.when()).drop_if_idle()
 
@@ -49,7 +51,7 @@ def server_of(app: ASGIApp, certificate: Path | None = None) -> uvicorn.Server:
     """Raises OSError if the certificate cannot be used."""
     config = uvicorn.Config(
         app,
-        http=Impatient,
+        http=DeadlineProtocol,
         log_level="warning",
         ws="none",
         proxy_headers=False,

@@ -20,7 +20,7 @@ from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.files import Busy, beside, locked
 from everlearn.runtime.runtime import ShortOfMemory
 from everlearn.serve.served import Served, UnusableFile
-from everlearn.serve.spool import Arriving, Order, Spooled, arriving, left_in
+from everlearn.serve.spool import IncomingTask, Order, SpooledTask, arriving, unfinished_tasks
 
 MOST_WAITING, MOST_REMEMBERED, MOST_CRASHES = 4, 50, 3
 CLAIM_SECONDS = 0.5
@@ -62,7 +62,7 @@ class Jobs:
     def __init__(self, served: Served, on_end: Callable[[Ending], object]) -> None:
         self._served, self._spool, self._on_end = served, beside(served.path, "uploads"), on_end
         self._jobs: dict[str, Job] = {}
-        self._spooled: dict[str, Spooled] = {}
+        self._spooled: dict[str, SpooledTask] = {}
         """Those of the open jobs that have not been cancelled."""
         self._barred = deque[str](maxlen=MOST_REMEMBERED)
         """Ids that were cancelled while their upload was still on its way."""
@@ -94,13 +94,13 @@ class Jobs:
     def find(self, id: str) -> Job | None:
         return self._jobs.get(id)
 
-    def receiving(self) -> AbstractContextManager[Arriving]:
+    def receiving(self) -> AbstractContextManager[IncomingTask]:
         """A place for a task's files, unless it could not be learned now."""
         self._require_claim()
         self._served.changeable()
         return arriving(self._spool)
 
-    def start(self, spooled: Spooled) -> Job:
+    def start(self, spooled: SpooledTask) -> Job:
         """An id that is known gives its job, so a client that heard no answer may send again."""
         order = spooled.order
         spooled.seal()
@@ -133,7 +133,7 @@ class Jobs:
                 if self._stopping.wait(CLAIM_SECONDS):
                     return
                 continue
-            if left := left_in(self._spool):
+            if left := unfinished_tasks(self._spool):
                 log.info("Taking up %d task(s) that an earlier run accepted.", len(left))
             for spooled in left:
                 self._queue(spooled)
@@ -144,7 +144,7 @@ class Jobs:
             starting = Full("The server is still starting. Try again.")
             raise EverlearnError(self._unclaimed) if self._unclaimed else starting
 
-    def _admitted(self, spooled: Spooled) -> Job:
+    def _admitted(self, spooled: SpooledTask) -> Job:
         order, ended = spooled.order, [job.id for job in self._jobs.values() if not job.open]
         if order.id in self._barred:
             self._end(job := self._entered(order), spooled, "cancelled")
@@ -162,13 +162,13 @@ class Jobs:
         job = self._jobs[order.id] = Job(order.id, dict(Counter(order.labels)))
         return job
 
-    def _queue(self, spooled: Spooled) -> Job:
+    def _queue(self, spooled: SpooledTask) -> Job:
         with self._lock:
             job, self._spooled[spooled.order.id] = self._entered(spooled.order), spooled
         self._worker.submit(self._run, job, spooled)
         return job
 
-    def _run(self, job: Job, spooled: Spooled) -> None:
+    def _run(self, job: Job, spooled: SpooledTask) -> None:
         with self._lock:
             if self._stopping.is_set() or not job.open:
                 return
@@ -200,7 +200,7 @@ class Jobs:
         (version, report), history = order.result, self._served.current().card.history
         return report if any(entry.version == version for entry in history) else None
 
-    def _learn(self, job: Job, spooled: Spooled) -> TaskReport:
+    def _learn(self, job: Job, spooled: SpooledTask) -> TaskReport:
         order, crashes = spooled.order, spooled.order.crashes
         if crashes >= MOST_CRASHES:
             raise EverlearnError(
@@ -251,14 +251,14 @@ class Jobs:
             if self._stopping.wait(RETRY_SECONDS):
                 raise _Interrupted
 
-    def _noted(self, spooled: Spooled) -> bool:
+    def _noted(self, spooled: SpooledTask) -> bool:
         """Write down how far it has come, unless it has been cancelled."""
         with self._lock:
             if wanted := spooled.order.id in self._spooled:
                 spooled.write_order()
             return wanted
 
-    def _end(self, job: Job, spooled: Spooled, state: Ending) -> None:
+    def _end(self, job: Job, spooled: SpooledTask, state: Ending) -> None:
         with self._lock:
             self._spooled.pop(job.id, None)
             spooled.remove()

@@ -69,7 +69,7 @@ class _Request(NamedTuple):
     future: "Future[Predictions]"
 
 
-class Answerer:
+class PredictionBatcher:
     """Requests that wait with one question are answered together, which uses the cores better."""
 
     def __init__(self, served: Served) -> None:

@@ -35,9 +35,15 @@ from everlearn.serve.forms import FormReader, Upload, is_form
 from everlearn.serve.guard import LIMITS, Guard
 from everlearn.serve.jobs import Full, Job, Jobs
 from everlearn.serve.metrics import Metrics
-from everlearn.serve.predicting import Answerer, Images, Predictions, Question, require_decodable
+from everlearn.serve.predicting import (
+    Images,
+    PredictionBatcher,
+    Predictions,
+    Question,
+    require_decodable,
+)
 from everlearn.serve.served import Served, UnusableFile
-from everlearn.serve.spool import Order, Spooled
+from everlearn.serve.spool import Order, SpooledTask
 
 PAGE = Path(__file__).with_name("page")
 MOST_PREDICTED, MOST_EPOCHS = 16, 200
@@ -96,11 +102,11 @@ class Forgetting(Change):
 
 def service(served: Served, token: str | None) -> FastAPI:
     metrics = Metrics()
-    answerer, jobs = Answerer(served), Jobs(served, metrics.task_ended)
+    batcher, jobs = PredictionBatcher(served), Jobs(served, metrics.task_ended)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        await answerer.check()  # which also measures the process while it holds no upload
+        await batcher.check()  # which also measures the process while it holds no upload
         with jobs.running():
             yield
 
@@ -116,8 +122,8 @@ def service(served: Served, token: str | None) -> FastAPI:
         telemetry=NO_TELEMETRY,  # type: ignore[arg-type, unused-ignore]
         dependencies=[Depends(check) for check in checks],  # type: ignore[arg-type]
     )
-    app.include_router(_predicting(served, answerer, metrics))
-    app.include_router(_monitoring(served, answerer, jobs, metrics))
+    app.include_router(_predicting(served, batcher, metrics))
+    app.include_router(_monitoring(served, batcher, jobs, metrics))
     app.include_router(_learning(served, jobs))
     app.include_router(_amending(served))
     files = {f"/{file.name}": file for file in PAGE.iterdir()} | {"/": PAGE / "index.html"}
@@ -132,7 +138,7 @@ def service(served: Served, token: str | None) -> FastAPI:
     return app
 
 
-def _predicting(served: Served, answerer: Answerer, metrics: Metrics) -> APIRouter:
+def _predicting(served: Served, batcher: PredictionBatcher, metrics: Metrics) -> APIRouter:
     capped = served.current().runtime.cap is not None
     routes, allowance = APIRouter(), Allowance(capped=capped)
 
@@ -148,11 +154,11 @@ def _predicting(served: Served, answerer: Answerer, metrics: Metrics) -> APIRout
         question = Question(top, tuple(among) if among else None, parse_region(region), attention)
         declared = int(request.headers.get("content-length", 0))
         async with allowance.holding(declared or LIMITS["/predict"].bytes):
-            chunks = answerer.within_cap(request.stream(), declared) if capped else request.stream()
+            chunks = batcher.within_cap(request.stream(), declared) if capped else request.stream()
             async with aclosing(chunks):
                 images = await _images_in(chunks, request.headers.get("content-type", ""))
             try:
-                found = await asyncio.wrap_future(answerer.submit(images, question))
+                found = await asyncio.wrap_future(batcher.submit(images, question))
             finally:
                 images.clear()  # now, as a refusal's traceback may keep the list for long
         first = found.predictions[0]
@@ -190,7 +196,9 @@ async def _images_in(chunks: AsyncIterator[bytes], content_type: str) -> Images:
         return [(each.name, file.getvalue()) for each, file in zip(uploads, files, strict=True)]
 
 
-def _monitoring(served: Served, answerer: Answerer, jobs: Jobs, metrics: Metrics) -> APIRouter:
+def _monitoring(
+    served: Served, batcher: PredictionBatcher, jobs: Jobs, metrics: Metrics
+) -> APIRouter:
     routes = APIRouter()
 
     def state(unable: str | None) -> Health:
@@ -203,7 +211,7 @@ def _monitoring(served: Served, answerer: Answerer, jobs: Jobs, metrics: Metrics
 
     @routes.get("/health")
     async def health() -> Health:
-        return await run_in_threadpool(state, await answerer.problem())
+        return await run_in_threadpool(state, await batcher.problem())
 
     @routes.get("/metrics", response_class=Response)
     def counts(request: Request) -> Response:
@@ -252,7 +260,7 @@ def _learning(served: Served, jobs: Jobs) -> APIRouter:
         )
         names = renamed_since(loaded.card.history, order.version, dict.fromkeys(order.labels))
         require_no_twins(new_among(names, loaded.classes), loaded.classes)
-        spooled = Spooled(folder, order)
+        spooled = SpooledTask(folder, order)
         spooled.name_files()
         for name, file in zip(order.names, spooled.files, strict=True):
             require_decodable(name, file)

@@ -48,7 +48,7 @@ class Order:
     """The version that it makes, noted before that is saved, so that it is never learned twice."""
 
 
-class Arriving:
+class IncomingTask:
     """The folder of a task whose files are still on their way. It writes one at a time."""
 
     def __init__(self, spool: Path) -> None:
@@ -68,9 +68,9 @@ class Arriving:
 
 
 @contextmanager
-def arriving(spool: Path) -> Iterator[Arriving]:
+def arriving(spool: Path) -> Iterator[IncomingTask]:
     """Its files are removed at the end, unless they have become a task."""
-    task = Arriving(spool)
+    task = IncomingTask(spool)
     try:
         yield task
     except OSError as error:
@@ -85,7 +85,7 @@ def arriving(spool: Path) -> Iterator[Arriving]:
 
 
 @dataclass(frozen=True)
-class Spooled:
+class SpooledTask:
     folder: Path
     order: Order
 
@@ -124,13 +124,13 @@ class Spooled:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def left_in(spool: Path) -> list[Spooled]:
+def unfinished_tasks(spool: Path) -> list[SpooledTask]:
     """The unfinished tasks, oldest first. Uploads that were never accepted are removed."""
     found = []
     for folder in spool.glob("*"):
         try:
             found.append(
-                Spooled(folder, msgspec.json.decode((folder / ORDER).read_bytes(), type=Order))
+                SpooledTask(folder, msgspec.json.decode((folder / ORDER).read_bytes(), type=Order))
             )
         except (OSError, msgspec.DecodeError) as error:
             if not isinstance(error, FileNotFoundError):
