@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from everlearn.bench.report.plots import COLOURS, STYLE, WIDTH
+from everlearn.bench.plots import COLOURS, STYLE, WIDTH
 
 DOCS = Path(__file__).parent.parent / "docs"
 PANELS = {

@@ -9,7 +9,7 @@ from helpers.pictures import COLOURS, tinted, write_colours
 from safetensors.numpy import load, load_file
 
 from everlearn import EverlearnError, Learner
-from everlearn.bench.digits import write_images
+from everlearn.bench.datasets import write_images
 from everlearn.cli import app
 from everlearn.encoders.cache import CACHE_VARIABLE
 from everlearn.encoders.weights import load_weights
@@ -102,10 +102,10 @@ def data_set(tmp_path_factory):
 @pytest.fixture
 def light_runs(monkeypatch):
     """Runs of `bench` stay in this process, and time one prediction only."""
-    from everlearn.bench import launching, probes
+    from everlearn.bench import launchers, probes
 
     # Each new process would import torch again.
-    monkeypatch.setattr(launching, "in_processes", lambda _, runs: launching.in_this_process(runs))
+    monkeypatch.setattr(launchers, "in_processes", lambda _, runs: launchers.in_this_process(runs))
     # Timing its predictions well would be a third of a miniature run.
     monkeypatch.setattr(probes, "median_seconds", lambda *given, **_: median_seconds(*given[:2], 1))
 

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
-from everlearn.bench.added import added_files
-from everlearn.bench.options import Protocol, Run
-from everlearn.bench.report import page
+from everlearn.bench import report
+from everlearn.bench.records import Protocol, Run
+from everlearn.bench.sweep import added_files
 from everlearn.extend import CrossEntropy, Objective, add_method
 from everlearn.recipes.catalogue import METHODS
 
@@ -37,7 +37,7 @@ def install(code, folder):
 def test_added_parts_learn_and_an_edit_makes_bench_run_them_again(
     backbone, data_set, tmp_path, run, monkeypatch, light_runs
 ):
-    monkeypatch.setattr(page, "_figures", lambda *_: [])
+    monkeypatch.setattr(report, "_figures", lambda *_: [])
     words = ("bench", data_set, "--method", "single", "--backbone", backbone, "--epochs", 3)
 
     def benched(code):

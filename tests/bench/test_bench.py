@@ -15,10 +15,9 @@ import pytest
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
-from everlearn.bench import launching, probes, scores
+from everlearn.bench import launchers, metrics, probes, report
 from everlearn.bench import run as one_run
-from everlearn.bench.expanding import experiment_of
-from everlearn.bench.report import page
+from everlearn.bench.experiment import experiment_of
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.model.epoch_file import EpochFile
 from everlearn.model.file_format import ModelFiles
@@ -56,7 +55,7 @@ def bench(run, backbone, data_set, tmp_path):
 @pytest.fixture
 def quick(light_runs, monkeypatch):
     """With no figures either."""
-    monkeypatch.setattr(page, "_figures", lambda *_: [])
+    monkeypatch.setattr(report, "_figures", lambda *_: [])
 
 
 @pytest.fixture
@@ -74,11 +73,11 @@ def runs_do(tmp_path, monkeypatch):
 
 
 def test_the_scores_by_hand():
-    assert scores.average_accuracy(MATRIX) == pytest.approx(0.7)
-    assert scores.forgetting(MATRIX) == pytest.approx((0.4 + 0.1) / 2)
-    assert scores.stepwise_forgetting(MATRIX) == pytest.approx((-0.3 + (0.4 + 0.1) / 2) / 2)
-    assert scores.forgetting([[0.5], [0.7, 1]]) == pytest.approx(-0.2)
-    assert scores.forgetting([[1, 1]]) is scores.stepwise_forgetting([[1]]) is None
+    assert metrics.average_accuracy(MATRIX) == pytest.approx(0.7)
+    assert metrics.forgetting(MATRIX) == pytest.approx((0.4 + 0.1) / 2)
+    assert metrics.stepwise_forgetting(MATRIX) == pytest.approx((-0.3 + (0.4 + 0.1) / 2) / 2)
+    assert metrics.forgetting([[0.5], [0.7, 1]]) == pytest.approx(-0.2)
+    assert metrics.forgetting([[1, 1]]) is metrics.stepwise_forgetting([[1]]) is None
 
 
 def test_a_run_is_what_a_user_of_learner_gets(bench, backbone, data_set, tmp_path, light_runs):
@@ -182,7 +181,7 @@ def slurm(tmp_path, monkeypatch):
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(launching, "SLURM_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(launchers, "SLURM_POLL_SECONDS", 0.1)
 
 
 def test_a_sweep_goes_to_slurm_as_an_array(bench, quick, slurm, tmp_path):
@@ -403,13 +402,13 @@ def test_a_task_that_is_cut_short_goes_on_from_its_last_epoch(bench, quick, tmp_
 
 def test_slurms_forms_of_time_and_a_suspended_job(tmp_path):
     forms = {"90": 90, "1:30": 2, "2:00:00": 120, "1-2": 1560, "1-0:30": 1470, "0-0:0:1": 1}
-    assert {form: launching.minutes_of(form) for form in forms} == forms
+    assert {form: launchers.minutes_of(form) for form in forms} == forms
     with pytest.raises(EverlearnError, match="cannot be '2h'"):
-        launching.minutes_of("2h")
+        launchers.minutes_of("2h")
     paths = SimpleNamespace(result_pickle=tmp_path / "none")
     for state, ended in (("SUSPENDED", False), ("FAILED", True)):
         assert (
-            launching._has_ended(SimpleNamespace(done=lambda: True, paths=paths, state=state))
+            launchers._has_ended(SimpleNamespace(done=lambda: True, paths=paths, state=state))
             == ended
         )
 

@@ -10,7 +10,7 @@ from helpers.training import encoder_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from everlearn.bench.counting import counting, dense_multiply_adds
+from everlearn.bench.probes import counting, dense_multiply_adds
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.weights import load_weights
 from everlearn.model.architecture import Architecture

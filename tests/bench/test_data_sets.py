@@ -20,11 +20,10 @@ from helpers.pictures import tinted
 from PIL import Image
 
 from everlearn import EverlearnError, SettingError
-from everlearn.bench.data.named import DOMAINS, NAMED
-from everlearn.bench.data.remotes import REMOTES
-from everlearn.bench.data.tasks import cut, read_data
-from everlearn.bench.digits import write_images
-from everlearn.bench.options import Protocol
+from everlearn.bench.datasets import DOMAINS, NAMED, write_images
+from everlearn.bench.downloads import REMOTES
+from everlearn.bench.records import Protocol
+from everlearn.bench.tasks import cut, read_data
 from everlearn.results import no_progress
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3072), dtype=np.uint8)

@@ -11,11 +11,9 @@ from helpers.places import ROOT
 from safetensors.torch import save_file
 
 from everlearn import SettingError
-from everlearn.bench import expanding
+from everlearn.bench import experiment, report
 from everlearn.bench.estimate import passes
-from everlearn.bench.expanding import experiment_of
-from everlearn.bench.layers import listed
-from everlearn.bench.report import page
+from everlearn.bench.experiment import experiment_of, listed
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.settings import configured
 
@@ -48,10 +46,10 @@ def miniature(data_set, tmp_path_factory):
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", listed())
 def test_every_experiment_runs_in_miniature(name, run, miniature, light_runs, monkeypatch):
-    (root, words), axis = miniature, expanding._axis
-    monkeypatch.setattr(expanding, "_axis", lambda text: axis(text)[-2 if name in DRAWN else -1 :])
+    (root, words), axis = miniature, experiment._axis
+    monkeypatch.setattr(experiment, "_axis", lambda text: axis(text)[-2 if name in DRAWN else -1 :])
     if name not in DRAWN:
-        monkeypatch.setattr(page, "_figures", lambda *_: [])
+        monkeypatch.setattr(report, "_figures", lambda *_: [])
     if network := {"os-table-4": "loss.reference", "os-table-7": "prompts.query"}.get(name):
         words += ("--set", f"{network}={root / 'other'}")
     if name == "os-table-10":  # this data has no domains

@@ -8,10 +8,9 @@ import shutil
 import pytest
 from helpers.pictures import tinted
 
-from everlearn.bench import scores
-from everlearn.bench.digits import write_images
-from everlearn.bench.measures import MEASURES
-from everlearn.bench.report import page
+from everlearn.bench import metrics, report
+from everlearn.bench.datasets import write_images
+from everlearn.bench.metrics import MEASURES
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 FORMS = ("results.md", "results.tex", "report.html")
@@ -20,7 +19,7 @@ FORMS = ("results.md", "results.tex", "report.html")
 @pytest.fixture
 def bench(run, backbone, tmp_path, light_runs, monkeypatch):
     """What it printed. It draws no figures."""
-    monkeypatch.setattr(page, "_figures", lambda *_: [])
+    monkeypatch.setattr(report, "_figures", lambda *_: [])
 
     def bench(data, *words):
         status, said, noted = run("bench", data, "--backbone", backbone, "--out", tmp_path, *words)
@@ -31,12 +30,12 @@ def bench(run, backbone, tmp_path, light_runs, monkeypatch):
 
 
 def test_chance_by_hand():
-    even = scores.chance([["a", "b"] * 25, ["c", "d"] * 25])
+    even = metrics.chance([["a", "b"] * 25, ["c", "d"] * 25])
     assert (even.accuracy, even.limit) == pytest.approx((0.25, 0.25 + 2 * 0.0433), abs=1e-4)
-    assert scores.chance([["a"] * 9 + ["b"], ["c", "d"]]).accuracy == pytest.approx(0.45)
-    domains = scores.chance([["a", "a", "a", "b"], ["a", "b"]])
+    assert metrics.chance([["a"] * 9 + ["b"], ["c", "d"]]).accuracy == pytest.approx(0.45)
+    domains = metrics.chance([["a", "a", "a", "b"], ["a", "b"]])
     assert domains.accuracy == pytest.approx((0.75 + 0.5) / 2)
-    assert scores.chance([["a"]] * 9).limit == pytest.approx(1)
+    assert metrics.chance([["a"]] * 9).limit == pytest.approx(1)
 
 
 @pytest.mark.parametrize("words", [[], ["--final-only"]])

@@ -18,7 +18,7 @@ from helpers.pictures import scenes, tinted, write_colours
 from helpers.stored import FORMAT_1, weights_of
 
 from everlearn import CheckFailed, EverlearnError, Learner, Predictor
-from everlearn.bench.digits import write_images
+from everlearn.bench.datasets import write_images
 from everlearn.model.file_format import ModelFiles
 
 

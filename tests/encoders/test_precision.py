@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageDraw
 
 from everlearn import Learner, Predictor
-from everlearn.bench.counting import counting
+from everlearn.bench.probes import counting
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders import precision
 from everlearn.encoders.cache import CACHE_VARIABLE

@@ -7,7 +7,7 @@ from helpers.pictures import tinted
 from numpy.testing import assert_allclose
 
 from everlearn import EverlearnError, Learner
-from everlearn.bench.digits import digit_images
+from everlearn.bench.datasets import digit_images
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.images.reader import Reader
 from everlearn.methods.backbone import Backbone

@@ -10,7 +10,7 @@ from helpers.commands import COMMAND, everlearn
 from helpers.models import needs_torch
 from PIL import Image
 
-from everlearn.bench.digits import digit_images, write_images
+from everlearn.bench.datasets import digit_images, write_images
 from everlearn.runtime.units import MIB, parse_bytes
 
 WATCH_PEAK = """

@@ -14,8 +14,8 @@ from helpers.places import DATA, ROOT
 
 import everlearn
 from everlearn import Learner, Predictor, extend, results
-from everlearn.bench.layers import OPTIONS, FileKeys
-from everlearn.bench.measures import MEASURES
+from everlearn.bench.experiment import OPTIONS, FileKeys
+from everlearn.bench.metrics import MEASURES
 from everlearn.bench.profile import Profile
 from everlearn.bench.records import Result
 from everlearn.cli.app import app

@@ -15,7 +15,7 @@ import pytest
 from helpers.pictures import COLOURS, tinted
 from helpers.stored import FORMAT_1, LIVES, MODELS, weights_of
 
-from everlearn.bench.digits import write_images
+from everlearn.bench.datasets import write_images
 
 PYTHON = Path(sys.prefix, "core/bin/python") if find_spec("torch") else sys.executable
 # These stored models still train prompts in their next task, or have a head of torch's.

@@ -6,10 +6,9 @@ from itertools import accumulate, repeat
 
 import numpy as np
 
-from everlearn.bench.data.named import NAMED
-from everlearn.bench.data.splits import HELD_OUT
-from everlearn.bench.data.tasks import cut, read_data, task_count
-from everlearn.bench.options import Protocol, Run
+from everlearn.bench.datasets import HELD_OUT, NAMED
+from everlearn.bench.records import Protocol, Run
+from everlearn.bench.tasks import cut, read_data, task_count
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.locate import DEFAULT_BACKBONE, PAPER_BACKBONES
 from everlearn.encoders.weights import RANDOM_SHAPES

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
 
-from everlearn.bench.counting import dense_multiply_adds
+from everlearn.bench.probes import dense_multiply_adds
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.images.sources import Pixels

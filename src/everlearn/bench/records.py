@@ -1,21 +1,86 @@
-"""What a run measured, and the files in which a sweep keeps it."""
+"""What a run is asked to do, what it measured, and the folder that keeps both."""
 
 import json
-import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import format_exception
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from everlearn.bench.digests import file_digest
-from everlearn.bench.options import Run
-from everlearn.bench.outputs import would_be_lost
-from everlearn.bench.scores import Chance
-from everlearn.errors import EverlearnError
-from everlearn.runtime.files import locked, write_atomically
+from everlearn.bench.files import digest, file_digest, would_be_lost, write_json, write_text
+from everlearn.errors import EverlearnError, require
+from everlearn.recipes.catalogue import DEFAULT_METHOD, recipe_of
+from everlearn.recipes.recipe import Recipe
+from everlearn.recipes.settings import CHOSEN, Value, configured, settings_of
+from everlearn.runtime.random import LARGEST_SEED
+
+Count = Annotated[int, Meta(ge=1)]
+Seed = Annotated[int, Meta(ge=0, le=LARGEST_SEED)]
+
+
+class Protocol(Struct, frozen=True):
+    """How a data set becomes tasks."""
+
+    data: str = ""
+    copy: str | None = None
+    encoding: str | None = None
+    by: Literal["class", "domain"] = "class"
+    tasks: Count | None = None
+    classes: Count | None = None
+    images: Count | None = None
+    test_images: Count | None = None
+    validation: bool = False
+    final_only: bool = False
+    shuffle: bool = False
+    stop_after: Count | None = None
+
+
+class Run(Struct, frozen=True):
+    protocol: Protocol
+    seed: int
+    settings: dict[str, Value]
+    """All of them, so that two ways to ask for one run come to the same."""
+    method: str = DEFAULT_METHOD
+    backbone: str | None = None
+    size: Count | None = None
+    memory: str | None = None
+    precision: str = "auto"
+    device: str = "auto"
+    strict: bool = False
+    probes: tuple[Literal["drift", "batch-latency"], ...] = ()
+
+    @property
+    def id(self) -> str:
+        protocol = replace(self.protocol, copy=None, encoding=None)
+        return digest(msgspec.to_builtins(replace(self, protocol=protocol, strict=False)))
+
+    @property
+    def recipe(self) -> Recipe:
+        return configured(recipe_of(self.method), self.settings)
+
+
+def settings_for(method: str, pairs: Iterable[str]) -> tuple[dict[str, Value], set[str]]:
+    """All the method's settings, and which of the `[METHOD:]NAME=VALUE` pairs it took.
+
+    One for a setting that the method lacks is passed over, so that one command can compare many.
+    """
+    recipe, asked = recipe_of(method), []
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        require(bool(equals), f"A setting is NAME=VALUE or METHOD:NAME=VALUE, not {pair!r}.")
+        only, _, name = key.rpartition(":")
+        if only in ("", method):
+            asked.append((pair, name, value))
+        else:
+            recipe_of(only)  # a misspelt one is an error
+    recipe = configured(recipe, {name: value for _, name, value in asked if name in CHOSEN})
+    taken = [each for each in asked if each[1] in settings_of(recipe)]
+    recipe = configured(recipe, {name: value for _, name, value in taken})
+    return settings_of(recipe), {pair for pair, _, _ in taken}
 
 
 class TaskCost(Struct):
@@ -40,6 +105,14 @@ class Inference(Struct):
     flops: int | None
     latency_seconds: float
     batch_latency_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Chance:
+    accuracy: float
+    """The best ACC that can be expected without looking at the images."""
+    limit: float
+    """The highest that luck explains, on so many test images."""
 
 
 class Result(Struct):
@@ -146,21 +219,3 @@ class RunFolder:
             write_text(self.traceback, "".join(format_exception(error)))
             error = f"{type(error).__name__}: {error}. See {self.traceback}."
         write_text(self.failure, str(error))
-
-
-def write_json(path: Path, content: object, indent: int | None = 1) -> None:
-    write_text(path, json_text(content, indent))
-
-
-def write_text(path: Path, text: str) -> None:
-    with locked(path):
-        write_atomically(path, lambda draft: draft.write_bytes(text_bytes(text)))
-
-
-def json_text(content: object, indent: int | None = 1) -> str:
-    # Python's own encoder, as a file's name need not be valid Unicode.
-    return json.dumps(content, indent=indent, default=msgspec.to_builtins)
-
-
-def text_bytes(text: str) -> bytes:
-    return text.replace("\n", os.linesep).encode(errors="backslashreplace")

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from everlearn.bench import probes
-from everlearn.bench.counting import counting
-from everlearn.bench.data.tasks import listed_images
-from everlearn.bench.digests import file_digest
+from everlearn.bench.files import file_digest
+from everlearn.bench.metrics import average_accuracy, chance
+from everlearn.bench.probes import counting
 from everlearn.bench.records import Job, Result, RunFolder, TaskCost
-from everlearn.bench.scores import average_accuracy, chance
+from everlearn.bench.tasks import listed_images
 from everlearn.core.learn import learn_task
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import evaluate

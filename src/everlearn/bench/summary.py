@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from everlearn.bench.experiment import Cell, Experiment
-from everlearn.bench.measures import MEASURES, RATIO, measure_of
-from everlearn.bench.options import Run
-from everlearn.bench.records import Result
-from everlearn.bench.scores import average_accuracy
+from everlearn.bench.metrics import MEASURES, RATIO, average_accuracy, measure_of
+from everlearn.bench.records import Result, Run
 
 
 class Figure(NamedTuple):

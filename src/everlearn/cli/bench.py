@@ -89,9 +89,8 @@ def bench(
 
     Writes results.json, report.html and tables into DIR. The same command resumes a sweep.
     """
-    from everlearn.bench.data.named import NAMED
-    from everlearn.bench.expanding import experiment_of
-    from everlearn.bench.layers import listed
+    from everlearn.bench.datasets import NAMED
+    from everlearn.bench.experiment import experiment_of, listed
 
     if listing:
         return say_json(listed()) if json else say_table(list(listed().items()))
@@ -163,10 +162,9 @@ def _sweep(
     experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | None, keep_models: bool
 ) -> "Summary":
     with needing("bench", "A report"):
-        from everlearn.bench.report.page import write_report
-    from everlearn.bench.launching import launcher_for
-    from everlearn.bench.outputs import Outputs
-    from everlearn.bench.records import json_text, text_bytes
+        from everlearn.bench.report import write_report
+    from everlearn.bench.files import Outputs, json_text, text_bytes
+    from everlearn.bench.launchers import launcher_for
     from everlearn.bench.sweep import jobs_of, sweep
     from everlearn.runtime.files import locked_by_main
 
@@ -190,7 +188,7 @@ def _sweep(
 
 
 def _say_results(summary: "Summary", out: Path, json: bool) -> None:
-    from everlearn.bench.report.tables import caption, tables_of
+    from everlearn.bench.report import caption, tables_of
 
     if json:
         say_json(summary.as_json())

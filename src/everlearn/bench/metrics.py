@@ -1,14 +1,51 @@
-"""The figures that a table can show of a run."""
+"""Accuracy, forgetting and the other figures that a table can show of a run."""
 
 import math
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
-from everlearn.bench import scores
-from everlearn.bench.records import Inference, Result
+from everlearn.bench.records import Chance, Inference, Result
 from everlearn.errors import require
 from everlearn.runtime.units import MIB
+
+Matrix = Sequence[Sequence[float]]
+"""`matrix[t][j]` is the accuracy on task j after task t, for j ≤ t."""
+
+# A run that only guesses does better than chance by more standard errors about once in forty.
+CHANCE_ERRORS = 2
+
+
+def average_accuracy(matrix: Matrix) -> float:
+    """ACC, or A_N: over tasks, and so not over images where tasks differ in size."""
+    return fmean(matrix[-1])
+
+
+def chance(labels: Sequence[Sequence[str]]) -> Chance:
+    """From each task's test labels. The best guess is always to name one and the same class."""
+    by_guess = defaultdict[str, float](float)
+    for task in labels:
+        for label, count in Counter(task).items():
+            by_guess[label] += count / len(task) / len(labels)
+    accuracy = min(max(by_guess.values()), 1)  # which rounding could pass
+    variance = sum(accuracy * (1 - accuracy) / len(task) for task in labels) / len(labels) ** 2
+    return Chance(accuracy, limit=accuracy + CHANCE_ERRORS * math.sqrt(variance))
+
+
+def forgetting(matrix: Matrix) -> float | None:
+    """FGT: how far each earlier task ends below the best that it was before the last."""
+    *earlier, last = matrix
+    drops = [max(row[task] for row in earlier[task:]) - last[task] for task in range(len(earlier))]
+    return fmean(drops) if drops else None
+
+
+def stepwise_forgetting(matrix: Matrix) -> float | None:
+    """F_N: what a new task costs the earlier ones, on average."""
+    drops = [fmean(before) - fmean(after[: len(before)]) for before, after in pairwise(matrix)]
+    return fmean(drops) if drops else None
+
 
 RATIO = "_ratio"
 USUAL_MEASURES = ("acc", "fgt", "f_n", "seconds", "memory", "energy", "flops", "latency")
@@ -56,9 +93,9 @@ def _inference(result: Result) -> Inference:
 
 
 MEASURES = {
-    "acc": Measure("ACC", "%", lambda run: scores.average_accuracy(run.matrix), 100, 2),
-    "fgt": Measure("FGT", "%", lambda run: scores.forgetting(run.matrix), 100, 2, "-"),
-    "f_n": Measure("F_N", "%", lambda run: scores.stepwise_forgetting(run.matrix), 100, 2, "-"),
+    "acc": Measure("ACC", "%", lambda run: average_accuracy(run.matrix), 100, 2),
+    "fgt": Measure("FGT", "%", lambda run: forgetting(run.matrix), 100, 2, "-"),
+    "f_n": Measure("F_N", "%", lambda run: stepwise_forgetting(run.matrix), 100, 2, "-"),
     "seconds": Measure("Time a task", "s", lambda run: _cost(run, "seconds")),
     "memory": Measure(
         "Memory", "MiB", lambda run: max(each.peak_memory_bytes for each in run.tasks), 1 / MIB, 0

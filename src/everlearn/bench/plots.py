@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 
 from everlearn.bench.experiment import Cell
-from everlearn.bench.measures import MEASURES
+from everlearn.bench.metrics import MEASURES
 from everlearn.bench.records import Result
 from everlearn.bench.summary import Summary
 

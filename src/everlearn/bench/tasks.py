@@ -10,11 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from everlearn.bench.data.named import NAMED, read_named
-from everlearn.bench.data.splits import DataSet, Example, held_out, limited, read_folder
-from everlearn.bench.digests import digest
-from everlearn.bench.options import Protocol
-from everlearn.bench.records import write_json
+from everlearn.bench.datasets import (
+    NAMED,
+    DataSet,
+    Example,
+    held_out,
+    limited,
+    read_folder,
+    read_named,
+)
+from everlearn.bench.files import digest, write_json
+from everlearn.bench.records import Protocol
 from everlearn.errors import EverlearnError, require
 from everlearn.results import OnProgress
 

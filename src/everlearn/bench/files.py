@@ -1,14 +1,49 @@
-"""The files that a sweep writes for its user, in a folder that may hold the user's own too."""
+"""Hashing and writing a sweep's files, without ever replacing one of the user's own."""
 
+import hashlib
+import json
+import os
 from pathlib import Path
 
-from everlearn.bench.digests import file_digest
+import msgspec
+
 from everlearn.errors import EverlearnError
 from everlearn.runtime.files import locked, write_atomically
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(file: Path, algorithm: str) -> str:
+    found = hashlib.new(algorithm, usedforsecurity=False)
+    with file.open("rb") as opened:
+        while block := opened.read(2**20):
+            found.update(block)
+    return found.hexdigest()
+
 
 FIGURES = "report-figures"
 NAMES = ("results.json", "results.csv", "results.md", "results.tex", "report.html")
 LEDGER = ".everlearn-bench"
+
+
+def write_json(path: Path, content: object, indent: int | None = 1) -> None:
+    write_text(path, json_text(content, indent))
+
+
+def write_text(path: Path, text: str) -> None:
+    with locked(path):
+        write_atomically(path, lambda draft: draft.write_bytes(text_bytes(text)))
+
+
+def json_text(content: object, indent: int | None = 1) -> str:
+    # Python's own encoder, as a file's name need not be valid Unicode.
+    return json.dumps(content, indent=indent, default=msgspec.to_builtins)
+
+
+def text_bytes(text: str) -> bytes:
+    return text.replace("\n", os.linesep).encode(errors="backslashreplace")
 
 
 def would_be_lost(file: Path) -> EverlearnError:

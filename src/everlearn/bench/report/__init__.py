@@ -1,1 +1,0 @@
-"""An experiment's tables, figures and page."""
