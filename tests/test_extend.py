@@ -11,7 +11,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from helpers.commands import everlearn
-from helpers.places import ROOT
+from helpers.paths import ROOT
 from safetensors.torch import load_file
 from torch.testing import assert_close
 

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 from helpers.models import write_backbone
-from helpers.places import ROOT
+from helpers.paths import ROOT
 from safetensors.torch import save_file
 
 from everlearn import SettingError

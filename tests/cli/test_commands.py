@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers.models import needs_torch
+from helpers.marks import needs_torch
 from helpers.pictures import write_colours
 
 from everlearn import Learner

@@ -24,7 +24,7 @@ from everlearn.runtime.files import locked
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and limits")
 TASK = tinted([1, 2], 8)
 CALLS = 70
-"""More than the calls and returns that `victim` counts while the model is saved."""
+"""More than the calls and returns that `faulty_process` counts while the model is saved."""
 
 
 def visible(folder):
@@ -37,7 +37,7 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
     method, taught_once, photos, tmp_path, request
 ):
     """`--faults 200 -s` is the long run."""
-    from helpers import victim
+    from helpers import faulty_process
 
     model = tmp_path / "model.safetensors"
     processes = multiprocessing.get_context("forkserver")
@@ -53,7 +53,7 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
 
     def learn(*fault):
         words = [str(model), str(photos / "second"), "--epochs", "3", "--device", "cpu"]
-        process = processes.Process(target=victim.learn, args=(words, *fault))
+        process = processes.Process(target=faulty_process.learn, args=(words, *fault))
         process.start()
         process.join()
         return process.exitcode

@@ -13,7 +13,8 @@ import pytest
 from helpers.commands import COMMAND
 from helpers.faults import traced_peak_bytes
 from helpers.manual import blocks
-from helpers.models import QUICK, contents, needs_torch
+from helpers.marks import needs_torch
+from helpers.models import QUICK, contents
 from helpers.pictures import scenes, tinted, write_colours
 from helpers.stored import FORMAT_1, weights_of
 

@@ -5,10 +5,11 @@ import subprocess
 
 import numpy as np
 import pytest
+from helpers.clips import film
 from helpers.commands import COMMAND
-from helpers.filming import film, free_port, listens, shots
-from helpers.pictures import picture, seen
-from helpers.serving import Client, until
+from helpers.loopback import free_port, listens, until
+from helpers.pictures import picture, seen, shots
+from helpers.serving import Client
 from PIL import ExifTags, Image
 
 from everlearn import Learner, Predictor, SettingError

@@ -1,7 +1,7 @@
 """Exports of a frozen backbone against other runtimes' rules. `test_export.py` has the rest."""
 
 import pytest
-from helpers.places import DATA
+from helpers.paths import DATA
 from helpers.portability import opencv_4_refusals, tensorrt_refusals
 
 

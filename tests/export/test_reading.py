@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers.faults import traced_peak_bytes
-from helpers.places import DATA
+from helpers.paths import DATA
 
 from everlearn import Predictor
 

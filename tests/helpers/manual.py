@@ -2,7 +2,7 @@
 
 import re
 
-from helpers.places import ROOT
+from helpers.paths import ROOT
 
 
 def text_of(page):

@@ -1,20 +1,17 @@
 """Miniature backbones and models, and comparing what they hold."""
 
 import json
-from importlib.util import find_spec
 
 import numpy as np
-import pytest
 from safetensors.numpy import save_file
 
 from everlearn.model.tensor_file import read_checked
 from everlearn.recipes.task import Task
 from everlearn.runtime.random import Key
-from helpers.places import DATA
+from helpers.paths import DATA
 
 QUICK = {"training.epochs": 5, "training.rate": 0.03, "training.batch": 8}
 KNOWN_ANSWERS = DATA / "known_answers.safetensors"
-needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 
 
 def write_backbone(folder, tensors, **config):

@@ -86,3 +86,9 @@ def picture(width, height):
 def seen(image, size=56, **settings):
     """Its test view."""
     return decode(as_source(image), partial(Views(**settings).for_testing, size), size).astype(int)
+
+
+def shots(name, count=1, seed=0):
+    """Frames like the photos of that colour."""
+    frames = np.random.default_rng(seed).normal(COLOURS[name], 20, (count, 40, 48, 3))
+    return list(frames.clip(0, 255).astype(np.uint8))

@@ -3,7 +3,6 @@
 import io
 import socket
 import threading
-import time
 from contextlib import contextmanager
 
 import httpx
@@ -14,6 +13,7 @@ from everlearn.runtime.runtime import Runtime
 from everlearn.serve.connections import server_of
 from everlearn.serve.routes import service
 from everlearn.serve.served import Served
+from helpers.loopback import until
 from helpers.pictures import tinted
 
 
@@ -28,14 +28,6 @@ def pictures(number, count=3, seed=0):
 
 def form(files):
     return [("images", (f"{at}.png", data)) for at, data in enumerate(files)]
-
-
-def until(condition):
-    for _ in range(6000):
-        if found := condition():
-            return found
-        time.sleep(0.01)
-    raise TimeoutError
 
 
 class Client(httpx.Client):

@@ -2,7 +2,7 @@
 
 import json
 
-from helpers.places import DATA
+from helpers.paths import DATA
 
 FORMAT_1 = DATA / "format-1"
 LIVES = json.loads((FORMAT_1 / "lives.json").read_text())

@@ -1,4 +1,4 @@
-"""Helpers that need torch."""
+"""Building a method's torch encoder without a learner."""
 
 import copy
 

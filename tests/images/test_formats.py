@@ -10,8 +10,8 @@ from functools import partial
 
 import numpy as np
 import pytest
+from helpers.paths import DATA
 from helpers.pictures import picture, seen
-from helpers.places import DATA
 from PIL import Image, ImageCms, ImageFile
 
 from everlearn import SettingError

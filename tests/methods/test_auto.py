@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers.models import needs_torch, same
+from helpers.marks import needs_torch
+from helpers.models import same
 from helpers.pictures import tinted
 from numpy.testing import assert_allclose
 

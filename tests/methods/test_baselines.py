@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from helpers.models import same, task_of
+from helpers.paths import DATA
 from helpers.pictures import tinted
-from helpers.places import DATA
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
 from torch.testing import assert_close

@@ -7,7 +7,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 
 import torch
 from helpers.models import task_of, write_backbone
-from helpers.places import ROOT
+from helpers.paths import ROOT
 from helpers.training import encoder_of
 from torch.testing import assert_close
 

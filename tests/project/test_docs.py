@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import typer
-from helpers.filming import film, shots
+from helpers.clips import film
 from helpers.manual import blocks, text_of
-from helpers.models import needs_torch
-from helpers.pictures import write_colours
-from helpers.places import ROOT
+from helpers.marks import needs_torch
+from helpers.paths import ROOT
+from helpers.pictures import shots, write_colours
 
 from everlearn import Learner
 from everlearn.cli import app, bench

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from helpers.commands import COMMAND, everlearn
-from helpers.models import needs_torch
+from helpers.marks import needs_torch
 from PIL import Image
 
 from everlearn.bench.datasets import digit_images, write_images

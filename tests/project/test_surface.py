@@ -10,7 +10,7 @@ from dataclasses import fields
 
 import msgspec
 import typer
-from helpers.places import DATA, ROOT
+from helpers.paths import DATA, ROOT
 
 import everlearn
 from everlearn import Learner, Predictor, extend, results

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers.places import DATA
+from helpers.paths import DATA
 
 MODEL = [DATA / "format-2" / "auto-float32.safetensors", "--backbone", DATA / "dinov2"]
 EXPORT = [DATA / "format-2" / "auto-float32.onnx"]

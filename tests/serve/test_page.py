@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from helpers.loopback import until
 from helpers.pictures import tinted
-from helpers.serving import pictures, serving, until
+from helpers.serving import pictures, serving
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 

@@ -14,10 +14,11 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from helpers.commands import COMMAND
-from helpers.models import needs_torch
+from helpers.loopback import until
+from helpers.marks import needs_torch
+from helpers.paths import ROOT
 from helpers.pictures import tinted
-from helpers.places import ROOT
-from helpers.serving import Client, form, pictures, serving, until
+from helpers.serving import Client, form, pictures, serving
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 

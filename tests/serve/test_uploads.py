@@ -15,9 +15,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from helpers.filming import film, shots
-from helpers.pictures import tinted
-from helpers.serving import Client, form, pictures, serving, until
+from helpers.clips import film
+from helpers.loopback import until
+from helpers.pictures import shots, tinted
+from helpers.serving import Client, form, pictures, serving
 from PIL import Image
 
 from everlearn import EverlearnError, Learner

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 import torch
-from helpers import teammate
+from helpers import torchrun_worker
 from helpers.models import same
-from helpers.places import ROOT
+from helpers.paths import ROOT
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -27,7 +27,7 @@ def out(backbone, data_set, tmp_path_factory):
         place = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *place]
     done = subprocess.run(
-        [*torchrun, "--module", teammate.__name__, backbone, data_set, out],
+        [*torchrun, "--module", torchrun_worker.__name__, backbone, data_set, out],
         cwd=ROOT / "tests",
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
@@ -40,7 +40,7 @@ def out(backbone, data_set, tmp_path_factory):
 
 def test_gradients_and_statistics_are_those_of_one_process(out, backbone):
     first, second = (torch.load(out / f"{rank}.pt", weights_only=True) for rank in range(2))
-    for method, (gradients, tensors) in teammate.learn_all(backbone).items():
+    for method, (gradients, tensors) in torchrun_worker.learn_all(backbone).items():
         assert bool(gradients) == (method not in ("slda", "ranpac"))
         assert_close(first[method][0], gradients, atol=1e-5, rtol=1e-3, msg=method)
         for name, tensor in tensors.items():

@@ -12,10 +12,12 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from helpers.cameras import Camera, refused, watched
+from helpers.clips import ffmpeg, film
 from helpers.commands import COMMAND
-from helpers.filming import Camera, ffmpeg, film, free_port, refused, shots, watched
-from helpers.places import DATA
-from helpers.serving import until
+from helpers.loopback import free_port, until
+from helpers.paths import DATA
+from helpers.pictures import shots
 from PIL import Image
 
 from everlearn import EverlearnError, Learner

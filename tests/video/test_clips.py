@@ -8,9 +8,10 @@ import sys
 
 import numpy as np
 import pytest
-from helpers.filming import ffmpeg, film, refused, shots
-from helpers.pictures import picture, seen
-from helpers.places import DATA
+from helpers.cameras import refused
+from helpers.clips import ffmpeg, film
+from helpers.paths import DATA
+from helpers.pictures import picture, seen, shots
 from PIL import Image
 
 from everlearn import EverlearnError, Learner

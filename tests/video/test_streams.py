@@ -15,20 +15,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from signal import SIGINT
 
 import pytest
-from helpers import filming
+from helpers.cameras import PASSWORD, Broker, Camera, refused, watched
+from helpers.clips import ffmpeg, film
 from helpers.commands import COMMAND
-from helpers.filming import (
-    PASSWORD,
-    Broker,
-    Camera,
-    ffmpeg,
-    film,
-    free_port,
-    refused,
-    shots,
-    watched,
-)
-from helpers.serving import until
+from helpers.loopback import free_port, until
+from helpers.pictures import shots
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
@@ -101,7 +92,7 @@ def test_a_frozen_picture_has_no_answer(camera, model, monkeypatch):
 @pytest.mark.parametrize(("camera", "light"), [("rtsp", 1), ("http", 0)], indirect=["camera"])
 def test_a_still_or_dark_scene_is_not_called_frozen(camera, light, model, monkeypatch):
     monkeypatch.setattr(watching, "FROZEN_SECONDS", 0.2)
-    monkeypatch.setattr(filming, "shots", lambda *_, **__: [light * shots("red")[0]])
+    monkeypatch.setattr("helpers.cameras.shots", lambda *_, **__: [light * shots("red")[0]])
     with watched(model, camera.url, monkeypatch) as comes:
         until(lambda: comes.events)
         start = camera.sent

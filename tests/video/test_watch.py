@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.filming import film, shots
+from helpers.clips import film
+from helpers.pictures import shots
 from PIL import Image
 
 from everlearn import Learner, Predictor, SettingError

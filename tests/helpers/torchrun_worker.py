@@ -1,4 +1,4 @@
-"""Learns the same tasks alone or under torchrun, and writes what each process ended with."""
+"""A script that learns the same tasks alone or under torchrun, and saves each process's result."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""`everlearn learn` in a process that something goes wrong for."""
+"""`everlearn learn` in a process that is killed or runs out of disk space."""
 
 import os
 import resource

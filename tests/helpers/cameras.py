@@ -1,4 +1,4 @@
-"""Clips, and a camera and a broker on loopback."""
+"""A network camera and an MQTT broker on loopback, and watching through them."""
 
 import base64
 import io
@@ -15,52 +15,14 @@ from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 
 import av
-import numpy as np
 from PIL import Image
 
 from everlearn import Learner
 from everlearn.video import watching
-from helpers.pictures import COLOURS
-from helpers.serving import until
+from helpers.loopback import free_port, listens, until
+from helpers.pictures import shots
 
 PASSWORD = "hunter2x"
-
-
-def shots(name, count=1, seed=0):
-    """Frames like the photos of that colour."""
-    frames = np.random.default_rng(seed).normal(COLOURS[name], 20, (count, 40, 48, 3))
-    return list(frames.clip(0, 255).astype(np.uint8))
-
-
-def ffmpeg(*words, given=b""):
-    subprocess.run(["ffmpeg", "-v", "error", "-y", *map(str, words)], input=given, check=True)
-
-
-def film(path, frames, times=None):
-    """H.264 without loss, at ten frames a second unless each has its time."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(f"file:{path}", "w") as container:
-        stream = container.add_stream("libx264", 10, options={"qp": "0", "preset": "ultrafast"})
-        coder = stream.codec_context
-        coder.height, coder.width = frames[0].shape[:2]
-        coder.pix_fmt, coder.time_base = "yuv444p", Fraction(1, 1000)
-        for number, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(pixels)
-            frame.pts = round(1000 * (times[number] if times else number / 10))
-            frame.time_base = Fraction(1, 1000)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Camera:
