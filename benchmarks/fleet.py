@@ -21,7 +21,7 @@ from field import Photos
 
 from everlearn import Learner
 from everlearn.model.file_format import ModelFiles
-from everlearn.model.history import stamp_after
+from everlearn.model.history import next_header
 from everlearn.model.model import Model
 
 DEVICES, ROUNDS = 5, 10
@@ -107,7 +107,7 @@ def costs(photos, blank, folder):
     model, long, photo = thousand(), folder / "long", photos.of("test", photos.classes[:1])[0][0]
     card = model.card
     for number in range(10_000 - 1):
-        stamp, some = stamp_after(card.history, f"{number:016x}"), names[number % 990 :][:10]
+        stamp, some = next_header(card.history, f"{number:016x}"), names[number % 990 :][:10]
         card = card.taught(stamp, dict.fromkeys(some, 20), **FACTS)
     files.write(long, Model(card, model.arrays))
     for name, path in (("1 task", paths[0]), ("10,000 tasks", long)):

@@ -124,7 +124,7 @@ class TaskReport:
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangeRecord:
     """An entry of the history that is no task."""
 
     kind: str
@@ -148,7 +148,7 @@ class TaskRecord:
     seconds: float
     held_out_accuracy: float | None
     prompts: str | None
-    changes: list[Change]
+    changes: list[ChangeRecord]
     """What was done between this task and the next."""
 
 

@@ -17,7 +17,7 @@ from everlearn.images.reader import Reader
 from everlearn.images.sources import LabelledImages
 from everlearn.merging.merge import Source
 from everlearn.model.card import Card
-from everlearn.model.history import Rename
+from everlearn.model.history import RenameEntry
 from everlearn.model.model import digest_of
 from everlearn.names import listed
 from everlearn.results import CheckReport, OnProgress, Suffered
@@ -76,7 +76,7 @@ def _under_todays_names(given: LabelledImages, card: Card) -> LabelledImages:
     """Or a rename on one device would take that class out of the whole fleet's check."""
     names, today = card.names, dict[str, str]()
     for entry in card.history:
-        if isinstance(entry, Rename) and entry.names and entry.keys[0] in names:
+        if isinstance(entry, RenameEntry) and entry.names and entry.keys[0] in names:
             today[entry.names[0]] = names[entry.keys[0]]
     today |= {name: name for name in card.classes}
     return replace(given, labels=[today.get(label, label) for label in given.labels])

@@ -27,7 +27,7 @@ from everlearn.model.model import HASHES
 from everlearn.names import new_among, require_no_twins
 from everlearn.recipes.parts import Merged
 from everlearn.recipes.settings import configured, settings_of
-from everlearn.recipes.task import SLIGHT, Task, Work
+from everlearn.recipes.task import DUPLICATE, Task, Work
 from everlearn.results import (
     ADVICE,
     CHECKING,
@@ -108,7 +108,7 @@ def learn_task(
             )
         relabelled = _relabelled(checked.hashes, task.labels, hashes, list(numbers))
         slight = near_duplicates(checked.hashes, task.labels, hashes) | checked.blank_outliers
-        originals = np.where(slight, SLIGHT, checked.originals)
+        originals = np.where(slight, DUPLICATE, checked.originals)
         task = replace(task, originals=originals.tolist(), digests=checked.hashes[:, 0].tolist())
         hashes = np.concatenate([hashes, np.column_stack([task.labels, checked.hashes])])
         if gate and not card.classes:
@@ -148,7 +148,7 @@ def learn_task(
     card = runtime.group.broadcast(model.card)
     learned = loaded.changed_to(replace(model, card=card))
     verdict = comparison.report([loaded], learned) if comparison else None
-    unfamiliar = [card.classes[at] for at in result.strangers]
+    unfamiliar = [card.classes[at] for at in result.unfamiliar_classes]
     confusable, tokens = _confusable(result, card.classes), recipe.tokens
     if verdict and not verdict.passed:
         learned = replace(loaded, region=None)

@@ -17,7 +17,7 @@ from everlearn.export.graph import whole_graph
 from everlearn.export.reading import read_properties
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import ImageSource, Pixels
-from everlearn.model.export_metadata import PREFIX, Metadata, Preprocessing
+from everlearn.model.export_metadata import PREFIX, ExportPreprocessing, Metadata
 from everlearn.predictor import Export
 from everlearn.results import Answers, OnProgress, Skipped, no_progress
 from everlearn.runtime.files import holds_nothing, locked, write_atomically
@@ -160,7 +160,7 @@ def _graph(loaded: LoadedModel, opset: int, precision: str) -> onnx.ModelProto:
     threshold = head.threshold if isinstance(head, StatisticsHead) else -math.inf
     metadata = Metadata(
         classes=card.classes,
-        preprocessing=Preprocessing(
+        preprocessing=ExportPreprocessing(
             view=loaded.recipe.images.test,
             filter=loaded.recipe.images.test_filter,
             **vars(replace(images, region=loaded.reader.region)),

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from everlearn.errors import EverlearnError
 from everlearn.model.card import Card, Origin
-from everlearn.model.history import Entry, Forget, Merge, Rename, Task
+from everlearn.model.history import ForgetEntry, HistoryEntry, MergeEntry, RenameEntry, TaskEntry
 from everlearn.stats.moments import Integers
 
 NONE = -1
@@ -53,7 +53,7 @@ class Share(NamedTuple):
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[HistoryEntry] = []
         self.keys: dict[str, int] = {}
         self._places: dict[str, int] = {}
 
@@ -63,7 +63,7 @@ class Ledger:
             place = self._places.setdefault(entry.version, len(self.entries))
             if place == len(self.entries):
                 self.entries.append(entry)
-                for key in entry.images if isinstance(entry, Task) else ():
+                for key in entry.images if isinstance(entry, TaskEntry) else ():
                     self.keys.setdefault(key, len(self.keys))
             elif self.entries[place] != entry:
                 if not self.knows(entry):
@@ -75,15 +75,18 @@ class Ledger:
                 self.entries[place] = min(self.entries[place], entry, key=_preferred)
         return self.state(card, name)
 
-    def knows(self, entry: Entry) -> bool:
+    def knows(self, entry: HistoryEntry) -> bool:
         if (place := self._places.get(entry.version)) is None:
             return False
         own = self.entries[place]
-        return not (isinstance(own, Task) and isinstance(entry, Task)) or own.images == entry.images
+        return (
+            not (isinstance(own, TaskEntry) and isinstance(entry, TaskEntry))
+            or own.images == entry.images
+        )
 
-    def lacks(self, card: Card) -> list[Entry]:
+    def lacks(self, card: Card) -> list[HistoryEntry]:
         """What that model has that none of those entered has. A merge adds nothing of its own."""
-        return [at for at in card.history if not (isinstance(at, Merge) or self.knows(at))]
+        return [at for at in card.history if not (isinstance(at, MergeEntry) or self.knows(at))]
 
     def state(self, card: Card, name: str) -> State:
         """Of a card that has nothing that the ledger `lacks`."""
@@ -99,10 +102,10 @@ class Ledger:
         )
 
 
-def _preferred(entry: Entry) -> tuple[bool, int, str]:
+def _preferred(entry: HistoryEntry) -> tuple[bool, int, str]:
     """Of two copies of an entry. A name that one device has purged stays purged."""
-    named = isinstance(entry, Forget) and any(each.name for each in entry.classes)
-    return named or (isinstance(entry, Rename) and bool(entry.names)), entry.clock, repr(entry)
+    named = isinstance(entry, ForgetEntry) and any(each.name for each in entry.classes)
+    return named or (isinstance(entry, RenameEntry) and bool(entry.names)), entry.clock, repr(entry)
 
 
 class Union:
@@ -112,19 +115,21 @@ class Union:
         self._ledger, entries = ledger, ledger.entries
         order = sorted(range(len(entries)), key=lambda at: (entries[at].clock, entries[at].version))
         self.history = [entries[place] for place in order]
-        tasks = [(at, task) for at in order if isinstance(task := entries[at], Task)]
+        tasks = [(at, task) for at in order if isinstance(task := entries[at], TaskEntry)]
         self._tasks = {task.version: place for place, task in tasks}
         self._cell_tasks = np.array([at for at, task in tasks for _ in task.images], int)
         self._cell_keys = np.array([ledger.keys[at] for _, of in tasks for at in of.images], int)
         self._cell_images = np.array([at for _, task in tasks for at in task.images.values()], int)
-        self._forgets = {at: each for at, each in enumerate(entries) if isinstance(each, Forget)}
+        self._forgets = {
+            at: each for at, each in enumerate(entries) if isinstance(each, ForgetEntry)
+        }
         self._forgotten_cells = {at: self._cells_of(each) for at, each in self._forgets.items()}
         self._all = np.arange(len(entries))
         self._kept = self._cells_in(self._all)
         self.classes = self._classes(models)
         """In the order that they were first taught."""
 
-    def history_of(self, state: State) -> list[Entry]:
+    def history_of(self, state: State) -> list[HistoryEntry]:
         return [self._ledger.entries[place] for place in state.entries.tolist()]
 
     def class_of_rows(self, state: State) -> Integers:
@@ -210,7 +215,7 @@ class Union:
             classes[[self._ledger.keys[key] for key in origin.keys]] = place
         return classes
 
-    def _cells_of(self, forget: Forget) -> Integers:
+    def _cells_of(self, forget: ForgetEntry) -> Integers:
         width, keys = len(self._ledger.keys), self._ledger.keys
         gone = [
             self._tasks[task] * width + keys[key]

@@ -21,7 +21,14 @@ from everlearn.merging.notices import announce
 from everlearn.merging.sums import HashSums, HeadSums, without_negative_variance
 from everlearn.model.card import Card
 from everlearn.model.file_format import ModelFiles
-from everlearn.model.history import Calibrate, Forget, Merge, Task, stamp_after, version_of
+from everlearn.model.history import (
+    CalibrateEntry,
+    ForgetEntry,
+    MergeEntry,
+    TaskEntry,
+    next_header,
+    version_of,
+)
 from everlearn.model.model import HASHES, Model, digest_of
 from everlearn.model.tensor_file import damaged
 from everlearn.names import listed, new_among, require_no_twins
@@ -99,7 +106,7 @@ def merge(
     given = [part for part in parts if part.rank == MODEL]
     union = Union(gathered.ledger, [part.state for part in given])
     affected = [part.state for part in given] + gathered.replaced_states
-    if union.history and isinstance(last := union.history[-1], Merge):
+    if union.history and isinstance(last := union.history[-1], MergeEntry):
         # One model has all that the others have. It keeps its version, as devices that take it do.
         for part in given:
             if (part.state.version, len(part.state.entries)) == (last.version, len(union.history)):
@@ -260,7 +267,7 @@ def _model_of(
     heads = [PLAIN_HEAD, TRIAL_HEAD] if prompted else [PLAIN_HEAD]
     arrays = _summed(shares, {name: first.features[name] for name in heads}, classes)
     for name in heads:
-        if any(isinstance(entry, Forget) for entry in union.history):
+        if any(isinstance(entry, ForgetEntry) for entry in union.history):
             arrays[f"{name}.scatter"] = without_negative_variance(arrays[f"{name}.scatter"])
         parts = [part for part in given if name in part.calibrations]
         parts.sort(key=partial(_last_calibrated, union), reverse=True)
@@ -281,9 +288,9 @@ def _model_of(
             f"The merged model would not open ({error}). One of the models may be damaged."
         ) from error
     versions = [part.state.version for part in given]
-    stamp = stamp_after(union.history, version_of(versions, digest_of(arrays)))
+    header = next_header(union.history, version_of(versions, digest_of(arrays)))
     card = replace(first.design, history=union.history)
-    card = card.recording(Merge(models=versions, **stamp), union.classes)
+    card = card.recording(MergeEntry(models=versions, **header), union.classes)
     return Model(card, arrays if classes else keep_classes(arrays, []))
 
 
@@ -317,11 +324,11 @@ def _summed(
 
 def _last_calibrated(union: Union, part: Part) -> int:
     entries = union.history_of(part.state)
-    return max((entry.clock for entry in entries if isinstance(entry, Calibrate)), default=0)
+    return max((entry.clock for entry in entries if isinstance(entry, CalibrateEntry)), default=0)
 
 
 def _unknown_past(given: Sequence[Part], ledger: Ledger, *, had_base: bool) -> EverlearnError:
-    tasks = [at for at, entry in enumerate(ledger.entries) if isinstance(entry, Task)]
+    tasks = [at for at, entry in enumerate(ledger.entries) if isinstance(entry, TaskEntry)]
     sharing = np.sum([np.isin(tasks, part.state.entries) for part in given], axis=0) > 1
     shared = np.array(tasks)[sharing]
     names = [part.source.name for part in given if np.isin(shared, part.state.entries).any()]

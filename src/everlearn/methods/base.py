@@ -59,7 +59,7 @@ class FitResult:
     """The true and the best class of each image that was held out."""
     lookalikes: Sequence[tuple[int, int]] = ()
     """Each of the task's classes that lies very near another; and that one."""
-    strangers: Sequence[int] = ()
+    unfamiliar_classes: Sequence[int] = ()
     """Known classes whose new images looked unknown."""
     prompts: Verdict | None = None
 

@@ -86,7 +86,7 @@ class HeadFitting:
 
 
 def result_of(head: StatisticsHead, scores: HeldOutScores, task: CrossValidation) -> FitResult:
-    result = FitResult(head.arrays(), strangers=task.strangers())
+    result = FitResult(head.arrays(), unfamiliar_classes=task.unfamiliar_classes())
     if len(head.moments.counts) < 2:
         return result
     held_out = zip(

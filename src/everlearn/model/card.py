@@ -8,13 +8,13 @@ from msgspec import Meta, Struct
 
 from everlearn.model.architecture import Pool
 from everlearn.model.history import (
-    Entry,
-    Forget,
-    Forgotten,
-    Purge,
-    Rename,
-    Stamp,
-    Task,
+    EntryHeader,
+    ForgetEntry,
+    ForgottenClass,
+    HistoryEntry,
+    PurgeEntry,
+    RenameEntry,
+    TaskEntry,
     purged,
     version_of,
 )
@@ -77,7 +77,7 @@ class Card:
     classes: list[str] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
     """Of each class."""
-    history: list[Entry] = field(default_factory=list)
+    history: list[HistoryEntry] = field(default_factory=list)
     version: str = ""
     """Names the model's state. It is the same for copies, and another after any change."""
     query_sha256: str | None = None
@@ -106,7 +106,7 @@ class Card:
 
     @property
     def tasks(self) -> int:
-        return sum(isinstance(entry, Task) for entry in self.history)
+        return sum(isinstance(entry, TaskEntry) for entry in self.history)
 
     def design(self) -> "Card":
         """What is fixed for a model's life, wherever its backbone is kept."""
@@ -124,21 +124,21 @@ class Card:
         """With the version that it has before any change."""
         return replace(self, version=version_of(self.design()))
 
-    def recording(self, entry: Entry, classes: Mapping[str, Origin] | None = None) -> "Card":
+    def recording(self, entry: HistoryEntry, classes: Mapping[str, Origin] | None = None) -> "Card":
         card = replace(self, history=[*self.history, entry], version=entry.version)
         if classes is None:
             return card
         return replace(card, classes=list(classes), origins=list(classes.values()))
 
-    def taught(self, stamp: Stamp, images: Mapping[str, int], **facts: Any) -> "Card":
+    def taught(self, header: EntryHeader, images: Mapping[str, int], **facts: Any) -> "Card":
         classes, by_key = self._by_name(), {}
         for place, (name, count) in enumerate(images.items()):
-            origin = classes.get(name) or Origin([f"{stamp['version']}.{place}"], 0)
+            origin = classes.get(name) or Origin([f"{header['version']}.{place}"], 0)
             classes[name] = Origin(origin.keys, origin.images + count, origin.named)
             by_key[origin.keys[0]] = count
-        return self.recording(Task(images=by_key, **facts, **stamp), classes)
+        return self.recording(TaskEntry(images=by_key, **facts, **header), classes)
 
-    def renamed(self, stamp: Stamp, old: str, new: str) -> "Card":
+    def renamed(self, header: EntryHeader, old: str, new: str) -> "Card":
         """If there is a class `new`, it keeps its place and `old` joins it."""
         classes = self._by_name()
         own, joined = classes[old], new in classes
@@ -146,24 +146,26 @@ class Card:
             del classes[old]
             own = Origin(classes[new].keys + own.keys, classes[new].images + own.images)
         classes = {new if name == old else name: origin for name, origin in classes.items()}
-        classes[new] = Origin(own.keys, own.images, stamp["clock"])
-        entry = Rename(keys=own.keys, names=[old, new], joined=joined, **stamp)
+        classes[new] = Origin(own.keys, own.images, header["clock"])
+        entry = RenameEntry(keys=own.keys, names=[old, new], joined=joined, **header)
         return self.recording(entry, classes)
 
-    def without(self, stamp: Stamp, gone: Collection[str]) -> "Card":
+    def without(self, header: EntryHeader, gone: Collection[str]) -> "Card":
         classes, names = self._by_name(), self.names
-        tasks = [entry for entry in self.history if isinstance(entry, Task)]
-        forgotten = {name: Forgotten(name, classes.pop(name).keys, []) for name in sorted(gone)}
+        tasks = [entry for entry in self.history if isinstance(entry, TaskEntry)]
+        forgotten = {
+            name: ForgottenClass(name, classes.pop(name).keys, []) for name in sorted(gone)
+        }
         for task in tasks:
             for name in {names[key] for key in task.images if key in names} & forgotten.keys():
                 forgotten[name].tasks.append(task.version)
         emptied = [] if classes else [task.version for task in tasks]
-        entry = Forget(classes=list(forgotten.values()), emptied=emptied, **stamp)
+        entry = ForgetEntry(classes=list(forgotten.values()), emptied=emptied, **header)
         return self.recording(entry, classes)
 
-    def purged(self, stamp: Stamp) -> "Card":
+    def purged(self, header: EntryHeader) -> "Card":
         scrubbed = replace(self, history=purged(self.history, set(self.names)))
-        return scrubbed.recording(Purge(**stamp))
+        return scrubbed.recording(PurgeEntry(**header))
 
     def _by_name(self) -> dict[str, Origin]:
         return dict(zip(self.classes, self.origins, strict=True))

@@ -17,7 +17,7 @@ Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
-class Preprocessing:
+class ExportPreprocessing:
     size: Annotated[int, msgspec.Meta(gt=0)]
     view: Literal["centre", "whole"]
     mean: tuple[float, float, float]
@@ -32,7 +32,7 @@ class Preprocessing:
 @dataclass(frozen=True)
 class Metadata:
     classes: list[str]
-    preprocessing: Preprocessing
+    preprocessing: ExportPreprocessing
     threshold: float | None
     """Images of less `similarity` are unknown. None if none is."""
     method: str

@@ -13,123 +13,135 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from everlearn.results import Change, TaskRecord
+from everlearn.results import ChangeRecord, TaskRecord
 
 VERSION_DIGITS = 16
 
 
-class Stamp(TypedDict):
+class EntryHeader(TypedDict):
+    """The fields that every entry has."""
+
     version: str
     time: str
     clock: int
 
 
-class _Entry(Struct, frozen=True, kw_only=True, gc=False, tag_field="kind", tag=str.lower):
+class _Entry(Struct, frozen=True, kw_only=True, gc=False, tag_field="kind"):
+    """Each kind's tag is stored in model files, and so must never change."""
+
     version: str
-    """The model's after this entry. It also names the entry."""
+    """The model's version after this entry. It also names the entry."""
     time: str
     clock: int
     """Microseconds, but always past the entry before, since a board's clock may be wrong."""
 
 
-class Task(_Entry, frozen=True):
+class TaskEntry(_Entry, frozen=True, tag="task"):
     images: dict[str, int]
-    """By key."""
+    """How many images each class was taught, by its key."""
     epochs: int
     seed: int
     seconds: float
     held_out_accuracy: float | None
     prompts: str | None
-    """The verdict, as any text so that a new one needs no new format."""
+    """The verdict on its prompts. It may be any text, so a new verdict needs no new format."""
 
 
-class Rename(_Entry, frozen=True):
+class RenameEntry(_Entry, frozen=True, tag="rename"):
     keys: list[str]
     names: list[str]
-    """The old and the new, unless they were purged."""
+    """The old name and the new one. It is empty once they are purged."""
     joined: bool
 
 
-class Forgotten(Struct, frozen=True, gc=False):
+class ForgottenClass(Struct, frozen=True, gc=False):
     name: str | None
     """None once purged."""
     keys: list[str]
     tasks: list[str]
-    """Those whose images went. Another device may have taught the class more."""
+    """The tasks whose images were forgotten. Another device may have taught the class more."""
 
 
-class Forget(_Entry, frozen=True):
-    classes: list[Forgotten]
+class ForgetEntry(_Entry, frozen=True, tag="forget"):
+    classes: list[ForgottenClass]
     emptied: list[str]
-    """The tasks that left the scatter too, as all do when the last class goes."""
+    """The tasks that were also taken out of the scatter, as all are when the last class goes."""
 
 
-class Purge(_Entry, frozen=True):
+class PurgeEntry(_Entry, frozen=True, tag="purge"):
     pass
 
 
-class Calibrate(_Entry, frozen=True):
+class CalibrateEntry(_Entry, frozen=True, tag="calibrate"):
     rate: float
     images: int
 
 
-class Merge(_Entry, frozen=True):
+class MergeEntry(_Entry, frozen=True, tag="merge"):
     models: list[str]
-    """Their versions."""
+    """The versions of the models that were merged."""
 
 
-Entry = Task | Rename | Forget | Purge | Calibrate | Merge
+HistoryEntry = TaskEntry | RenameEntry | ForgetEntry | PurgeEntry | CalibrateEntry | MergeEntry
 
 
 def version_of(*facts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:VERSION_DIGITS]
 
 
-def stamp_after(history: Sequence[Entry], version: str) -> Stamp:
+def next_header(history: Sequence[HistoryEntry], version: str) -> EntryHeader:
     now = datetime.now(timezone.utc)
     clock = max(int(now.timestamp() * 1e6), history[-1].clock + 1 if history else 0)
-    return Stamp(version=version, time=now.isoformat(timespec="seconds"), clock=clock)
+    return EntryHeader(version=version, time=now.isoformat(timespec="seconds"), clock=clock)
 
 
-def forgotten_in(history: Iterable[Entry]) -> Iterator[Forgotten]:
-    return (each for entry in history if isinstance(entry, Forget) for each in entry.classes)
+def forgotten_in(history: Iterable[HistoryEntry]) -> Iterator[ForgottenClass]:
+    return (each for entry in history if isinstance(entry, ForgetEntry) for each in entry.classes)
 
 
-def purged(history: Sequence[Entry], kept_keys: set[str]) -> list[Entry]:
-    """Without any name that a forgotten class has had."""
+def purged(history: Sequence[HistoryEntry], kept_keys: set[str]) -> list[HistoryEntry]:
+    """The history without any name that a forgotten class has had."""
 
-    def scrubbed(entry: Entry) -> Entry:
-        if isinstance(entry, Forget):
+    def scrubbed(entry: HistoryEntry) -> HistoryEntry:
+        if isinstance(entry, ForgetEntry):
             return replace(entry, classes=[replace(each, name=None) for each in entry.classes])
-        gone = isinstance(entry, Rename) and kept_keys.isdisjoint(entry.keys)
-        return replace(entry, names=[]) if gone else entry
+        if isinstance(entry, RenameEntry) and kept_keys.isdisjoint(entry.keys):
+            return replace(entry, names=[])
+        return entry
 
     return list(map(scrubbed, history))
 
 
-def task_records(history: Sequence[Entry], names: Mapping[str, str]) -> list[TaskRecord]:
+def task_records(history: Sequence[HistoryEntry], names: Mapping[str, str]) -> list[TaskRecord]:
     """The history as users read it. `names` has today's name for each key."""
-    gone, records = dict[str, dict[str, str | None]](), list[TaskRecord]()
+    gone: dict[str, dict[str, str | None]] = {}  # for each task, its forgotten classes by key
     for each in forgotten_in(history):
         for task in each.tasks:
             gone[task] = dict.fromkeys(each.keys, each.name) | gone.get(task, {})
+    records: list[TaskRecord] = []
     for entry in history:
-        if isinstance(entry, Task):
+        if isinstance(entry, TaskEntry):
             records.append(_record(entry, names, gone.get(entry.version, {})))
         elif records:
-            kind = type(entry).__name__.lower()
-            records[-1].changes.append(Change(kind, entry.time, entry.version, _summary(entry)))
+            kind = str(entry.__struct_config__.tag)
+            records[-1].changes.append(
+                ChangeRecord(kind, entry.time, entry.version, _summary(entry))
+            )
     return records
 
 
-def _record(task: Task, names: Mapping[str, str], gone: Mapping[str, str | None]) -> TaskRecord:
+def _record(
+    task: TaskEntry, names: Mapping[str, str], gone: Mapping[str, str | None]
+) -> TaskRecord:
     kept = {names[key] for key in task.images if key not in gone}
     classes = Counter[str]()
     for key, images in task.images.items():
-        if (name := gone[key] if key in gone else names[key]) is not None:
-            while key in gone and name in kept:  # a rename has given its name to another
-                name = f"{name} (forgotten)"
-            classes[name] += images
+        name = gone[key] if key in gone else names[key]
+        if name is None:  # it was purged
+            continue
+        while key in gone and name in kept:  # a rename has given its name to another class
+            name = f"{name} (forgotten)"
+        classes[name] += images
     return TaskRecord(
         time=task.time,
         version=task.version,
@@ -144,25 +156,29 @@ def _record(task: Task, names: Mapping[str, str], gone: Mapping[str, str | None]
     )
 
 
-def _summary(entry: Entry) -> str:
+def _summary(entry: HistoryEntry) -> str:
     match entry:
-        case Rename(names=[old, new], joined=joined):
+        case RenameEntry(names=[old, new], joined=joined):
             return f"{'joined' if joined else 'renamed'} {old} to {new}"
-        case Rename():
+        case RenameEntry():
             return "renamed a purged class"
-        case Forget(classes=classes):
+        case ForgetEntry(classes=classes):
             return f"forgot {', '.join(each.name or 'a purged class' for each in classes)}"
-        case Calibrate(rate=rate, images=images):
+        case CalibrateEntry(rate=rate, images=images):
             return f"calibrated on {images} images, to a rate of {rate:g}"
-        case Merge(models=models):
+        case MergeEntry(models=models):
             return f"merged {', '.join(models)}"
     return "purged the undo copy and forgotten names"
 
 
-def renamed_since(history: Sequence[Entry], version: str, names: Iterable[str]) -> list[str]:
-    """What those names of that version's classes are today."""
-    versions, today = [entry.version for entry in history], list(names)
-    for entry in history[versions.index(version) + 1 :] if version in versions else ():
-        if isinstance(entry, Rename) and entry.names:
-            today = [entry.names[1] if name == entry.names[0] else name for name in today]
+def renamed_since(history: Sequence[HistoryEntry], version: str, names: Iterable[str]) -> list[str]:
+    """Today's names of the classes that had these names in that version."""
+    today = list(names)
+    versions = [entry.version for entry in history]
+    if version not in versions:
+        return today
+    for entry in history[versions.index(version) + 1 :]:
+        if isinstance(entry, RenameEntry) and entry.names:
+            old, new = entry.names
+            today = [new if name == old else name for name in today]
     return today

@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 
 from everlearn.errors import NOT_FINITE, EverlearnError, require
 from everlearn.model.card import Card
-from everlearn.model.history import Calibrate, Merge, Stamp, stamp_after, task_records, version_of
+from everlearn.model.history import (
+    CalibrateEntry,
+    EntryHeader,
+    MergeEntry,
+    next_header,
+    task_records,
+    version_of,
+)
 from everlearn.names import known_name, known_names, new_name, require_no_twins
 from everlearn.results import ModelInfo
 
@@ -115,7 +122,7 @@ class Model:
 
     @property
     def is_fresh_merge(self) -> bool:
-        return bool(self.card.history) and isinstance(self.card.history[-1], Merge)
+        return bool(self.card.history) and isinstance(self.card.history[-1], MergeEntry)
 
     def info(self) -> ModelInfo:
         card = self.card
@@ -140,12 +147,12 @@ class Model:
         self, card: Card, arrays: Arrays, images: Mapping[str, int], **facts: Any
     ) -> "Model":
         """After a task, which may have settled parts of the `card`."""
-        stamp = self._stamp(arrays, "task", images)
+        header = self._header(arrays, "task", images)
         change = f"learning task {card.tasks + 1}"
-        return self._changed(change, card.taught(stamp, images, **facts), arrays)
+        return self._changed(change, card.taught(header, images, **facts), arrays)
 
     def calibrated(self, arrays: Arrays, *, rate: float, images: int) -> "Model":
-        entry = Calibrate(rate=rate, images=images, **self._stamp(arrays, "calibrate"))
+        entry = CalibrateEntry(rate=rate, images=images, **self._header(arrays, "calibrate"))
         return self._changed("calibrating", self.card.recording(entry), arrays)
 
     def renamed(self, old: str | int, new: str | int) -> "Model":
@@ -156,12 +163,12 @@ class Model:
                 f"There is already a class {new!r}. Choose another name, or join them by --merge."
             )
         require_no_twins([new], (name for name in classes if name != old))
-        card = self.card.renamed(self._stamp({}, "rename", old, new), old, new)
+        card = self.card.renamed(self._header({}, "rename", old, new), old, new)
         return self._changed(f"renaming {old} to {new}", card, self.arrays)
 
     def joined(self, old: str, new: str, arrays: Arrays) -> "Model":
         """`arrays` have the images of `old` in the class `new`."""
-        card = self.card.renamed(self._stamp({}, "join", old, new), old, new)
+        card = self.card.renamed(self._header({}, "join", old, new), old, new)
         return self._changed(f"joining {old} to {new}", card, arrays)
 
     def without(
@@ -177,12 +184,12 @@ class Model:
             if HASHES in self.arrays:
                 arrays[HASHES] = hashes = self.hashes[np.isin(self.hashes[:, 0], kept)]
                 hashes[:, 0] = np.searchsorted(kept, hashes[:, 0])
-            card = self.card.without(self._stamp({}, "forget", kept), gone)
+            card = self.card.without(self._header({}, "forget", kept), gone)
             model = self._changed(f"forgetting {', '.join(sorted(gone))}", card, arrays)
         return model.purged() if purge else model
 
     def purged(self) -> "Model":
-        return Model(self.card.purged(self._stamp({}, "purge")), self.arrays)
+        return Model(self.card.purged(self._header({}, "purge")), self.arrays)
 
     @property
     def last_change(self) -> str | None:
@@ -200,10 +207,10 @@ class Model:
             raise damaged_undo(error) from error
         return model if model.is_fresh_merge else replace(model, base=self.base)
 
-    def _stamp(self, arrays: Arrays, *change: object) -> Stamp:
+    def _header(self, arrays: Arrays, *change: object) -> EntryHeader:
         """The same change, with the same result, makes the same version on any device."""
         version = version_of(self.card.version, change, digest_of(arrays))
-        return stamp_after(self.card.history, version)
+        return next_header(self.card.history, version)
 
     def _changed(self, change: str, card: Card, arrays: Arrays) -> "Model":
         """The model after a change, able to take it back."""

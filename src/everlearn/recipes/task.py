@@ -12,21 +12,23 @@ from everlearn.runtime.iterators import Result
 from everlearn.runtime.processes import ProcessGroup
 from everlearn.runtime.random import Key
 
-SLIGHT = -1
-"""In place of the original of an image that says little: a copy of a taught one, or a blank."""
+DUPLICATE = -1
+"""Marks an image that adds little: a copy of a photo that was taught before, or a blank."""
 
 
 @dataclass(frozen=True)
 class Task:
+    """A task's labels. A method plans from these, before it sees any image."""
+
     key: Key
     labels: Sequence[int]
-    """Of each image, as class numbers."""
+    """Each image's class number."""
     known: int
     """How many classes there were before. New ones are numbered from here."""
     originals: Sequence[int] = ()
-    """For each image, the first of its near copies in the task, or `SLIGHT`. Empty if unknown."""
+    """For each image, the first of its near copies in the task, or `DUPLICATE`."""
     digests: Sequence[int] = ()
-    """Of each image's pixels, once they have been read."""
+    """A hash of each image's pixels. Like `originals`, it is empty until the images are read."""
 
     @property
     def classes(self) -> list[int]:
@@ -47,6 +49,8 @@ class LastEpoch(Protocol):
 
 @dataclass(frozen=True)
 class Work:
+    """A task's images, and all that a method needs to work through them."""
+
     sources: Sequence[ImageSource]
     reader: Reader
     group: ProcessGroup
@@ -54,7 +58,7 @@ class Work:
     last_epoch: LastEpoch | None = None
 
     def counted(self, activity: str, results: Iterable[Result]) -> Iterator[Result]:
-        """One for each image, reported as it passes."""
+        """Pass on one result for each image, and report the progress."""
         for done, result in enumerate(results, 1):
             self.progress(activity, done, len(self.sources))
             yield result

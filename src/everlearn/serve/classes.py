@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from everlearn.core.loaded_model import LoadedModel
-from everlearn.model.history import Task
+from everlearn.model.history import TaskEntry
 from everlearn.model.model import Model
 from everlearn.names import gist, new_name
 
@@ -29,7 +29,7 @@ class Known:
         card, change, taught = model.card, model.last_change, {}
         if model.undo and model.undo.card(card).tasks < card.tasks:
             task = card.history[-1]
-            assert isinstance(task, Task)
+            assert isinstance(task, TaskEntry)
             pairs = zip(card.classes, card.origins, strict=True)
             taught = {
                 name: task.images[key] for name, at in pairs if (key := at.keys[0]) in task.images

@@ -25,9 +25,9 @@ UNSEEN = FOLDS[-1]
 OUTSIDE = -1
 LARGEST_SAMPLE = 1024
 CHUNK = 256
-FEWEST_STRANGE, STRANGE_SHARE = 3, 0.8
+FEWEST_UNFAMILIAR, UNFAMILIAR_SHARE = 3, 0.8
 # Of a stray blank frame, or a copy of a taught photo. Not 0, as a short hash may be mistaken.
-SLIGHT_WEIGHT = 0.1
+DUPLICATE_WEIGHT = 0.1
 SCENE_WEIGHT = 0.3
 # Alive at once while a fold's head is fitted: copies of the scatter, of the means, and of the
 # features that are held. Each allows for the holes that they leave in the heap.
@@ -56,7 +56,7 @@ def split_of(
     for image, original in enumerate(originals or range(count)):
         if original >= 0:
             groups[original].append(image)
-    weights = np.full(count, SLIGHT_WEIGHT, np.float32)
+    weights = np.full(count, DUPLICATE_WEIGHT, np.float32)
     split = Split(np.full(count, OUTSIDE), np.zeros(count, bool), weights)
     units, in_class = list[list[int]](), Counter(labels[first] for first in groups)
     for first, images in groups.items():
@@ -147,15 +147,17 @@ class CrossValidation:
 
         return HeldOutScores.joined([of(fold) for fold in folds if fold in self._split.folds])
 
-    def strangers(self) -> list[int]:
+    def unfamiliar_classes(self) -> list[int]:
         """The known classes whose new images nearly all looked unknown before this task."""
         tried = self._split.scored & (self.head.moments.counts[self._labels] > 0)
         labels = self._labels[tried]
-        if len(labels) < FEWEST_STRANGE or (limits := self.head.limits) is None:
+        if len(labels) < FEWEST_UNFAMILIAR or (limits := self.head.limits) is None:
             return []
         scores = replace(self.head).score_held_out(self.features[tried, 0], labels)
         images, far = np.bincount(labels), np.bincount(labels, scores.to_label > limits[labels])
-        return np.flatnonzero((images >= FEWEST_STRANGE) & (far >= STRANGE_SHARE * images)).tolist()
+        return np.flatnonzero(
+            (images >= FEWEST_UNFAMILIAR) & (far >= UNFAMILIAR_SHARE * images)
+        ).tolist()
 
     def fitted(self, scores: HeldOutScores) -> StatisticsHead:
         """The head on all the images, calibrated by those scores."""
