@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from everlearn import EverlearnError, Learner, SettingError
 from everlearn.bench import report
-from everlearn.bench.records import Protocol, Run
+from everlearn.bench.records import DataProtocol, Run
 from everlearn.bench.sweep import added_files
 from everlearn.extend import CrossEntropy, Objective, add_method
 from everlearn.recipes.catalogue import METHODS
@@ -118,7 +118,7 @@ def test_the_file_that_adds_a_method_counts_as_its_code_without_a_part(tmp_path,
     monkeypatch.syspath_prepend(tmp_path)
     with patch.dict(METHODS), patch.dict(sys.modules):
         import_module("only_adds")
-        found = [added_files(Run(Protocol(), 0, {}, method)) for method in ("plain", "cps")]
+        found = [added_files(Run(DataProtocol(), 0, {}, method)) for method in ("plain", "cps")]
     assert found == [[file], []]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from everlearn.errors import needing, require
-from everlearn.recipes.catalogue import METHODS, Entry, recipe_of
+from everlearn.recipes.catalogue import METHODS, CatalogueEntry, recipe_of
 from everlearn.recipes.parts import CrossEntropy, PoolKind, PromptKind, SomePatches
 from everlearn.recipes.settings import Value, configured, kinds_of, settings_of
 
@@ -51,4 +51,4 @@ def add_method(
             f"A model file cannot hold {setting}={value!r}. Make it a number, a bool or text.",
         )
     caller = inspect.stack(0)[1].frame.f_globals.get("__name__", __name__)
-    METHODS[name] = Entry(summary, recipe, caller)
+    METHODS[name] = CatalogueEntry(summary, recipe, caller)

@@ -20,10 +20,10 @@ from helpers.pictures import tinted
 from PIL import Image
 
 from everlearn import EverlearnError, SettingError
-from everlearn.bench.datasets import DOMAINS, NAMED, write_images
+from everlearn.bench.datasets import DOMAINS, PUBLIC_SETS, write_images
 from everlearn.bench.downloads import REMOTES
-from everlearn.bench.records import Protocol
-from everlearn.bench.tasks import cut, read_data
+from everlearn.bench.records import DataProtocol
+from everlearn.bench.tasks import read_data, split_into_tasks
 from everlearn.results import no_progress
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3072), dtype=np.uint8)
@@ -115,11 +115,11 @@ def host(tmp_path, monkeypatch):
 
 
 def read(name, progress=no_progress, **options):
-    return read_data(Protocol(str(name), **options), progress)
+    return read_data(DataProtocol(str(name), **options), progress)
 
 
 def tasks(name, seed=0, **options):
-    return cut(read(name, **options), Protocol(str(name), **options), seed)
+    return split_into_tasks(read(name, **options), DataProtocol(str(name), **options), seed)
 
 
 def classes(found):
@@ -219,7 +219,7 @@ def test_domainnet_goes_by_class_or_by_domain(host):
 
 def test_the_digits_are_as_many_as_a_dry_run_is_told(host):
     data = read("digits")
-    assert (len(data.classes), len(data.train), len(data.test)) == NAMED["digits"][2:5]
+    assert (len(data.classes), len(data.train), len(data.test)) == PUBLIC_SETS["digits"][2:5]
     assert classes(tasks("digits"))[:2] == [["zero", "one"], ["two", "three"]]
 
 

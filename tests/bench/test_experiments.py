@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from everlearn import SettingError
 from everlearn.bench import experiment, report
 from everlearn.bench.estimate import passes
-from everlearn.bench.experiment import experiment_of, listed
+from everlearn.bench.experiment import built_in_experiments, experiment_of
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.settings import configured
 
@@ -44,7 +44,7 @@ def miniature(data_set, tmp_path_factory):
 
 
 @pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize("name", listed())
+@pytest.mark.parametrize("name", built_in_experiments())
 def test_every_experiment_runs_in_miniature(name, run, miniature, light_runs, monkeypatch):
     (root, words), axis = miniature, experiment._axis
     monkeypatch.setattr(experiment, "_axis", lambda text: axis(text)[-2 if name in DRAWN else -1 :])
@@ -74,7 +74,7 @@ def test_there_is_one_for_each_table_and_figure_of_results():
     names = {f"os-table-{number}" for number in range(1, 12)}
     names |= {f"os-figure-{number}" for number in (1, 2, 4, 5, 6)}
     names |= {f"cps-{name}" for name in ("comparison", "reduction", "ablation", "sweep", "cost")}
-    assert set(listed()) == names
+    assert set(built_in_experiments()) == names
 
 
 def test_the_papers_settings_reach_the_runs():

@@ -14,10 +14,10 @@ from helpers.paths import DATA, ROOT
 
 import everlearn
 from everlearn import Learner, Predictor, extend, results
-from everlearn.bench.experiment import OPTIONS, FileKeys
+from everlearn.bench.experiment import OPTION_NAMES, FileKeys
 from everlearn.bench.metrics import MEASURES
 from everlearn.bench.profile import Profile
-from everlearn.bench.records import Result
+from everlearn.bench.records import RunResult
 from everlearn.cli.app import app
 from everlearn.export.writing import ExportReport
 from everlearn.model.export_metadata import INPUT, Metadata
@@ -96,9 +96,9 @@ def other_formats(info):
     yield from (f"{place} {at.name}" for place, kind in RECORDS.items() for at in fields(kind))
     yield from (f"onnx {name}" for name in (INPUT, *results.Answers._fields))
     yield from (f"onnx everlearn.{field.name}" for field in fields(Metadata))
-    yield from (f"experiment {key}" for key in (*OPTIONS, *FileKeys.__struct_fields__))
+    yield from (f"experiment {key}" for key in (*OPTION_NAMES, *FileKeys.__struct_fields__))
     yield from (f"measure {name}" for name in MEASURES)
-    yield from (f"results.json runs {name}" for name in Result.__struct_fields__)
+    yield from (f"results.json runs {name}" for name in RunResult.__struct_fields__)
 
 
 def names():

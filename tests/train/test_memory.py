@@ -5,7 +5,7 @@ import torch
 from helpers.pictures import tinted
 
 from everlearn import EverlearnError, Learner, SettingError
-from everlearn.bench.profile import profile
+from everlearn.bench.profile import profile_model
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.weights import random_weights
 from everlearn.runtime import limits
@@ -133,7 +133,7 @@ def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, monkeypatch
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_num_threads", lambda: 2)
             loaded = LoadedModel.new(runtime, backbone="vit-tiny", method="cps", random=True)
-        return profile(loaded, repeats=1).steps[0].working_memory_bytes
+        return profile_model(loaded, repeats=1).steps[0].working_memory_bytes
 
     assert 30 * MIB < working_memory(None) <= 50 * MIB
     assert working_memory(suggested_cap(lambda: working_memory("1MB"))) <= 16 * MIB

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from everlearn import Learner
-from everlearn.bench.profile import profile
+from everlearn.bench.profile import profile_model
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.weights import load_weights
 from everlearn.recipes.catalogue import METHODS
@@ -264,7 +264,7 @@ def test_a_profile_counts_passes_that_a_graph_would_replay(backbone, monkeypatch
         loaded = LoadedModel.new(
             Runtime(), backbone=str(backbone), method="coda", settings=settings
         )
-        return profile(loaded, 1).dense_multiply_adds
+        return profile_model(loaded, 1).dense_multiply_adds
 
     plain, settled = count(), cached_property(replayed)
     settled.__set_name__(TorchEncoder, "_settled_tokens")

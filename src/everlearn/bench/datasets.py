@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from everlearn.bench.downloads import REMOTES, Store
+from everlearn.bench.downloads import REMOTES, DataStore
 from everlearn.bench.files import digest
 from everlearn.errors import AmbiguousFolder, EverlearnError, cause_of, needing
 from everlearn.images.checking import report_skipped
@@ -30,7 +30,7 @@ SPLIT_KEY = Key(0, 0)
 log = logging.getLogger(__name__)
 
 
-class Example(NamedTuple):
+class Sample(NamedTuple):
     path: str
     label: str
     domain: str = ""
@@ -38,8 +38,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class DataSet:
-    train: list[Example]
-    test: list[Example]
+    train: list[Sample]
+    test: list[Sample]
     classes: list[str]
     domains: Sequence[str] = ()
     """Both in the order that they are taught."""
@@ -50,7 +50,7 @@ def read_folder(data: str, *, by_domain: bool, encoding: str | None = None) -> D
     root = existing_path(data).absolute()
     splits = {each.name.lower(): each for each in subfolders(root)} if root.is_dir() else {}
 
-    def examples(top: Path) -> list[Example]:
+    def examples(top: Path) -> list[Sample]:
         places = {each.name: each for each in subfolders(top)} if by_domain else {"": top}
         try:
             found = {domain: find_labelled(at, encoding=encoding) for domain, at in places.items()}
@@ -60,7 +60,7 @@ def read_folder(data: str, *, by_domain: bool, encoding: str | None = None) -> D
             if each.skipped:
                 report_skipped(each.skipped, len(each.images) + len(each.skipped), strict=False)
         return [
-            Example(str(file), label, domain and class_name(domain))
+            Sample(str(file), label, domain and class_name(domain))
             for domain, each in found.items()
             for file, label in zip(each.images, each.labels, strict=True)
         ]
@@ -78,7 +78,7 @@ def read_folder(data: str, *, by_domain: bool, encoding: str | None = None) -> D
     return DataSet(train, test, classes, _ordered(domains, root / "order.txt", encoding))
 
 
-def held_out(examples: Sequence[Example], purpose: str) -> tuple[list[Example], list[Example]]:
+def held_out(examples: Sequence[Sample], purpose: str) -> tuple[list[Sample], list[Sample]]:
     """The rest, and a fifth of each class: at least one, unless that is all."""
     held = {
         place
@@ -89,7 +89,7 @@ def held_out(examples: Sequence[Example], purpose: str) -> tuple[list[Example], 
     return rest, [examples[place] for place in sorted(held)]
 
 
-def limited(examples: list[Example], most: int | None) -> list[Example]:
+def limited(examples: list[Sample], most: int | None) -> list[Sample]:
     """A smaller limit's images are among a larger one's."""
     if most is None:
         return examples
@@ -97,7 +97,7 @@ def limited(examples: list[Example], most: int | None) -> list[Example]:
     return [examples[place] for place in sorted(kept)]
 
 
-def _shuffled_classes(examples: Sequence[Example], purpose: str) -> Iterable[list[int]]:
+def _shuffled_classes(examples: Sequence[Sample], purpose: str) -> Iterable[list[int]]:
     """The places of each class's images in each domain."""
     groups = defaultdict(list)
     for place, each in enumerate(examples):
@@ -193,10 +193,10 @@ DOMAINS = ("clipart", "real", "infograph", "sketch", "painting")
 TEST_DIGITS = 50
 
 
-def read_named(name: str, copy: str | None, progress: OnProgress) -> DataSet:
-    store = Store(name, copy, progress)
+def read_public_set(name: str, copy: str | None, progress: OnProgress) -> DataSet:
+    store = DataStore(name, copy, progress)
     try:
-        return NAMED[name].read(store)
+        return PUBLIC_SETS[name].read(store)
     except (OSError, ValueError, LookupError, TypeError, EOFError, pickle.PickleError) as error:
         where = getattr(error, "filename", None) or copy or store.cache
         raise EverlearnError(
@@ -204,12 +204,12 @@ def read_named(name: str, copy: str | None, progress: OnProgress) -> DataSet:
         ) from error
 
 
-def _cifar100(store: Store) -> DataSet:
+def _cifar100(store: DataStore) -> DataSet:
     if store.copy and (store.copy / "train").is_dir():  # as image files
         data = read_folder(str(store.copy), by_domain=False)
-        if (sizes := (len(data.classes), len(data.train), len(data.test))) != NAMED["cifar100"][
-            2:5
-        ]:
+        if (sizes := (len(data.classes), len(data.train), len(data.test))) != PUBLIC_SETS[
+            "cifar100"
+        ][2:5]:
             raise ValueError(
                 "it has {} classes, with {} training and {} test images".format(*sizes)
             )
@@ -220,10 +220,10 @@ def _cifar100(store: Store) -> DataSet:
     return read_folder(str(folder), by_domain=False)
 
 
-def _imagenet_r(store: Store) -> DataSet:
+def _imagenet_r(store: DataStore) -> DataSet:
     root, numbers = store.folder(REMOTES["imagenet-r.tar"]), {}
 
-    def split(name: str) -> list[Example]:
+    def split(name: str) -> list[Sample]:
         # Two flat lists of YAML, which need no parser.
         text = store.file(REMOTES[f"imagenet-r_{name}.yaml"]).read_text()
         paths, targets = (part.split()[1::2] for part in text[len("data:") :].split("targets:"))
@@ -231,13 +231,13 @@ def _imagenet_r(store: Store) -> DataSet:
         for path, target in zip(paths, targets, strict=True):
             synset, file = PurePosixPath(path).parts[-2:]
             numbers[synset] = int(target)  # which are not in WordNet's order
-            examples.append(Example(str(root / synset / file), synset))
+            examples.append(Sample(str(root / synset / file), synset))
         return examples
 
     return DataSet(split("train"), split("test"), sorted(numbers, key=numbers.__getitem__))
 
 
-def _cub200(store: Store) -> DataSet:
+def _cub200(store: DataStore) -> DataSet:
     root = store.folder(REMOTES["CUB_200_2011.tgz"])
     files, numbers, trains = (
         dict(_pairs(root / f"{name}.txt"))
@@ -246,7 +246,7 @@ def _cub200(store: Store) -> DataSet:
     names = {int(numbers[image]): file.partition("/")[0] for image, file in files.items()}
     train, test = (
         [
-            Example(str(root / "images" / file), names[int(numbers[image])])
+            Sample(str(root / "images" / file), names[int(numbers[image])])
             for image, file in files.items()
             if trains[image] == flag
         ]
@@ -255,8 +255,8 @@ def _cub200(store: Store) -> DataSet:
     return DataSet(train, test, [names[number] for number in sorted(names)])
 
 
-def _domainnet(store: Store) -> DataSet:
-    splits: dict[str, list[Example]] = {"train": [], "test": []}
+def _domainnet(store: DataStore) -> DataSet:
+    splits: dict[str, list[Sample]] = {"train": [], "test": []}
     names = {}
     for domain in DOMAINS:
         root = store.folder(REMOTES[f"{domain}.zip"])
@@ -264,11 +264,11 @@ def _domainnet(store: Store) -> DataSet:
             for path, number in _pairs(store.file(REMOTES[f"{domain}_{split}.txt"])):
                 _, names[int(number)], file = path.split("/")
                 name = names[int(number)]
-                examples.append(Example(str(root / name / file), name, domain))
+                examples.append(Sample(str(root / name / file), name, domain))
     return DataSet(splits["train"], splits["test"], [names[at] for at in sorted(names)], DOMAINS)
 
 
-def _digits(store: Store) -> DataSet:
+def _digits(store: DataStore) -> DataSet:
     def write(folder: Path) -> None:
         for name, images in digit_images().items():
             write_images(images[:-TEST_DIGITS], folder / "train" / name)
@@ -283,9 +283,9 @@ def _pairs(file: Path) -> list[tuple[str, str]]:
     return [(first, second) for first, second in lines]
 
 
-class Named(NamedTuple):
+class PublicSet(NamedTuple):
     title: str
-    read: Callable[[Store], DataSet]
+    read: Callable[[DataStore], DataSet]
     # Its size, for a dry run, which downloads nothing. DomainNet's is rounded.
     classes: int
     train: int
@@ -293,10 +293,10 @@ class Named(NamedTuple):
     domains: int = 1
 
 
-NAMED = {
-    "cifar100": Named("CIFAR-100", _cifar100, 100, 50_000, 10_000),
-    "imagenet-r": Named("ImageNet-R", _imagenet_r, 200, 24_000, 6_000),
-    "cub200": Named("CUB-200", _cub200, 200, 5_994, 5_794),
-    "domainnet": Named("DomainNet", _domainnet, 345, 289_000, 125_000, len(DOMAINS)),
-    "digits": Named("Handwritten digits", _digits, 10, 1_297, 500),
+PUBLIC_SETS = {
+    "cifar100": PublicSet("CIFAR-100", _cifar100, 100, 50_000, 10_000),
+    "imagenet-r": PublicSet("ImageNet-R", _imagenet_r, 200, 24_000, 6_000),
+    "cub200": PublicSet("CUB-200", _cub200, 200, 5_994, 5_794),
+    "domainnet": PublicSet("DomainNet", _domainnet, 345, 289_000, 125_000, len(DOMAINS)),
+    "digits": PublicSet("Handwritten digits", _digits, 10, 1_297, 500),
 }

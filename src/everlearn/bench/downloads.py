@@ -35,7 +35,7 @@ class Remote:
         return self.url.rpartition("/")[2]
 
 
-class Store:
+class DataStore:
     """One set's place in the cache. The user's `copy` is only ever read."""
 
     def __init__(self, name: str, copy: str | None, progress: OnProgress) -> None:

@@ -6,9 +6,9 @@ from itertools import accumulate, repeat
 
 import numpy as np
 
-from everlearn.bench.datasets import HELD_OUT, NAMED
-from everlearn.bench.records import Protocol, Run
-from everlearn.bench.tasks import cut, read_data, task_count
+from everlearn.bench.datasets import HELD_OUT, PUBLIC_SETS
+from everlearn.bench.records import DataProtocol, Run
+from everlearn.bench.tasks import read_data, split_into_tasks, task_count
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.locate import DEFAULT_BACKBONE, PAPER_BACKBONES
 from everlearn.encoders.weights import RANDOM_SHAPES
@@ -41,9 +41,9 @@ def passes(recipe: Recipe, sizes: list[tuple[float, float]], *, final_only: bool
     return learning + recipe.predicting_passes() * (tested[-1] if final_only else sum(tested))
 
 
-def _task_sizes(protocol: Protocol) -> list[tuple[float, float]]:
-    if (named := NAMED.get(protocol.data)) is None:
-        tasks = cut(read_data(protocol, no_progress), protocol, seed=0)
+def _task_sizes(protocol: DataProtocol) -> list[tuple[float, float]]:
+    if (named := PUBLIC_SETS.get(protocol.data)) is None:
+        tasks = split_into_tasks(read_data(protocol, no_progress), protocol, seed=0)
         return [(len(task.train), len(task.test)) for task in tasks]
     train, test = (count / named.classes / named.domains for count in (named.train, named.test))
     if protocol.validation:

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from everlearn.bench.datasets import NAMED
+from everlearn.bench.datasets import PUBLIC_SETS
 from everlearn.bench.metrics import RATIO, USUAL_MEASURES, measure_of
-from everlearn.bench.records import Count, Protocol, Run, Seed, settings_for
-from everlearn.bench.tasks import described
+from everlearn.bench.records import Count, DataProtocol, Run, Seed, settings_for
+from everlearn.bench.tasks import describe_data
 from everlearn.errors import SettingError, cause_of, needing, require
 from everlearn.recipes.catalogue import DEFAULT_METHOD, all_methods
 
@@ -91,11 +91,15 @@ class FileKeys(Struct):
     columns: list[Layer] = msgspec.field(default_factory=list)
 
 
-OPTIONS = {*SweepKeys.__struct_fields__, *Protocol.__struct_fields__, *Run.__struct_fields__}
-OPTIONS -= {"protocol", "seed", "settings"}
+OPTION_NAMES = {
+    *SweepKeys.__struct_fields__,
+    *DataProtocol.__struct_fields__,
+    *Run.__struct_fields__,
+}
+OPTION_NAMES -= {"protocol", "seed", "settings"}
 
 
-def listed() -> dict[str, str]:
+def built_in_experiments() -> dict[str, str]:
     """The titles of the experiments that come with everlearn."""
     return {file.stem: read_file(file)["title"] for file in sorted(EXPERIMENTS.glob("*.toml"))}
 
@@ -150,16 +154,21 @@ def lines_of(lines: list[Layer], base: Layer | None, folder: Path | None) -> dic
 
 def layer_of(table: Layer, beside: type[Struct], folder: Path | None) -> Layer:
     """Its options, on top of those of the setup that it is `like`."""
-    if odd := table.keys() - OPTIONS - {"like", *beside.__struct_fields__}:
-        known = ", ".join(sorted([*OPTIONS, "like", *beside.__struct_fields__]))
+    if odd := table.keys() - OPTION_NAMES - {"like", *beside.__struct_fields__}:
+        known = ", ".join(sorted([*OPTION_NAMES, "like", *beside.__struct_fields__]))
         raise SettingError(
             f"The experiment has no key {min(odd)!r} at that place. Choose from: {known}."
         )
-    layer = {key: value for key, value in table.items() if key in OPTIONS}
+    layer = {key: value for key, value in table.items() if key in OPTION_NAMES}
     layer = with_epochs_set(layer)
     for key in ("data", "copy", "backbone"):  # paths are taken from the file's own folder
         name = layer.get(key)
-        if folder and isinstance(name, str) and name not in NAMED and (folder / name).exists():
+        if (
+            folder
+            and isinstance(name, str)
+            and name not in PUBLIC_SETS
+            and (folder / name).exists()
+        ):
             layer[key] = str((folder / name).resolve())
     if "like" not in table:
         return layer
@@ -219,7 +228,7 @@ def _built(
         for row, (place, column) in product(chosen, _columns_for(given, base, columns)):
             own = merged(base, column.layer, row.layer)
             open_choices = INCIDENTAL if "data" in own else {*INCIDENTAL, "data"}
-            usual = msgspec.structs.asdict(Protocol()) | own
+            usual = msgspec.structs.asdict(DataProtocol()) | own
             departures = {key for key in given if given[key] != usual.get(key)} - open_choices
             changed |= departures
             same_data = not departures & CUTS
@@ -253,8 +262,8 @@ def _columns_for(given: Layer, base: Layer, columns: dict[str, Line]) -> list[tu
     return own if own and "data" in given else every
 
 
-def _heading(protocol: Protocol, column: str, *, same_data: bool) -> str:
-    data = described(protocol)
+def _heading(protocol: DataProtocol, column: str, *, same_data: bool) -> str:
+    data = describe_data(protocol)
     if not column or column in data.split(", "):
         return data
     return (
@@ -269,8 +278,10 @@ def _points(
 
     An axis that the method lacks is left out, or it would seem to have made no difference.
     """
-    options, protocol = msgspec.convert(layer, SweepKeys), msgspec.convert(layer, Protocol)
-    require(bool(protocol.data), "Name the data: a folder, or one of " + ", ".join(NAMED) + ".")
+    options, protocol = msgspec.convert(layer, SweepKeys), msgspec.convert(layer, DataProtocol)
+    require(
+        bool(protocol.data), "Name the data: a folder, or one of " + ", ".join(PUBLIC_SETS) + "."
+    )
     require(bool(options.seeds), "Give at least one seed.")
     axes, points = [_axis(text) for text in options.sweep], {}
     for point in product(*axes[:SHOWN_AXES]):

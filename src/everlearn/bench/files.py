@@ -53,7 +53,7 @@ def would_be_lost(file: Path) -> EverlearnError:
     )
 
 
-class Outputs:
+class OutputFolder:
     """A file is replaced or removed only if a ledger has its name and hash."""
 
     def __init__(self, folder: Path) -> None:

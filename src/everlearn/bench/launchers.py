@@ -11,8 +11,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from everlearn.bench.records import Job, RunFolder
-from everlearn.bench.run import carry_out
+from everlearn.bench.records import RunFolder, RunJob
+from everlearn.bench.run import execute_run
 from everlearn.errors import EverlearnError, cause_of, needing, require
 from everlearn.runtime.processes import world_size
 from everlearn.runtime.runtime import Runtime
@@ -24,7 +24,7 @@ UNDER_WAY = re.compile(
 )
 SLURM_DEFAULTS = {"job_name": "everlearn", "time": 24 * 60, "cpus_per_task": 4, "mem": "16G"}
 
-Pending = Sequence[tuple[RunFolder, Job]]
+Pending = Sequence[tuple[RunFolder, RunJob]]
 Ended = Generator[RunFolder, None, None]
 Launcher = Callable[[Pending], Ended]
 
@@ -45,7 +45,7 @@ def launcher_for(jobs: int, sbatch: Mapping[str, str]) -> tuple[Launcher, bool]:
 def in_this_process(pending: Pending) -> Ended:
     """For `torchrun`, whose processes must stay together."""
     for folder, job in pending:
-        carry_out(folder, job)
+        execute_run(folder, job)
         yield folder
 
 
@@ -149,7 +149,7 @@ class _Requeued:
         # Where a cluster does not confine a job, a run would take every core of the node.
         if given := os.environ.get("SLURM_CPUS_PER_TASK"):
             os.environ["OMP_NUM_THREADS"] = str(min(int(given), Runtime().threads))
-        carry_out(folder, folder.job())
+        execute_run(folder, folder.job())
 
     def checkpoint(self, folder: RunFolder) -> Any:
         from submitit.helpers import DelayedSubmission

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from everlearn.bench.records import Chance, Inference, Result
+from everlearn.bench.records import Chance, Inference, RunResult
 from everlearn.errors import require
 from everlearn.runtime.units import MIB
 
@@ -55,7 +55,7 @@ USUAL_MEASURES = ("acc", "fgt", "f_n", "seconds", "memory", "energy", "flops", "
 class Measure:
     name: str
     unit: str
-    of: Callable[[Result], float | None]
+    of: Callable[[RunResult], float | None]
     """As a share, or in seconds, bytes, joules or multiply-adds."""
     scale: float = 1
     """From that to the unit shown."""
@@ -67,12 +67,12 @@ class Measure:
         return f"{self.name} ({self.unit})"
 
 
-def _training_flops(result: Result) -> float | None:
+def _training_flops(result: RunResult) -> float | None:
     last = result.tasks[-1]  # since distillation and replay start with the second
     return last.flops and last.flops / last.images_seen
 
 
-def _pool_in_use(result: Result) -> float | None:
+def _pool_in_use(result: RunResult) -> float | None:
     """The perplexity of a block's use, which is its pool's size if all prompts are used alike."""
     shares = [
         math.exp(-sum(each * math.log(each) for each in block if each)) / len(block)
@@ -81,13 +81,13 @@ def _pool_in_use(result: Result) -> float | None:
     return fmean(shares) if shares else None
 
 
-def _cost(result: Result, name: str) -> float | None:
+def _cost(result: RunResult, name: str) -> float | None:
     """The mean over the tasks that ran in one go."""
     costs = [getattr(task, name) for task in result.tasks if not task.resumed]
     return fmean(costs) if costs and None not in costs else None
 
 
-def _inference(result: Result) -> Inference:
+def _inference(result: RunResult) -> Inference:
     assert result.inference is not None
     return result.inference
 

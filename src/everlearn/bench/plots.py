@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 
 from everlearn.bench.experiment import Cell
 from everlearn.bench.metrics import MEASURES
-from everlearn.bench.records import Result
+from everlearn.bench.records import RunResult
 from everlearn.bench.summary import Summary
 
 STYLE: dict[Any, Any] = {
@@ -62,7 +62,7 @@ class Plotter:
                 yield self._bars(key)
         yield from (self._drift(cell) for cell in self.cells if any(self._results(cell)[0].drift))
 
-    def _results(self, cell: Cell) -> list[Result]:
+    def _results(self, cell: Cell) -> list[RunResult]:
         return [result for seed in self.summary.by_seed(cell) for result in seed]
 
     def _shown(self, cell: Cell, key: str) -> tuple[float, float]:

@@ -22,7 +22,7 @@ Count = Annotated[int, Meta(ge=1)]
 Seed = Annotated[int, Meta(ge=0, le=LARGEST_SEED)]
 
 
-class Protocol(Struct, frozen=True):
+class DataProtocol(Struct, frozen=True):
     """How a data set becomes tasks."""
 
     data: str = ""
@@ -40,7 +40,7 @@ class Protocol(Struct, frozen=True):
 
 
 class Run(Struct, frozen=True):
-    protocol: Protocol
+    protocol: DataProtocol
     seed: int
     settings: dict[str, Value]
     """All of them, so that two ways to ask for one run come to the same."""
@@ -115,7 +115,7 @@ class Chance:
     """The highest that luck explains, on so many test images."""
 
 
-class Result(Struct):
+class RunResult(Struct):
     inputs: str
     """A hash of the tasks' images, the weights, everlearn's version and any added code."""
     environment: dict[str, Any]
@@ -139,7 +139,7 @@ class Result(Struct):
         return any(task.epochs for task in self.tasks)
 
 
-class Job(Struct):
+class RunJob(Struct):
     """All that another process needs for a run."""
 
     run: Run
@@ -176,22 +176,24 @@ class RunFolder:
     def traceback(self) -> Path:
         return self.path / "traceback.txt"
 
-    def job(self) -> Job:
-        return msgspec.convert(json.loads((self.path / "job.json").read_bytes()), Job)
+    def job(self) -> RunJob:
+        return msgspec.convert(json.loads((self.path / "job.json").read_bytes()), RunJob)
 
-    def result(self, inputs: str | None) -> Result | None:
+    def result(self, inputs: str | None) -> RunResult | None:
         """As far as it got, unless it was on other inputs. With None, on any."""
         try:
-            result = msgspec.convert(json.loads((self.path / "result.json").read_bytes()), Result)
+            result = msgspec.convert(
+                json.loads((self.path / "result.json").read_bytes()), RunResult
+            )
         except (OSError, ValueError, msgspec.ValidationError):
             return None
         return result if inputs in (None, result.inputs) else None
 
-    def finished(self, inputs: str | None) -> Result | None:
+    def finished(self, inputs: str | None) -> RunResult | None:
         result = self.result(inputs)
         return result if result and result.inference else None
 
-    def done(self, job: Job) -> Result | None:
+    def done(self, job: RunJob) -> RunResult | None:
         """A run whose model is now wanted, and was not kept, has to be repeated."""
         return self.finished(job.inputs) if self.model.exists() or not job.keep_model else None
 
@@ -205,8 +207,11 @@ class RunFolder:
         ):
             raise would_be_lost(self.model)
 
-    def keep(self, record: Job | Result) -> None:
-        write_json(self.path / f"{type(record).__name__.lower()}.json", record)
+    def write_job(self, job: RunJob) -> None:
+        write_json(self.path / "job.json", job)
+
+    def write_result(self, result: RunResult) -> None:
+        write_json(self.path / "result.json", result)
 
     def cause_of_failure(self) -> str:
         try:

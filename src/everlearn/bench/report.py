@@ -13,7 +13,7 @@ import matplotlib
 from jinja2 import Environment, StrictUndefined
 
 from everlearn.bench.experiment import Cell
-from everlearn.bench.files import FIGURES, Outputs, text_bytes
+from everlearn.bench.files import FIGURES, OutputFolder, text_bytes
 from everlearn.bench.metrics import measure_of
 from everlearn.bench.plots import STYLE, Plotter
 from everlearn.bench.records import RunFolder
@@ -165,7 +165,7 @@ def as_latex(summary: Summary) -> str:
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 
-def write_report(summary: Summary, out: Outputs) -> None:
+def write_report(summary: Summary, out: OutputFolder) -> None:
     forms = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
     for suffix, form in forms.items():
         out.write(f"results.{suffix}", text_bytes(form(summary)))
@@ -189,7 +189,7 @@ def write_report(summary: Summary, out: Outputs) -> None:
 
 
 def _figures(
-    summary: Summary, cells: list[Cell], out: Outputs, column: int
+    summary: Summary, cells: list[Cell], out: OutputFolder, column: int
 ) -> Iterator[tuple[str, str]]:
     """Each one's caption, and its image as a URL."""
     for number, plot in enumerate(Plotter(summary, cells).plots(), 1):

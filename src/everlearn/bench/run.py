@@ -11,8 +11,8 @@ from everlearn.bench import probes
 from everlearn.bench.files import file_digest
 from everlearn.bench.metrics import average_accuracy, chance
 from everlearn.bench.probes import counting
-from everlearn.bench.records import Job, Result, RunFolder, TaskCost
-from everlearn.bench.tasks import listed_images
+from everlearn.bench.records import RunFolder, RunJob, RunResult, TaskCost
+from everlearn.bench.tasks import read_lists
 from everlearn.core.learn import learn_task
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import evaluate
@@ -36,7 +36,7 @@ EPOCHS_APART = 60
 log = logging.getLogger(__name__)
 
 
-def carry_out(folder: RunFolder, job: Job, progress: OnProgress = no_progress) -> None:
+def execute_run(folder: RunFolder, job: RunJob, progress: OnProgress = no_progress) -> None:
     """A failure is left in the folder, for the sweep to report."""
     # A stopped sweep's process or cluster job may still be at work on it.
     with locked_by_main(folder.path / "run"):
@@ -72,7 +72,7 @@ def _sorted_warnings() -> Iterator[list[str]]:
 
 class _Runner:
     def __init__(
-        self, folder: RunFolder, job: Job, progress: OnProgress, warnings: list[str]
+        self, folder: RunFolder, job: RunJob, progress: OnProgress, warnings: list[str]
     ) -> None:
         self.warnings = warnings
         self.folder, self.job, self.run, self.progress = folder, job, job.run, progress
@@ -92,7 +92,9 @@ class _Runner:
             if is_main():
                 if "drift" in self.run.probes:
                     result.drift.append(self._drift(step))
-                self.folder.keep(result)  # before the model, whose tasks say how much of it counts
+                self.folder.write_result(
+                    result
+                )  # before the model, whose tasks say how much of it counts
                 self.files.write(self.folder.model, self.loaded.model)
             place = f"{self.job.label}: task {step[-1]} of {len(numbers)}"
             found = (
@@ -105,24 +107,24 @@ class _Runner:
             self._conclude()
 
     def _conclude(self) -> None:
-        paths, _ = listed_images(self.job.lists, "test", 1)
+        paths, _ = read_lists(self.job.lists, "test", 1)
         if self.run.recipe.tokens.needs_query:
             key = Key(self.run.seed, 0)
             probes.draw_patches(self.loaded, paths, key, self.folder.patches)
         batches = "batch-latency" in self.run.probes
-        tests = [listed_images(self.job.lists, "test", task + 1) for task in range(self.job.tasks)]
+        tests = [read_lists(self.job.lists, "test", task + 1) for task in range(self.job.tasks)]
         self.result.chance = chance([labels for _, labels in tests])
         every = [path for task, _ in tests for path in task]
         self.result.pool_use = probes.pool_use(self.loaded, every)
         self.result.warnings += probes.collapse(self.result.pool_use, self.run.recipe)
         self.result.inference = probes.inference(self.loaded, paths, batches=batches)
         self.result.model_sha256 = file_digest(self.folder.model, "sha256")
-        self.folder.keep(self.result)
+        self.folder.write_result(self.result)
         self._tidy(keep_model=self.job.keep_model)
         if self.job.keep_model:
             log.info("%s: the model is %s.", self.job.label, self.folder.model)
 
-    def _resumed(self) -> tuple[LoadedModel, Result] | None:
+    def _resumed(self) -> tuple[LoadedModel, RunResult] | None:
         if (result := self.folder.result(self.job.inputs)) is None:
             return None
         try:
@@ -135,7 +137,7 @@ class _Runner:
         log.info("%s: resuming after task %d.", self.job.label, done)
         return LoadedModel.of(model, self.runtime, path=self.folder.model), result
 
-    def _begun(self) -> tuple[LoadedModel, Result]:
+    def _begun(self) -> tuple[LoadedModel, RunResult]:
         if is_main():
             # A model from other inputs must never be taken for this run's.
             self._tidy(keep_model=False)
@@ -155,11 +157,11 @@ class _Runner:
             "hardware": hardware(self.runtime),
             "versions": versions(),
         }
-        result = Result(self.job.inputs, environment)
+        result = RunResult(self.job.inputs, environment)
         if is_main():
             if self.folder.result(self.job.inputs) is None:
                 drop_epoch(self.folder.model)  # it may be of added code that has been edited since
-            self.folder.keep(result)
+            self.folder.write_result(result)
         return loaded, result
 
     def _tidy(self, *, keep_model: bool) -> None:
@@ -178,7 +180,7 @@ class _Runner:
                 seen, first_epoch = total, first_epoch or activity
             self.progress(activity, done, total)
 
-        given, run = find_labelled(listed_images(self.job.lists, "train", *tasks)), self.run
+        given, run = find_labelled(read_lists(self.job.lists, "train", *tasks)), self.run
         file = self.folder.model if is_main() else None
         self.runtime.device.reset_peak()
         with counting(self.loaded.method.classifier.encoder) as multiply_adds:
@@ -218,12 +220,12 @@ class _Runner:
     def _accuracies(self, tasks: int) -> list[float]:
         """On each of the first so many."""
         score = partial(evaluate, self.loaded, strict=self.run.strict, progress=self.progress)
-        tests = (listed_images(self.job.lists, "test", task + 1) for task in range(tasks))
+        tests = (read_lists(self.job.lists, "test", task + 1) for task in range(tasks))
         return [score(find_labelled(given)).accuracy for given in tests]
 
     def _drift(self, step: list[int]) -> list[list[float]]:
         def tokens(task: int) -> np.ndarray:
-            paths, _ = listed_images(self.job.lists, "train", task)
+            paths, _ = read_lists(self.job.lists, "train", task)
             return probes.class_tokens(self.loaded, paths)
 
         np.save(self.folder.path / f"{step[0]}.npy", tokens(step[0]))

@@ -9,10 +9,10 @@ import msgspec
 
 from everlearn.bench.experiment import Cell, Experiment
 from everlearn.bench.metrics import MEASURES, RATIO, average_accuracy, measure_of
-from everlearn.bench.records import Result, Run
+from everlearn.bench.records import Run, RunResult
 
 
-class Figure(NamedTuple):
+class MeanAndDeviation(NamedTuple):
     mean: float
     deviation: float | None
     """The sample's, over seeds; None for one seed."""
@@ -21,18 +21,18 @@ class Figure(NamedTuple):
 @dataclass(frozen=True)
 class Summary:
     experiment: Experiment
-    results: dict[str, Result]
+    results: dict[str, RunResult]
     failures: dict[str, str]
     """Both by the run's id."""
 
-    def by_seed(self, cell: Cell) -> list[list[Result]]:
+    def by_seed(self, cell: Cell) -> list[list[RunResult]]:
         """A seed counts only when all its runs do, or a sweep's average would be skewed."""
         seeds = defaultdict(list)
         for run in cell.runs:
             seeds[run.seed].append(self.results.get(run.id))
         return [list(filter(None, results)) for results in seeds.values() if all(results)]
 
-    def figure(self, cell: Cell, key: str) -> Figure | None:
+    def figure(self, cell: Cell, key: str) -> MeanAndDeviation | None:
         measure, values = measure_of(key), []
         for results in self.by_seed(cell):
             found = [value for value in map(measure.of, results) if value is not None]
@@ -42,9 +42,11 @@ class Summary:
         unit = self._reference(cell, key) if key.endswith(RATIO) else 1
         if not values or not unit:
             return None
-        return Figure(fmean(values) / unit, stdev(values) / unit if len(values) > 1 else None)
+        return MeanAndDeviation(
+            fmean(values) / unit, stdev(values) / unit if len(values) > 1 else None
+        )
 
-    def finished(self, cell: Cell) -> list[tuple[Run, Result]]:
+    def finished(self, cell: Cell) -> list[tuple[Run, RunResult]]:
         return [(run, self.results[run.id]) for run in cell.runs if run.id in self.results]
 
     @property

@@ -15,9 +15,9 @@ from pathlib import Path
 from everlearn.bench.experiment import Experiment
 from everlearn.bench.files import digest, file_digest
 from everlearn.bench.launchers import Launcher
-from everlearn.bench.records import Job, Protocol, Run, RunFolder
+from everlearn.bench.records import DataProtocol, Run, RunFolder, RunJob
 from everlearn.bench.summary import Summary
-from everlearn.bench.tasks import cut, read_data, write_lists
+from everlearn.bench.tasks import read_data, split_into_tasks, write_lists
 from everlearn.encoders.locate import DEFAULT_BACKBONE, locate
 from everlearn.encoders.weights import refusing
 from everlearn.errors import require
@@ -36,20 +36,20 @@ def jobs_of(
     *,
     shares_machine: bool,
     keep_models: bool,
-) -> dict[RunFolder, Job]:
+) -> dict[RunFolder, RunJob]:
     """Data and weights are fetched here, so that what every run would fail on is found once."""
     data, weights = lru_cache(4)(partial(read_data, progress=progress)), cache(_weights_digest)
     image = cache(_image_digest)
 
     @cache
-    def lists(protocol: Protocol, seed: int) -> tuple[Path, int, str]:
+    def lists(protocol: DataProtocol, seed: int) -> tuple[Path, int, str]:
         data_folder = Path(protocol.data)
         read = [data_folder / "train", data_folder / "test"]
         require(
             not any(map(out.resolve().is_relative_to, read if read[0].is_dir() else [data_folder])),
             f"{out} is among the data, and would be read as a class. Give --out another place.",
         )
-        tasks = cut(data(protocol), protocol, seed)
+        tasks = split_into_tasks(data(protocol), protocol, seed)
         # By their content, so that a run also resumes where its data has another place.
         images = [[(image(at.path), at.label) for at in split] for task in tasks for split in task]
         return write_lists(tasks, out), len(tasks), digest(images)
@@ -61,7 +61,7 @@ def jobs_of(
         folder, tasks, images = lists(run.protocol, run.seed if run.protocol.shuffle else 0)
         backbone = weights(run.backbone or DEFAULT_BACKBONE)
         code = [file_digest(file, "sha256") for file in added_files(run)]
-        jobs[RunFolder.of(out, run)] = Job(
+        jobs[RunFolder.of(out, run)] = RunJob(
             run=run,
             label=label,
             lists=str(folder),
@@ -74,7 +74,7 @@ def jobs_of(
 
 
 def sweep(
-    experiment: Experiment, jobs: dict[RunFolder, Job], launch: Launcher
+    experiment: Experiment, jobs: dict[RunFolder, RunJob], launch: Launcher
 ) -> Iterator[Summary]:
     """How things stand at the start, and after each run. One that failed before is tried again."""
     finished = {folder: folder.done(job) for folder, job in jobs.items()}
@@ -86,7 +86,7 @@ def sweep(
     if results:
         log.info("%d of %d runs were finished before.", len(results), len(jobs))
     for folder, job in pending if is_main() else ():
-        folder.keep(job)
+        folder.write_job(job)
         folder.failure.unlink(missing_ok=True)
         folder.traceback.unlink(missing_ok=True)
     yield Summary(experiment, results, failures)

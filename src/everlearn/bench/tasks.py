@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from everlearn.bench.datasets import (
-    NAMED,
+    PUBLIC_SETS,
     DataSet,
-    Example,
+    Sample,
     held_out,
     limited,
     read_folder,
-    read_named,
+    read_public_set,
 )
 from everlearn.bench.files import digest, write_json
-from everlearn.bench.records import Protocol
+from everlearn.bench.records import DataProtocol
 from everlearn.errors import EverlearnError, require
 from everlearn.results import OnProgress
 
@@ -28,20 +28,23 @@ USUAL_TASKS = 10
 
 
 class TaskImages(NamedTuple):
-    train: list[Example]
-    test: list[Example]
+    train: list[Sample]
+    test: list[Sample]
 
 
-def read_data(protocol: Protocol, progress: OnProgress) -> DataSet:
+def read_data(protocol: DataProtocol, progress: OnProgress) -> DataSet:
     """The images that the protocol uses, whatever the seed."""
     name, by_domain = protocol.data, protocol.by == "domain"
-    if name in NAMED:
-        require(not by_domain or NAMED[name].domains > 1, f"{name} has no domains. Use --by class.")
-        data = read_named(name, protocol.copy, progress)
+    if name in PUBLIC_SETS:
+        require(
+            not by_domain or PUBLIC_SETS[name].domains > 1,
+            f"{name} has no domains. Use --by class.",
+        )
+        data = read_public_set(name, protocol.copy, progress)
     else:
         if not Path(name).exists():
             raise EverlearnError(
-                f"There is no data at {name!r}. Give a folder, or one of: {', '.join(NAMED)}."
+                f"There is no data at {name!r}. Give a folder, or one of: {', '.join(PUBLIC_SETS)}."
             )
         data = read_folder(name, by_domain=by_domain, encoding=protocol.encoding)
     train, test = (
@@ -49,7 +52,7 @@ def read_data(protocol: Protocol, progress: OnProgress) -> DataSet:
     )
     classes = data.classes[: protocol.classes]
 
-    def used(examples: list[Example], most: int | None) -> list[Example]:
+    def used(examples: list[Sample], most: int | None) -> list[Sample]:
         chosen = set(classes)
         return limited([each for each in examples if each.label in chosen], most)
 
@@ -58,7 +61,7 @@ def read_data(protocol: Protocol, progress: OnProgress) -> DataSet:
     )
 
 
-def described(protocol: Protocol) -> str:
+def describe_data(protocol: DataProtocol) -> str:
     """The data, with all that cuts it."""
     name = protocol.data
     cuts = [
@@ -70,11 +73,11 @@ def described(protocol: Protocol) -> str:
         (protocol.by == "domain", "by domain"),
         (protocol.stop_after, "stopped after task {}"),
     ]
-    whole = NAMED[name].title if name in NAMED else Path(name).name
+    whole = PUBLIC_SETS[name].title if name in PUBLIC_SETS else Path(name).name
     return ", ".join([whole, *(text.format(count) for count, text in cuts if count)])
 
 
-def task_count(protocol: Protocol, groups: int) -> int:
+def task_count(protocol: DataProtocol, groups: int) -> int:
     """Of so many classes or domains. The papers' methods need two classes a task."""
     most = groups if protocol.by == "domain" else max(1, groups // 2)
     usual = most if protocol.by == "domain" else min(USUAL_TASKS, most)
@@ -86,7 +89,7 @@ def task_count(protocol: Protocol, groups: int) -> int:
     return count
 
 
-def cut(data: DataSet, protocol: Protocol, seed: int) -> list[TaskImages]:
+def split_into_tasks(data: DataSet, protocol: DataProtocol, seed: int) -> list[TaskImages]:
     """Where the classes do not divide evenly, the first tasks get one more."""
     order = list(data.domains if protocol.by == "domain" else data.classes)
     if protocol.shuffle and seed:
@@ -119,7 +122,7 @@ def write_lists(tasks: Sequence[TaskImages], out: Path) -> Path:
     return folder
 
 
-def listed_images(folder: str, split: str, *numbers: int) -> tuple[list[str], list[str]]:
+def read_lists(folder: str, split: str, *numbers: int) -> tuple[list[str], list[str]]:
     """The paths and labels of these tasks."""
     files = (Path(folder, f"{number}-{split}.json") for number in numbers)
     pairs = [pair for file in files for pair in json.loads(file.read_bytes())]

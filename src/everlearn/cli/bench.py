@@ -89,13 +89,17 @@ def bench(
 
     Writes results.json, report.html and tables into DIR. The same command resumes a sweep.
     """
-    from everlearn.bench.datasets import NAMED
-    from everlearn.bench.experiment import experiment_of, listed
+    from everlearn.bench.datasets import PUBLIC_SETS
+    from everlearn.bench.experiment import built_in_experiments, experiment_of
 
     if listing:
-        return say_json(listed()) if json else say_table(list(listed().items()))
+        return (
+            say_json(built_in_experiments())
+            if json
+            else say_table(list(built_in_experiments().items()))
+        )
     given = {
-        "data": data if copy and data in NAMED else _place(data),
+        "data": data if copy and data in PUBLIC_SETS else _place(data),
         **{"copy": _place(copy), "backbone": _place(backbone)},
         **{"tasks": tasks, "by": by, "seeds": _seeds(seeds), "shuffle": shuffle},
         **{"classes": classes, "images": images, "test_images": test_images},
@@ -117,11 +121,11 @@ def bench(
 def bench_run(folder: Path) -> None:
     """One run of a sweep, which starts this in a process of its own."""
     from everlearn.bench.records import RunFolder
-    from everlearn.bench.run import carry_out
+    from everlearn.bench.run import execute_run
 
     job = RunFolder(folder).job()
     with show_progress(quiet=job.shares_machine, lines=False) as progress:
-        carry_out(RunFolder(folder), job, progress)
+        execute_run(RunFolder(folder), job, progress)
 
 
 def _place(name: str | None) -> str | None:
@@ -148,8 +152,10 @@ def _list_runs(experiment: "Experiment", out: Path, json: bool) -> None:
     rows = list(zip(labels, map(round, estimated_seconds(runs)), done, strict=True))
     left = sum(seconds for _, seconds, finished in rows if not finished)
     if json:
-        listed = [dict(zip(("label", "seconds", "finished"), row, strict=True)) for row in rows]
-        say_json({"runs": listed, "seconds": left, "changes": experiment.changes})
+        built_in_experiments = [
+            dict(zip(("label", "seconds", "finished"), row, strict=True)) for row in rows
+        ]
+        say_json({"runs": built_in_experiments, "seconds": left, "changes": experiment.changes})
         return
     say_table(
         [(label, "finished" if over else str(timedelta(0, time))) for label, time, over in rows]
@@ -163,7 +169,7 @@ def _sweep(
 ) -> "Summary":
     with needing("bench", "A report"):
         from everlearn.bench.report import write_report
-    from everlearn.bench.files import Outputs, json_text, text_bytes
+    from everlearn.bench.files import OutputFolder, json_text, text_bytes
     from everlearn.bench.launchers import launcher_for
     from everlearn.bench.sweep import jobs_of, sweep
     from everlearn.runtime.files import locked_by_main
@@ -172,7 +178,7 @@ def _sweep(
     # As Ctrl-C, so that `kill` stops the runs as well and does not leave them to work on unseen.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with locked_by_main(out / "results.json"):
-        outputs = Outputs(out)
+        outputs = OutputFolder(out)
         if is_main():
             outputs.require_room()
         with show_progress(unit="bytes") as progress:

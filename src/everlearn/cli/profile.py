@@ -25,7 +25,7 @@ def profile(
     json: options.Json = False,
 ) -> None:
     """Measure the time, memory and energy of training and inference here."""
-    from everlearn.bench import profile as bench
+    from everlearn.bench.profile import profile_model
     from everlearn.core.loaded_model import LoadedModel
     from everlearn.encoders.locate import DEFAULT_BACKBONE
     from everlearn.recipes.catalogue import DEFAULT_METHOD
@@ -40,7 +40,7 @@ def profile(
         settings=options.parse_settings(settings),
         random=random_weights,
     )
-    result = bench.profile(loaded, repeats)
+    result = profile_model(loaded, repeats)
     if json:
         say_json({"method": method, "backbone": backbone, **vars(result)})
         return

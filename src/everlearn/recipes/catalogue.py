@@ -38,7 +38,7 @@ IMPORT_VARIABLE = "EVERLEARN_IMPORT"
 log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class CatalogueEntry(NamedTuple):
     summary: str
     recipe: Recipe
     module: str = __name__
@@ -52,7 +52,7 @@ _FINE_TUNING = Recipe(head=Linear(), training=Training(rate=5e-6, head_rate=0.01
 
 DEFAULT_METHOD = "auto"
 METHODS = {
-    "auto": Entry(
+    "auto": CatalogueEntry(
         "Class statistics of frozen features. With prompts=shared, it also tries prompts.",
         Recipe(
             head=Statistics(),
@@ -62,26 +62,32 @@ METHODS = {
             images=Views(least_area=0.5, test="whole"),
         ),
     ),
-    "cps": Entry(
+    "cps": CatalogueEntry(
         "CPS-Prompt: CODA-Prompt trained on the critical patches, then its head alone.",
         Recipe(Coda(), Critical(), training=Training(prompt_share=0.4)),
     ),
-    "coda": Entry("CODA-Prompt: a growing pool, mixed by a query pass.", Recipe(Coda())),
-    "coda-tome": Entry("CODA-Prompt with token merging.", Recipe(Coda(), Merged())),
-    "coda-patchdrop": Entry("CODA-Prompt trained on random patches.", Recipe(Coda(), Uniform())),
-    "os-prompt": Entry(
+    "coda": CatalogueEntry("CODA-Prompt: a growing pool, mixed by a query pass.", Recipe(Coda())),
+    "coda-tome": CatalogueEntry("CODA-Prompt with token merging.", Recipe(Coda(), Merged())),
+    "coda-patchdrop": CatalogueEntry(
+        "CODA-Prompt trained on random patches.", Recipe(Coda(), Uniform())
+    ),
+    "os-prompt": CatalogueEntry(
         "OS-Prompt: one pass, in which each block's class token is its query.", Recipe(_ONE_STAGE)
     ),
-    "os-prompt++": Entry(
+    "os-prompt++": CatalogueEntry(
         "OS-Prompt, its queries guided in training by a reference network.",
         Recipe(_ONE_STAGE, loss=QueryPool()),
     ),
-    "os-l2p": Entry("Deep L2P's pools in one pass.", Recipe(L2P(query=OWN, blocks=5))),
-    "os-dual": Entry("DualPrompt's pools in one pass.", Recipe(Dual(query=OWN))),
-    "l2p": Entry("L2P: the best five prompts of a fixed pool, in one block.", Recipe(L2P())),
-    "deep-l2p": Entry("L2P in five blocks.", Recipe(L2P(blocks=5))),
-    "dual-prompt": Entry("DualPrompt: a shared prompt, and one for each task.", Recipe(Dual())),
-    "c-prompt": Entry(
+    "os-l2p": CatalogueEntry("Deep L2P's pools in one pass.", Recipe(L2P(query=OWN, blocks=5))),
+    "os-dual": CatalogueEntry("DualPrompt's pools in one pass.", Recipe(Dual(query=OWN))),
+    "l2p": CatalogueEntry(
+        "L2P: the best five prompts of a fixed pool, in one block.", Recipe(L2P())
+    ),
+    "deep-l2p": CatalogueEntry("L2P in five blocks.", Recipe(L2P(blocks=5))),
+    "dual-prompt": CatalogueEntry(
+        "DualPrompt: a shared prompt, and one for each task.", Recipe(Dual())
+    ),
+    "c-prompt": CatalogueEntry(
         "C-Prompt: tokens for each task, trained to agree with the other tasks'.",
         Recipe(
             Consistent(),
@@ -90,35 +96,37 @@ METHODS = {
             training=Training(rate=0.01, schedule="half-cosine", clip=0),
         ),
     ),
-    "ft": Entry("Fine-tuning of every weight, which forgets. Stores the backbone.", _FINE_TUNING),
-    "er": Entry(
+    "ft": CatalogueEntry(
+        "Fine-tuning of every weight, which forgets. Stores the backbone.", _FINE_TUNING
+    ),
+    "er": CatalogueEntry(
         "Fine-tuning with replay. Keeps thousands of your images in the model file.",
         replace(_FINE_TUNING, replay=Reservoir()),
     ),
-    "lwf": Entry(
+    "lwf": CatalogueEntry(
         "Fine-tuning that distils the previous model.",
         replace(_FINE_TUNING, head=MaskedLinear(), loss=Distillation()),
     ),
-    "joint": Entry(
+    "joint": CatalogueEntry(
         "The upper bound: fine-tuning on all classes as one task.",
         replace(_FINE_TUNING, training=replace(_FINE_TUNING.training, single_task=True)),
     ),
-    "ncm": Entry(
+    "ncm": CatalogueEntry(
         "The nearest class mean of frozen features, by cosine.",
         Recipe(head=Statistics(features="class", score="plain-cosine", views=1)),
     ),
-    "slda": Entry(
+    "slda": CatalogueEntry(
         "Streaming linear discriminant analysis of frozen features.",
         Recipe(head=Statistics(features="class", score="linear", views=1)),
     ),
-    "ranpac": Entry(
+    "ranpac": CatalogueEntry(
         "RanPAC: ridge regression on a wide random projection of frozen features.",
         Recipe(head=Projection()),
     ),
 }
 
 
-def all_methods() -> dict[str, Entry]:
+def all_methods() -> dict[str, CatalogueEntry]:
     """With those that installed packages add, and the files that the user has named."""
     _import_extensions()
     return METHODS
