@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 from helpers.models import KNOWN_ANSWERS, QUICK, write_backbone
-from helpers.pictures import COLOURS, tinted, write_colours
+from helpers.pictures import COLOURS, scenes, tinted, write_colours
 from safetensors.numpy import load, load_file
 
 from everlearn import EverlearnError, Learner
@@ -170,3 +170,11 @@ def tensors_of(tmp_path):
         return {name: tensor for name, tensor in saved.items() if not name.startswith("undo.")}
 
     return tensors
+
+
+@pytest.fixture
+def field(tmp_path):
+    """Labelled photos of the scenes 0 to 2, for checking a change."""
+    for name in range(3):
+        write_images(scenes([name], 10, seed=7)[0], tmp_path / "field" / str(name))
+    return tmp_path / "field"

@@ -1,3 +1,5 @@
+"""Adding a method from outside the package, by the examples in `docs/extending.md`."""
+
 import os
 import re
 import sys

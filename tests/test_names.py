@@ -1,3 +1,5 @@
+"""Telling two spellings of one class name from two names."""
+
 import pytest
 from helpers.pictures import tinted
 

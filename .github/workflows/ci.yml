@@ -61,6 +61,8 @@ jobs:
           TESTS: ${{ matrix.tests }}
         run: >-
           python -m pytest --numprocesses auto -k "$TESTS"
-          tests/model/test_stored_models.py tests/test_learner.py tests/core/test_unknown.py
-          tests/cli/test_commands.py tests/merging/test_merge.py tests/test_names.py
+          tests/model/test_stored_models.py tests/test_learner.py tests/stats/test_unknown.py
+          tests/cli/test_app.py tests/cli/test_demo.py tests/cli/test_learn.py
+          tests/cli/test_predict.py tests/cli/test_terminal.py
+          tests/merging/test_merge.py tests/test_names.py
           tests/images/test_layouts.py tests/images/test_lists.py

@@ -1,13 +1,11 @@
 """The best few classes, answers among some, and whole arrays of scores and features."""
 
-import json
 from functools import cache
 
 import numpy as np
 import pytest
-from helpers.models import QUICK, contents
+from helpers.models import QUICK
 from helpers.pictures import tinted
-from helpers.serving import pictures, serving
 from helpers.stored import FORMAT_1
 from numpy.testing import assert_allclose
 
@@ -189,51 +187,10 @@ def test_a_file_of_names_is_read_as_editors_and_spreadsheets_save_it(
     assert read_names(path, ['"as is"'], None) == names
 
 
-def test_the_command_lists_and_restricts_its_answers(model, photos, run, tmp_path):
-    def answer(*words):
-        status, out, _ = run("predict", model, red, "--json", *words)
-        assert status == 0
-        return json.loads(out)
-
-    red, stock = photos / "test" / "red" / "0.png", tmp_path / "stock.csv"
-    stock.write_bytes(b'\xef\xbb\xbf"green"\r\n\r\n')
-    assert answer()["top"] is None
-    assert [each["label"] for each in answer("--top", 2)["top"]] == ["red", "green"]
-    assert ", green 0." in run("predict", model, red, "--top", 2)[1]
-    only = answer("--among", "green")
-    assert (only["label"], only["score"], only["unknown"]) == ("green", 1, True)
-    assert answer("--among-file", stock) == only
-    assert answer("--among-file", stock, "--among", "red")["label"] == "red"
-
-
-def test_the_command_refuses_what_it_cannot_choose_from(model, photos, run, tmp_path):
-    (tmp_path / "blank").write_text("\n \n")
-    for words, message in (
-        (["--among", "gren"], "Did you mean 'green'?"),
-        (["--among-file", tmp_path / "blank"], "names no class"),
-        (["--among-file", tmp_path / "absent"], "absent"),
-        (["--among-file", tmp_path], tmp_path.name),
-        (["--top", 0], "--top"),
-    ):
-        status, out, err = run("predict", model, photos / "test", *words)
-        assert status in (1, 2)
-        assert not out
-        assert message in err
-
-
-def test_eval_reports_the_best_few(model, photos, run):
-    result = json.loads(run("eval", model, photos / "test", "--top", 2, "--json")[1])
-    assert result["top_accuracy"] == 1
-    assert json.loads(run("eval", model, photos / "test", "--json")[1])["top_accuracy"] is None
-    assert "among the best 2" in run("eval", model, photos / "test", "--top", 2)[1]
-
-
-def test_the_service_answers_and_takes_a_repeat_for_no_task(backbone, tmp_path):
-    files, labels = pictures(1) + pictures(2), ["one"] * 3 + ["two"] * 3
-    with serving(path := tmp_path / "model", backbone) as client:
-        client.teach(files, labels)
-        before, job = contents(path), client.teach(files, labels)
-        assert (job["state"], job["report"]["repeats"], contents(path)) == ("done", 6, before)
-        for attention in (False, True):
-            found = client.predict(files, attention=attention).json()["predictions"]
-            assert [each["label"] for each in found] == labels
+def test_eval_names_the_commonest_mistakes_first(backbone):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 8, spread=1))
+    images, _ = tinted([0, 0, 1, 2], 1, spread=1)
+    result = learner.evaluate(images, ["1", "1", "1", "0"])
+    pairs = [(each.label, each.taken_for, each.images, each.share) for each in result.confusions]
+    assert pairs == [("1", "0", 2, 2 / 3), ("0", "2", 1, 1)]

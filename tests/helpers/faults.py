@@ -25,3 +25,7 @@ def traced_peak_bytes(work):
         finally:
             tracemalloc.stop()
     return min(peaks)
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")

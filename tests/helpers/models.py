@@ -3,12 +3,15 @@
 import json
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
+from everlearn import Learner
 from everlearn.model.tensor_file import read_checked
 from everlearn.recipes.task import Task
 from everlearn.runtime.random import Key
 from helpers.paths import DATA
+from helpers.pictures import scenes
 
 QUICK = {"training.epochs": 5, "training.rate": 0.03, "training.batch": 8}
 KNOWN_ANSWERS = DATA / "known_answers.safetensors"
@@ -39,3 +42,23 @@ def contents(path):
     """Of a model file, whose header comes in another order each time that it is written."""
     metadata, arrays = read_checked(path)
     return metadata, {name: array.tobytes() for name, array in arrays.items()}
+
+
+def taught(backbone, classes, seed=0, count=6, **options):
+    (learner := Learner(backbone, **options)).learn(*scenes(classes, count, seed))
+    return learner
+
+
+def saved(learner, path):
+    learner.save(path)
+    return path
+
+
+def assert_same_moments(first, second):
+    order = [second.classes.index(name) for name in first.classes]
+    ours, theirs = (each._loaded.model.arrays for each in (first, second))
+    assert len(order) == len(second.classes)
+    assert ours["head.counts"] == pytest.approx(theirs["head.counts"][order], abs=1e-4)
+    assert ours["head.means"] == pytest.approx(theirs["head.means"][order], abs=1e-5)
+    scatter = theirs["head.scatter"]
+    assert np.abs(ours["head.scatter"] - scatter).max() < 1e-4 * scatter.max()

@@ -74,3 +74,10 @@ def serving(path, backbone, token=None, method="auto", settings=None, port=0, me
         finally:
             server.should_exit = True
             thread.join()
+
+
+def uploads(path):
+    return sorted(file.read_bytes() for file in path.parent.glob(".*.uploads/*/[0-9]*"))
+
+
+ONE, TWO, THREE = pictures(1), pictures(2), pictures(4)

@@ -2,6 +2,7 @@
 
 import json
 
+from everlearn import Learner
 from helpers.paths import DATA
 
 FORMAT_1 = DATA / "format-1"
@@ -14,3 +15,7 @@ MODELS_2 = [name for name in LIVES_2 if not name.endswith(".onnx")]
 
 def weights_of(name, backbone):
     return FORMAT_1.parent / "dinov2" if LIVES[name]["backbone"] == "dinov2" else backbone
+
+
+def stored(name, backbone):
+    return Learner.load(FORMAT_1 / f"{name}.safetensors", backbone=weights_of(name, backbone))

@@ -41,7 +41,7 @@ def stored(path):
 def one_runtime(monkeypatch):
     """A trial begins on torch and reopens on ONNX Runtime, which rounds differently.
 
-    It stays on torch here, to be compared to the last bit. `test_auto.py` compares the two.
+    It stays on torch here, to be compared to the last bit. `test_trial.py` compares the two.
     """
     usual = Backbone.frozen_encoder
 

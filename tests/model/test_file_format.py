@@ -1,19 +1,16 @@
-import errno
+"""What a model file holds, and refusing one that is damaged, forged or too new."""
+
 import json
-import os
 import random
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers.faults import traced_peak_bytes
 from helpers.models import write_backbone
-from helpers.pictures import tinted
 from safetensors import safe_open
 
 from everlearn import EverlearnError, Learner
-from everlearn.methods import frozen
 from everlearn.model.file_format import ModelFiles
 from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.runtime.units import MIB
@@ -129,80 +126,6 @@ def test_a_cut_or_foreign_file_is_refused(model, backbone):
         model.write_bytes(whole[:length])
         with pytest.raises(EverlearnError, match="damaged"):
             Learner.load(model)
-
-
-@pytest.mark.parametrize("call", ["fsync", "replace"])
-def test_a_failed_write_leaves_the_old_file_and_nothing_else(model, backbone, call, monkeypatch):
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    before, learner = model.read_bytes(), Learner(backbone)
-    monkeypatch.setattr(os if call == "fsync" else type(model), call, full)
-    with pytest.raises(EverlearnError, match="No space left"):
-        learner.save(model, overwrite=True)
-    assert model.read_bytes() == before
-    assert [path for path in model.parent.iterdir() if path.suffix != ".lock"] == [model]
-
-
-@pytest.mark.parametrize("content", [None, b"path,label\n1.jpg,cat\n", b"\0" * 99])
-def test_a_file_that_the_learner_never_read_is_replaced_only_if_asked(content, model, backbone):
-    model.write_bytes(before := content or model.read_bytes())
-    learner = Learner(backbone)
-    with pytest.raises(EverlearnError, match="overwrite=True"):
-        learner.save(model)
-    assert model.read_bytes() == before
-    learner.save(model, overwrite=True)
-    learner.save(model)
-    assert Learner.load(model).classes == []
-
-
-def test_a_file_that_became_something_else_is_kept_and_an_empty_one_is_not(model):
-    learner = Learner.load(model)
-    model.write_text("path,label")
-    with pytest.raises(EverlearnError, match="has changed"):
-        learner.save(model)
-    model.write_text("")
-    learner.save(model)
-    assert Learner.load(model).classes == ["green", "red"]
-
-
-def test_a_state_that_would_not_open_is_never_saved(model, monkeypatch):
-    def with_no_row_for_new_classes(*given, usual=frozen.result_of):
-        return replace(usual(*given), arrays=ModelFiles().read(model).arrays)
-
-    learner, before = Learner.load(model), model.read_bytes()
-    monkeypatch.setattr(frozen, "result_of", with_no_row_for_new_classes)
-    with pytest.raises(EverlearnError, match="would not open"):
-        learner.learn(tinted([0], 2), save_to=model)
-    assert (model.read_bytes(), learner.classes) == (before, ["green", "red"])
-
-
-def test_the_history_keeps_what_a_task_taught_until_it_is_purged(backbone, tmp_path, run):
-    learner, path = Learner(backbone), tmp_path / "model"
-
-    def history():
-        learner.save(path)
-        tasks = json.loads(run("info", path, "--json")[1])["history"]
-        return [(task["classes"], task["forgotten"]) for task in tasks]
-
-    learner.learn(tinted([0], 3)[0] + tinted([1], 2)[0], list("aaabb"))
-    learner.forget("a")
-    learner.learn(tinted([0], 1)[0], "a")
-    assert history() == [({"a": 3, "b": 2}, ["a"]), ({"a": 1}, [])]
-    assert ModelFiles().read(path).card.images == {"a": 1, "b": 2}
-    learner.forget("a")
-    learner.rename("b", "a")
-    assert history() == [({"a (forgotten)": 3, "a": 2}, ["a (forgotten)"]), ({"a": 1}, ["a"])]
-    learner.forget(purge=True)
-    assert history() == [({"a": 2}, []), ({}, [])]
-
-
-def test_saving_keeps_a_link_and_the_permissions(model, backbone, tmp_path):
-    model.chmod(0o640)
-    (tmp_path / "link").symlink_to(model)
-    Learner(backbone).save(tmp_path / "link", overwrite=True)
-    assert ModelFiles().read(model).card.classes == []
-    assert model.stat().st_mode & 0o777 == 0o640
 
 
 def test_a_scatter_that_no_features_have_is_refused(backbone, tmp_path):

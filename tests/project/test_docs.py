@@ -63,7 +63,7 @@ def test_the_examples_run(pages, classes, shop, run):
 
 
 def test_the_fleet_examples_run(shop, run):
-    """Its two scripts are run in `test_fleet.py`."""
+    """Its two scripts are run in `test_fleet_scripts.py`."""
     for words in commands("docs/fleet.md"):
         status, _, noted = run(*words) if "$round" not in words else (0, "", "")
         assert status == 0, (words, noted)

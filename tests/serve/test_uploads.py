@@ -1,6 +1,5 @@
 """Uploads: the memory that they take, what becomes of accepted ones, and clients that leave."""
 
-import errno
 import io
 import os
 import re
@@ -18,11 +17,10 @@ import pytest
 from helpers.clips import film
 from helpers.loopback import until
 from helpers.pictures import shots, tinted
-from helpers.serving import Client, form, pictures, serving
+from helpers.serving import ONE, Client, form, serving, uploads
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
-from everlearn.cli.serve import _listening
 from everlearn.model import file_format as model_file
 from everlearn.runtime import runtime
 from everlearn.runtime.device import Device
@@ -30,7 +28,6 @@ from everlearn.runtime.files import locked
 from everlearn.runtime.units import MIB
 from everlearn.serve import jobs
 
-ONE = pictures(1)
 IDLE, CAP = 400 * MIB, 500 * MIB
 FORM = "multipart/form-data; boundary=b"
 FILE_START = b'--b\r\nContent-Disposition: form-data; name="images"; filename="a"\r\n\r\n'
@@ -41,10 +38,6 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def encoded(kind, side=32):
     Image.new("RGB", (side, side), "red").save(file := io.BytesIO(), kind)
     return file.getvalue()
-
-
-def uploads(path):
-    return sorted(file.read_bytes() for file in path.parent.glob(".*.uploads/*/[0-9]*"))
 
 
 def activity(client):
@@ -329,21 +322,3 @@ def test_fastapi_sets_up_no_telemetry_whatever_the_environment_says(model):
         collector.setblocking(False)
         with pytest.raises(BlockingIOError):
             collector.accept()
-
-
-@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
-def test_all_addresses_of_ipv6_include_those_of_ipv4():
-    with _listening("::", 0) as listener, socket.socket() as caller:
-        caller.connect(("127.0.0.1", listener.getsockname()[1]))
-        accepted, (address, *_) = listener.accept()
-        accepted.close()
-    assert address == "::ffff:127.0.0.1"
-
-
-def test_a_machine_without_ipv6_is_told_what_to_use(run, model, monkeypatch):
-    def unsupported(*_, **__):
-        raise OSError(errno.EAFNOSUPPORT, "Address family not supported by protocol")
-
-    monkeypatch.setattr(socket.socket, "__init__", unsupported)
-    status, _, noted = run("serve", model, "--host", "::1")
-    assert (status, "no IPv6" in noted, "127.0.0.1" in noted) == (1, True, True)

@@ -1,7 +1,6 @@
-"""The baselines that are more than a loss: replay, stored backbones, NCM and RanPAC."""
+"""The methods on torch that are more than a loss: replay, stored backbones and RanPAC."""
 
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +13,6 @@ from sklearn.linear_model import Ridge
 from torch.testing import assert_close
 
 from everlearn import Learner
-from everlearn.recipes.catalogue import recipe_of
-from everlearn.stats.head import StatisticsHead
 from everlearn.train import heads
 from everlearn.train.replay import StoredImages
 
@@ -57,16 +54,6 @@ def test_a_fine_tuned_model_holds_its_backbone(backbone, vit, tmp_path):
     stored = load_file(tmp_path / "model")
     for name, weight in vit.state_dict().items():
         assert "key.bias" in name or not torch.equal(stored[f"backbone.{name}"], weight)
-
-
-def test_ncm_takes_the_nearest_mean_by_angle():
-    head = StatisticsHead.empty(recipe_of("ncm").head, (), width=32).grown(2)
-    features = np.zeros((4, 1, 32), np.float32)
-    features[:, 0, :2] = [[10, 1], [10, -1], [0.5, 1], [-0.5, 1]]
-    head = replace(head, moments=head.moments.added(features, np.array([0, 0, 1, 1])))
-    tests = np.zeros((2, 1, 32), np.float32)
-    tests[:, 0, :2] = [[1, 0.9], [9, 10]]  # each is nearer to the other mean by distance
-    assert head.answer(tests)[0].tolist() == [0, 1]
 
 
 def test_ranpac_is_ridge_regression_on_all_tasks_with_the_last_ones_best_ridge(monkeypatch):

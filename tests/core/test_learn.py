@@ -1,16 +1,22 @@
-"""A photo counts once, however often and at whatever size it is given."""
+"""Learning a task: each photo counts once, look-alikes are reported, and broken results refused."""
 
 import json
+from dataclasses import replace
 
-import numpy as np
 import pytest
-from helpers.models import contents
-from helpers.pictures import picture, scene, scenes, thumbnails, tinted
+from helpers.faults import visible
+from helpers.models import contents, write_backbone
+from helpers.pictures import picture, scenes, thumbnails, tinted
 from PIL import Image
 from safetensors.numpy import load_file
 
 from everlearn import EverlearnError, Learner
+from everlearn.methods import frozen
+from everlearn.model.file_format import ModelFiles
 from everlearn.model.model import HASHES
+
+TASK = tinted([1, 2], 8)
+
 
 IMAGES, LABELS = scenes(range(3), 10)
 
@@ -117,35 +123,6 @@ def test_the_commands_keep_hashes_in_step_too(model, photos, run):
     assert (report["new_classes"], report["images"], report["repeats"]) == (["green"], 8, 8)
 
 
-def test_calibrating_leaves_out_taught_photos_and_their_thumbnails(learner):
-    field, labels = scenes(range(3), 10, seed=1)
-    for taught in (IMAGES, thumbnails(IMAGES)):
-        with pytest.raises(EverlearnError, match="there are 0, apart from 30 that were taught"):
-            learner.calibrate(taught, LABELS)
-    mixed = learner.calibrate(IMAGES + thumbnails(IMAGES) + field, LABELS * 2 + labels)
-    answers = learner.predict(field)
-    learner.undo()
-    assert vars(learner.calibrate(field, labels)) == vars(mixed) | {"taught": 0}
-    assert (mixed.images, mixed.taught, learner.predict(field)) == (30, 60, answers)
-
-
-def test_a_fixed_camera_gets_an_estimate_an_unknown_and_a_calibration(backbone):
-    def frames(classes, count, seed):
-        images = [each for at in classes for each in scene(at, count, seed)]
-        return images, [str(at) for at in classes for _ in range(count)]
-
-    def unknown(classes):
-        return np.mean([each.unknown for each in learner.predict(frames(classes, 20, 1)[0])])
-
-    learner = Learner(backbone)
-    report = learner.learn(frames(range(3), 12, 0))
-    assert (report.held_out_accuracy, report.held_out_images) == (1, 36)
-    assert (unknown(range(3)) <= 0.1, unknown([7, 8])) == (True, 1)
-    report = learner.calibrate(frames(range(3), 10, 2))
-    assert (report.images, report.taught) == (30, 0)
-    assert (unknown(range(3)) <= 0.1, unknown([7, 8])) == (True, 1)
-
-
 def test_a_photo_taught_under_a_second_name_is_pointed_out(backbone, caplog):
     learner, (images, labels) = Learner(backbone), tinted([1, 2], 3)
     learner.learn(images, labels)
@@ -153,7 +130,41 @@ def test_a_photo_taught_under_a_second_name_is_pointed_out(backbone, caplog):
     assert "2 image(s) of 'other' were taught as '1' before" in caplog.text
 
 
-def test_a_command_with_nothing_new_does_not_write_the_file(model, photos, run):
-    before = model.stat()
-    assert "nothing new" in run("learn", model, photos / "first")[1]
-    assert (model.stat().st_ino, model.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+def test_a_loss_that_is_not_finite_stops_the_task_whatever_its_gradient(cps_model, monkeypatch):
+    from everlearn.train.heads import LinearHead
+
+    loss, before = LinearHead.loss, cps_model.read_bytes()
+    monkeypatch.setattr(LinearHead, "loss", lambda *given: loss(*given) + float("inf"))
+    with pytest.raises(EverlearnError, match="not finite"):
+        Learner.load(cps_model).learn(TASK, save_to=cps_model)
+    assert (cps_model.read_bytes(), visible(cps_model.parent)) == (before, [cps_model.name])
+
+
+def test_statistics_that_overflow_are_never_adopted(weights, tmp_path):
+    huge = write_backbone(tmp_path, weights | {"norm.weight": weights["norm.weight"] * 1e25})
+    learner = Learner(huge, method="slda")
+    with pytest.raises(EverlearnError, match="not finite"):
+        learner.learn(TASK)
+    assert learner.classes == []
+
+
+def test_a_state_that_would_not_open_is_never_saved(model, monkeypatch):
+    def with_no_row_for_new_classes(*given, usual=frozen.result_of):
+        return replace(usual(*given), arrays=ModelFiles().read(model).arrays)
+
+    learner, before = Learner.load(model), model.read_bytes()
+    monkeypatch.setattr(frozen, "result_of", with_no_row_for_new_classes)
+    with pytest.raises(EverlearnError, match="would not open"):
+        learner.learn(tinted([0], 2), save_to=model)
+    assert (model.read_bytes(), learner.classes) == (before, ["green", "red"])
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_a_class_like_an_old_one_is_named_with_it(backbone, count, caplog):
+    learner = Learner(backbone)
+    learner.learn(tinted(range(3), 12))
+    assert learner.learn(tinted([9], count)).confusions == []
+    images, _ = tinted([1], count, seed=1, spread=10 if count > 1 else 0)
+    [confusion] = learner.learn(images, ["twin"] * count).confusions
+    assert (confusion.label, confusion.taken_for) == ("twin", "1")
+    assert "'twin' is hard to tell from '1'" in caplog.text

@@ -1,7 +1,6 @@
-"""What the default sees, and an "unknown" that stays as it is when little has changed."""
+"""The limits of "unknown", which stay as they are when little has changed."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +9,6 @@ from helpers.stored import FORMAT_1
 from numpy.testing import assert_allclose
 
 from everlearn import Learner
-from everlearn.encoders.encoder import OnnxEncoder
-from everlearn.encoders.weights import load_weights
-from everlearn.model.architecture import Pool
-from everlearn.runtime.runtime import Runtime
 from everlearn.stats.calibration import FEWEST_TO_TAKE_OVER, NO_COSINE
 from everlearn.stats.unknown import FEWEST_TO_CLUMP, MOST_WIDENING, Spreads, histograms, widening
 
@@ -49,56 +44,6 @@ def steady(taught):
 @pytest.fixture
 def learner(taught):
     return copy.copy(taught)
-
-
-def test_the_pools_are_weighted_means_and_deviations_of_the_patches(backbone):
-    torch = pytest.importorskip("torch")
-    from everlearn.train.vit import ViT
-
-    weights = load_weights(str(backbone))
-    pools = (*weights.shape.pools, Pool(0, "mean", 1), Pool(2, "deviation", 1, attended=True))
-    weights = replace(weights, shape=(shape := replace(weights.shape, pools=pools)))
-    image = np.random.default_rng(0).integers(256, size=(shape.size, shape.size, 3), dtype=np.uint8)
-    vit, entering = ViT.of(weights), []
-    for block in (*vit.blocks, vit.last_block):
-        block.register_forward_pre_hook(lambda _, given: entering.append(given[0][0].numpy()))
-    mean, std = weights.normalisation.mean, weights.normalisation.std
-    with torch.no_grad():
-        pixels = torch.tensor((image / 255 - mean) / std).float().permute(2, 0, 1)[None]
-        encoding = vit(vit.embed(pixels))
-    attention, side = encoding.attention.numpy().reshape(shape.heads, -1).mean(axis=0), 4
-    rows, columns = (np.indices((side, side)).reshape(2, -1) + 0.5) / side - 0.5
-
-    expected = []
-    for pool in pools:
-        patches, shares = entering[pool.after][shape.special :], np.ones(side**2)
-        if pool.sigma:
-            shares *= np.exp(-(rows**2 + columns**2) / (2 * pool.sigma**2))
-        if pool.attended:
-            shares *= attention
-        centre = np.average(patches, axis=0, weights=shares)
-        variance = np.average((patches - centre) ** 2, axis=0, weights=shares)
-        expected.append(centre if pool.statistic == "mean" else variance**0.5)
-    assert_allclose(encoding.pooled[0, 1:], expected, atol=1e-4)
-    assert_allclose(
-        OnnxEncoder.open(weights, Runtime(), 0).attend(image)[0][0, 1:], expected, atol=1e-4
-    )
-
-
-@pytest.mark.parametrize("end", [slice(0, 32), slice(-32, None)], ids=["left", "right"])
-def test_a_thing_at_one_end_of_a_wide_frame_is_seen(backbone, end):
-    def framed(seed):
-        things, labels = tinted(range(4), 8, seed)
-        frames = np.random.default_rng(seed).integers(118, 138, (32, 32, 128, 3), np.uint8)
-        frames[:, :, end] = things
-        return list(frames), labels
-
-    accuracy = []
-    for settings in ({}, {"images.test": "centre"}):
-        learner = Learner(backbone, settings=settings)
-        learner.learn(framed(0))
-        accuracy.append(learner.evaluate(framed(1)).accuracy)
-    assert accuracy[0] > 0.9 > 0.5 > accuracy[1]
 
 
 LATER = {

@@ -1,4 +1,4 @@
-"""`auto` over a model's life."""
+"""Prompts on trial, which are kept only while they beat the frozen features."""
 
 import numpy as np
 import pytest
@@ -7,10 +7,9 @@ from helpers.models import same
 from helpers.pictures import tinted
 from numpy.testing import assert_allclose
 
-from everlearn import EverlearnError, Learner
+from everlearn import Learner
 from everlearn.bench.datasets import digit_images
 from everlearn.encoders.encoder import OnnxEncoder
-from everlearn.images.reader import Reader
 from everlearn.methods.backbone import Backbone
 from everlearn.stats.calibration import Calibration
 
@@ -155,64 +154,6 @@ def test_real_prompts_win_where_images_are_strange_to_the_backbone():
     assert accuracy["kept"] > accuracy[None]
 
 
-def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
-    settings = {"head.views": 1}
-    stepwise, at_once = (Learner(backbone, settings=settings) for _ in range(2))
-    images, labels = tinted(range(12), 5)
-    at_once.learn(images, labels)
-    for start in range(0, 60, 5):  # the first image alone, then more under its known name
-        assert stepwise.learn(images[start : start + 1], labels[start : start + 1]).new_classes
-        assert not stepwise.learn(images[start + 1 : start + 5], [labels[start]] * 4).new_classes
-    for name in ("head.counts", "head.means", "head.scatter"):
-        assert_allclose(tensors_of(stepwise)[name], tensors_of(at_once)[name], atol=1e-5, rtol=1e-4)
-    assert stepwise.evaluate(tinted(range(12), 5, seed=1)).accuracy > 0.8
-
-
-@pytest.mark.parametrize("method", ["auto", "slda"])
-def test_one_image_is_a_model(backbone, method):
-    learner, (images, labels) = Learner(backbone, method=method), tinted([1, 2], 1)
-    assert learner.learn(images[:1], labels[:1]).held_out_accuracy is None
-    assert [(each.label, each.score) for each in learner.predict(images)] == [("1", 1)] * 2
-    learner.learn(images[1:], labels[1:])
-    assert [(each.label, each.unknown) for each in learner.predict(images)] == [
-        ("1", False),
-        ("2", False),
-    ]
-
-
-def test_the_file_grows_with_classes_and_by_a_short_hash_an_image(backbone, tmp_path):
-    learner, path, sizes = Learner(backbone), tmp_path / "model", []
-    for classes, count in (([0], 4), ([1], 4), ([2], 200), (range(3, 23), 2), ([23], 2)):
-        learner.learn(tinted(classes, count))
-        learner.save(path)
-        sizes.append(path.stat().st_size)
-    a_class, a_record, an_image = (128 + 64 + 1) * 4 + 130, 400, 24  # with its name and key
-    assert sizes[2] - sizes[1] < a_class + a_record + 200 * an_image
-    assert sizes[4] - sizes[2] < 21 * a_class + 3 * a_record + 42 * an_image
-
-
-def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
-    learner = Learner(backbone)
-    learner.learn(tinted(range(3), 12))
-
-    def unknown(*task):
-        predictions = learner.predict(tinted(*task)[0])
-        return sum(each.unknown for each in predictions) / len(predictions)
-
-    assert unknown(range(3), 30, 1) < 0.1 < 0.6 < unknown(range(3, 12), 5)
-    before = unknown(range(3), 60, 2, 25)
-    report = learner.calibrate(tinted([0, 1, 2, 9], 60, 3, 25), rate=0.1)
-    assert (report.images, report.unknown_after) == (180, pytest.approx(0.1, abs=0.015))
-    assert report.untaught_unknown > 0.5
-    assert before > 0.25 > 0.17 > unknown(range(3), 60, 2, 25) > 0.03
-    learner.undo()
-    assert unknown(range(3), 60, 2, 25) == before
-    with pytest.raises(EverlearnError, match="none of these classes"):
-        learner.calibrate(tinted([50], 2))
-    with pytest.raises(EverlearnError, match="needs 20 images of known classes, and there are 19"):
-        learner.calibrate(tinted([0, 50], 19, seed=4))
-
-
 def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torch):
     learner, plain = Learner(backbone, settings=TRIAL), Learner(backbone)
     judge(1)
@@ -227,26 +168,6 @@ def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torc
         assert np.array_equal(kept, expected)
 
 
-@pytest.mark.parametrize("count", [1, 16])
-def test_a_class_like_an_old_one_is_named_with_it(backbone, count, caplog):
-    learner = Learner(backbone)
-    learner.learn(tinted(range(3), 12))
-    assert learner.learn(tinted([9], count)).confusions == []
-    images, _ = tinted([1], count, seed=1, spread=10 if count > 1 else 0)
-    [confusion] = learner.learn(images, ["twin"] * count).confusions
-    assert (confusion.label, confusion.taken_for) == ("twin", "1")
-    assert "'twin' is hard to tell from '1'" in caplog.text
-
-
-def test_eval_names_the_commonest_mistakes_first(backbone):
-    learner = Learner(backbone)
-    learner.learn(tinted(range(3), 8, spread=1))
-    images, _ = tinted([0, 0, 1, 2], 1, spread=1)
-    result = learner.evaluate(images, ["1", "1", "1", "0"])
-    pairs = [(each.label, each.taken_for, each.images, each.share) for each in result.confusions]
-    assert pairs == [("1", "0", 2, 2 / 3), ("0", "2", 1, 1)]
-
-
 def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tensors_of):
     learner, states = Learner(backbone, settings=TRIAL | {"prompts.later_share": 0.5}), []
     judge(1, 1, 1)
@@ -257,29 +178,3 @@ def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tenso
         first, second, third = (each[name][:2] for each in states)
         assert not np.array_equal(first, second)
         assert np.array_equal(second, third)
-
-
-@pytest.mark.parametrize(
-    ("method", "asked", "taught", "images", "views"),
-    [
-        ("auto", 2, 0, 4, 6),
-        ("auto", 2, 0, 64, 4),
-        ("auto", 2, 0, 130, 2),
-        ("auto", 2, 130, 4, 2),
-        ("slda", 1, 0, 4, 1),
-        ("auto", 0, 0, 1, 6),
-        ("auto", 0, 0, 10, 2),
-        ("auto", 0, 130, 10, 2),
-        ("auto", 0, 0, 20, 1),
-    ],
-)
-def test_small_tasks_get_more_views(backbone, monkeypatch, method, asked, taught, images, views):
-    learner = Learner(backbone, method=method, settings={"head.views": asked})
-    counts, read = [], Reader.varied_views
-    if taught:
-        learner.learn(tinted([0], taught))
-    monkeypatch.setattr(
-        Reader, "varied_views", lambda *given: counts.append(given[2]) or read(*given)
-    )
-    learner.learn(tinted([1], images))
-    assert counts == [views]

@@ -1,14 +1,13 @@
-import io
+"""What holds across the commands: their JSON, their output for people, and how failures end."""
+
 import json
-import sys
-from pathlib import Path
 
 import pytest
 from helpers.marks import needs_torch
 from helpers.pictures import write_colours
 
 from everlearn import Learner
-from everlearn.cli import demo, terminal
+from everlearn.cli import terminal
 
 
 @needs_torch
@@ -84,22 +83,6 @@ def test_a_models_life_by_the_default_method(run, backbone, photos, tmp_path):
     assert run("undo", model)[0] == 1
 
 
-@needs_torch
-def test_prompts_that_were_asked_for_get_a_verdict(run, backbone, photos, tmp_path):
-    flags = ["--backbone", backbone, "--set", "prompts=shared"]
-    assert "Plain features are in use" in run("learn", tmp_path / "m", photos / "first", *flags)[1]
-
-
-def test_a_flat_folder_takes_a_label_and_a_twin_is_refused(run, backbone, photos, tmp_path):
-    model, red = tmp_path / "model", photos / "first" / "red"
-    assert run("learn", model, red, "--label", "Red apple", "--backbone", backbone)[0] == 0
-    assert run("learn", model, red / "0.png", "--label", "Red apple")[0] == 0
-    assert "100.0% on 8 images" in run("eval", model, red, "--label", "Red apple")[1]
-    status, _, noted = run("learn", model, red, "--label", "red_apple")
-    assert (status, "'red_apple' is only another spelling of 'Red apple'" in noted) == (1, True)
-    assert "Did you mean" in run("forget", model, "red apple")[2]
-
-
 @pytest.mark.parametrize("command", ["learn", "eval", "predict", "calibrate"])
 def test_a_bad_file_is_counted_or_with_strict_an_error(run, command, backbone, tmp_path):
     model, data = tmp_path / "model", write_colours(tmp_path / "data", ["red", "blue"], 10)
@@ -111,26 +94,6 @@ def test_a_bad_file_is_counted_or_with_strict_an_error(run, command, backbone, t
     assert (code, "Error: 1 of 21" in err, model.read_bytes()) == (1, True, before)
     code, out, err = run(command, model, data, "--json")
     assert (code, "1 of 21" in err, "it is empty" in out) == (0, True, True)
-
-
-def test_no_name_acts_on_the_terminal(capsys):
-    terminal.say("a\x1b]0;b\x07\u202ec\r\n[bold]\x9b")
-    assert capsys.readouterr().out == "a\\x1b]0;b\\x07\\u202ec\\r\\n[bold]\\x9b\n"
-
-
-def test_a_name_that_the_terminal_cannot_show_is_spelled_out(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
-    terminal.say("crème")
-    assert sys.stdout.buffer.getvalue().strip() == b"cr\\xe8me"
-
-
-def test_a_terminal_gets_a_bar_with_the_time_left(run, model, photos, monkeypatch):
-    monkeypatch.setattr(type(sys.stderr), "isatty", lambda self: True, raising=False)
-    monkeypatch.setenv("TERM", "xterm")
-    code, out, err = run("learn", model, photos / "second", "--json")
-    assert (code, json.loads(out)["task"]) == (0, 2)
-    assert "━" in err
-    assert "left" in err
 
 
 @pytest.mark.parametrize(
@@ -206,48 +169,3 @@ def test_bad_input_gets_one_line_and_changes_nothing(
     assert (code, out, line.startswith("Error: ")) == (status, "", True)
     assert cause in line
     assert files() == before
-
-
-@needs_torch
-def test_profile(run, backbone):
-    result = json.loads(run("profile", "--method", "cps", "--backbone", backbone, "--json")[1])
-    steps = [(step["step"], step["images"]) for step in result["steps"]]
-    assert steps == [("train prompts", 16), ("train head", 16), ("predict", 16), ("predict", 1)]
-    prompts, head = result["steps"][:2]
-    assert prompts["working_memory_bytes"] > head["working_memory_bytes"] > 0
-    words = ["profile", "--random-weights", "--size", 14, "--repeats", 1]
-    out = run(*words)[1]
-    assert ("train" in out, "predict" in out, "GFLOP/s" in out) == (False, True, True)
-    out = run(*words, "--set", "prompts=shared")[1]
-    assert ("train prompts" in out, "train head" in out, "GFLOP/s" in out) == (True, False, True)
-
-
-def test_the_demo_leaves_what_its_suggestions_need(run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demo, "SIZE", 14)
-    (tmp_path / "everlearn-demo").mkdir()
-    code, out, err = run("demo")
-    assert "Warning" not in err  # advice on photos, which the user did not choose
-    lessons, suggestions = out.split("Now try:\n")
-    assert (code, lessons.count("Accuracy")) == (0, 5)
-    assert (tmp_path / "everlearn-demo-2" / "digits.safetensors").is_file()
-    assert [run(*line.split()[1:])[0] for line in suggestions.splitlines()] == [0, 0, 0, 0]
-
-
-@needs_torch
-def test_methods_are_listed_with_settings_that_set_takes(run, backbone, photos, tmp_path):
-    code, out, _ = run("methods")
-    assert code == 0
-    assert "er: Fine-tuning with replay. Keeps" in out
-    listed = json.loads(run("methods", "coda-tome", "--json")[1])
-    flags = [f"--set={name}={value}" for name, value in listed["coda-tome"]["settings"].items()]
-    learn = ["learn", tmp_path / "model", photos / "first", "--backbone", backbone, "--epochs", 1]
-    code, out, _ = run(*learn, "--method", "er", *flags)
-    assert (code, "Merging removes 32% of the tokens" in out) == (0, True)
-    assert run("methods", "best")[0] == 2
-
-
-def test_a_missing_file_among_several_keeps_its_place(model, photos, run):
-    status, said, _ = run("predict", model, "gone/a.jpg", photos / "first/red/0.png", "--json")
-    first, second = map(json.loads, said.splitlines())
-    assert (status, Path(first["path"]).name, second["label"]) == (0, "a.jpg", "red")

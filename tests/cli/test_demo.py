@@ -1,0 +1,15 @@
+"""`everlearn demo`"""
+
+from everlearn.cli import demo
+
+
+def test_the_demo_leaves_what_its_suggestions_need(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "SIZE", 14)
+    (tmp_path / "everlearn-demo").mkdir()
+    code, out, err = run("demo")
+    assert "Warning" not in err  # advice on photos, which the user did not choose
+    lessons, suggestions = out.split("Now try:\n")
+    assert (code, lessons.count("Accuracy")) == (0, 5)
+    assert (tmp_path / "everlearn-demo-2" / "digits.safetensors").is_file()
+    assert [run(*line.split()[1:])[0] for line in suggestions.splitlines()] == [0, 0, 0, 0]

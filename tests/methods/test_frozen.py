@@ -1,0 +1,87 @@
+"""The default method over a model's life: a statistics head on a frozen encoder."""
+
+import numpy as np
+import pytest
+from helpers.pictures import tinted
+from numpy.testing import assert_allclose
+
+from everlearn import Learner
+from everlearn.images.reader import Reader
+
+
+def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
+    settings = {"head.views": 1}
+    stepwise, at_once = (Learner(backbone, settings=settings) for _ in range(2))
+    images, labels = tinted(range(12), 5)
+    at_once.learn(images, labels)
+    for start in range(0, 60, 5):  # the first image alone, then more under its known name
+        assert stepwise.learn(images[start : start + 1], labels[start : start + 1]).new_classes
+        assert not stepwise.learn(images[start + 1 : start + 5], [labels[start]] * 4).new_classes
+    for name in ("head.counts", "head.means", "head.scatter"):
+        assert_allclose(tensors_of(stepwise)[name], tensors_of(at_once)[name], atol=1e-5, rtol=1e-4)
+    assert stepwise.evaluate(tinted(range(12), 5, seed=1)).accuracy > 0.8
+
+
+@pytest.mark.parametrize("method", ["auto", "slda"])
+def test_one_image_is_a_model(backbone, method):
+    learner, (images, labels) = Learner(backbone, method=method), tinted([1, 2], 1)
+    assert learner.learn(images[:1], labels[:1]).held_out_accuracy is None
+    assert [(each.label, each.score) for each in learner.predict(images)] == [("1", 1)] * 2
+    learner.learn(images[1:], labels[1:])
+    assert [(each.label, each.unknown) for each in learner.predict(images)] == [
+        ("1", False),
+        ("2", False),
+    ]
+
+
+def test_the_file_grows_with_classes_and_by_a_short_hash_an_image(backbone, tmp_path):
+    learner, path, sizes = Learner(backbone), tmp_path / "model", []
+    for classes, count in (([0], 4), ([1], 4), ([2], 200), (range(3, 23), 2), ([23], 2)):
+        learner.learn(tinted(classes, count))
+        learner.save(path)
+        sizes.append(path.stat().st_size)
+    a_class, a_record, an_image = (128 + 64 + 1) * 4 + 130, 400, 24  # with its name and key
+    assert sizes[2] - sizes[1] < a_class + a_record + 200 * an_image
+    assert sizes[4] - sizes[2] < 21 * a_class + 3 * a_record + 42 * an_image
+
+
+@pytest.mark.parametrize(
+    ("method", "asked", "taught", "images", "views"),
+    [
+        ("auto", 2, 0, 4, 6),
+        ("auto", 2, 0, 64, 4),
+        ("auto", 2, 0, 130, 2),
+        ("auto", 2, 130, 4, 2),
+        ("slda", 1, 0, 4, 1),
+        ("auto", 0, 0, 1, 6),
+        ("auto", 0, 0, 10, 2),
+        ("auto", 0, 130, 10, 2),
+        ("auto", 0, 0, 20, 1),
+    ],
+)
+def test_small_tasks_get_more_views(backbone, monkeypatch, method, asked, taught, images, views):
+    learner = Learner(backbone, method=method, settings={"head.views": asked})
+    counts, read = [], Reader.varied_views
+    if taught:
+        learner.learn(tinted([0], taught))
+    monkeypatch.setattr(
+        Reader, "varied_views", lambda *given: counts.append(given[2]) or read(*given)
+    )
+    learner.learn(tinted([1], images))
+    assert counts == [views]
+
+
+@pytest.mark.parametrize("end", [slice(0, 32), slice(-32, None)], ids=["left", "right"])
+def test_a_thing_at_one_end_of_a_wide_frame_is_seen(backbone, end):
+    def framed(seed):
+        things, labels = tinted(range(4), 8, seed)
+        frames = np.random.default_rng(seed).integers(118, 138, (32, 32, 128, 3), np.uint8)
+        frames[:, :, end] = things
+        return list(frames), labels
+
+    accuracy = []
+    for settings in ({}, {"images.test": "centre"}):
+        learner = Learner(backbone, settings=settings)
+        learner.learn(framed(0))
+        accuracy.append(learner.evaluate(framed(1)).accuracy)
+    assert accuracy[0] > 0.9 > 0.5 > accuracy[1]

@@ -1,0 +1,68 @@
+"""Changing a model, and the earlier states that it keeps."""
+
+import random
+
+import pytest
+from helpers.models import same, saved, taught
+from helpers.pictures import tinted
+
+from everlearn import EverlearnError, Learner
+from everlearn.model.file_format import ModelFiles
+
+TASK = tinted([1, 2], 8)
+
+
+@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("seed", range(3))
+def test_any_sequence_of_changes_keeps_names_and_undo_exact(
+    backbone, method, seed, tensors_of, tmp_path
+):
+    def answered(learner):
+        """With classes by their place, which renaming leaves alone."""
+        found = learner.predict(TASK[0][::8]) if learner.classes else []
+        return [(learner.classes.index(each.label), each.score, each.unknown) for each in found]
+
+    rng, path, learner = random.Random(seed), tmp_path / "model", Learner(backbone, method=method)
+    classes, previous = [], None
+    for step in range(16):
+        change = rng.choice(
+            ["learn", "forget", "rename", "undo", "purge"] if classes else ["learn"]
+        )
+        now = classes, tensors_of(learner), answered(learner)
+        if change == "learn":
+            images, labels = tinted(rng.sample(range(6), 2), rng.randint(1, 3), step)
+            learner.learn(images, labels, epochs=1)
+            classes, previous = list(dict.fromkeys(classes + labels)), now
+        elif change == "forget":
+            learner.forget(gone := rng.choice(classes))
+            classes, previous = [name for name in classes if name != gone], now
+        elif change == "rename":
+            learner.rename(old := rng.choice(classes), f"n{step}")
+            classes, previous = [f"n{step}" if name == old else name for name in classes], now
+            assert same(tensors_of(learner), now[1])
+            assert answered(learner) == now[2]
+        elif change == "purge":
+            learner.forget(purge=True)
+            previous = None
+        elif previous is None:
+            with pytest.raises(EverlearnError, match="nothing to undo"):
+                learner.undo()
+        else:
+            learner.undo()
+            assert same(tensors_of(learner), previous[1])
+            assert answered(learner) == previous[2]
+            classes, previous = previous[0], None
+        answers = answered(learner)
+        learner.save(path)
+        if rng.random() < 0.5:
+            learner = Learner.load(path)
+        assert learner.classes == classes
+        assert answered(learner) == answers
+
+
+def test_a_purge_drops_the_copy_of_the_last_merge(backbone, tmp_path):
+    (learner := taught(backbone, [0, 1])).merge(taught(backbone, [2]))
+    learner.forget("0")
+    assert ModelFiles().read(saved(learner, tmp_path / "model")).base
+    learner.forget(purge=True)
+    assert not ModelFiles().read(saved(learner, tmp_path / "model")).base
