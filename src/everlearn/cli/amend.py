@@ -30,8 +30,8 @@ def forget(
     json: options.Json = False,
 ) -> None:
     """Remove classes from a model."""
+    from everlearn.methods.trial import keep_classes_in_all_heads
     from everlearn.recipes.settings import recipe_in
-    from everlearn.stats.head import keep_classes
 
     def change(old: "Model") -> "Model":
         if classes and not recipe_in(old.card).is_frozen:  # its parts know what is theirs to forget
@@ -39,7 +39,7 @@ def forget(
         return (
             Running(backbone)
             .moved(old)
-            .without(classes or (), partial(keep_classes, old.arrays), purge=purge)
+            .without(classes or (), partial(keep_classes_in_all_heads, old.arrays), purge=purge)
         )
 
     _, changed = _amend(model, change)

@@ -18,11 +18,9 @@ from everlearn.images.sources import LabelledImages
 from everlearn.merging.merge import Source
 from everlearn.model.card import Card
 from everlearn.model.history import RenameEntry
-from everlearn.model.model import digest_of
 from everlearn.names import listed
 from everlearn.results import CheckReport, OnProgress, Suffered
 from everlearn.runtime.runtime import FLOAT, computing
-from everlearn.stats.head import PREFIXES, TRIAL_HEAD
 from everlearn.video.clips import with_frames
 
 MAX_DROP = 0.01
@@ -140,10 +138,9 @@ class Comparison:
         return np.array([np.array(labels) == np.array(self.images.labels), unknown], float)
 
     def _tokens(self, model: LoadedModel) -> Iterable[Floats]:
-        if not model.recipe.is_frozen:
+        key = model.method.classifier.encoder_id
+        if key is None:
             return self._encoded(model, kept_bytes=0)
-        prompted = next(iter(model.method.calibrated)) == TRIAL_HEAD
-        key = digest_of({PREFIXES: model.model.arrays[PREFIXES]} if prompted else {})
         if key not in self._features:
             width = model.backbone.shape.width * (1 + len(model.card.pools))
             kept_bytes = FLOAT * width * len(self.images.images)

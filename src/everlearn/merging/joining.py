@@ -8,9 +8,9 @@ from everlearn.errors import EverlearnError, require
 from everlearn.merging.compatible import require_statistics
 from everlearn.merging.ledger import Share
 from everlearn.merging.sums import HashSums, HeadSums
+from everlearn.methods.trial import head_names
 from everlearn.model.model import HASHES, Model
 from everlearn.names import known_name
-from everlearn.stats.head import heads_in
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def renamed(model: Model, old: str | int, new: str | int, *, merge: bool) -> Mod
     places -= places > gone
     places[gone] = places[classes.index(new)]
     share, arrays, hashes = Share(1, places, np.ones(len(classes))), dict(model.arrays), HashSums()
-    for head in heads_in(arrays):
+    for head in head_names(arrays):
         sums = HeadSums(head, classes=len(classes) - 1, features=len(arrays[f"{head}.scatter"]))
         sums.add(arrays, share)
         arrays |= sums.arrays()

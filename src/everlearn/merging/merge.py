@@ -19,6 +19,13 @@ from everlearn.merging.compatible import Likeness
 from everlearn.merging.ledger import Ledger, Share, State, Union
 from everlearn.merging.notices import announce
 from everlearn.merging.sums import HashSums, HeadSums, without_negative_variance
+from everlearn.methods.trial import (
+    head_names,
+    keep_classes_in_all_heads,
+    lead_of,
+    prompts_digest,
+    prompts_with_lead,
+)
 from everlearn.model.card import Card
 from everlearn.model.file_format import ModelFiles
 from everlearn.model.history import (
@@ -35,17 +42,7 @@ from everlearn.names import listed, new_among, require_no_twins
 from everlearn.recipes.parts import Statistics
 from everlearn.results import ADVICE
 from everlearn.stats.calibration import Calibration, pooled
-from everlearn.stats.head import (
-    LEAD,
-    PLAIN_HEAD,
-    PREFIXES,
-    TRIAL_HEAD,
-    StatisticsHead,
-    heads_in,
-    keep_classes,
-    named_arrays,
-    stored_head,
-)
+from everlearn.stats.head import HEAD, StatisticsHead, named_arrays, stored_head
 from everlearn.stats.moments import Moments
 
 # The order in which states are drawn on. It changes the result only by rounding.
@@ -197,7 +194,7 @@ class Gathering:
     def _add(self, rank: int, source: Source, model: Model, state: State) -> None:
         arrays, classes = model.arrays, len(model.card.classes)
         try:
-            features = {name: len(arrays[f"{name}.scatter"]) for name in heads_in(arrays)}
+            features = {name: len(arrays[f"{name}.scatter"]) for name in head_names(arrays)}
             heads = {
                 name: stored_head(arrays, name, classes=classes, features=count)
                 for name, count in features.items()
@@ -211,8 +208,8 @@ class Gathering:
             design=model.card.design(),
             features=features,
             calibrations={name: at.without_classes() for name, (_, at) in heads.items()},
-            images=heads[PLAIN_HEAD][0].images,
-            prompts=digest_of({PREFIXES: arrays[PREFIXES]}) if PREFIXES in arrays else None,
+            images=heads[HEAD][0].images,
+            prompts=prompts_digest(arrays),
         )
 
 
@@ -264,8 +261,8 @@ def _model_of(
     prompted: Part | None,
 ) -> Model:
     first, classes = prompted or given[0], list(union.classes)
-    heads = [PLAIN_HEAD, TRIAL_HEAD] if prompted else [PLAIN_HEAD]
-    arrays = _summed(shares, {name: first.features[name] for name in heads}, classes)
+    heads = list(prompted.features) if prompted else [HEAD]
+    arrays, lead = _summed(shares, {name: first.features[name] for name in heads}, classes)
     for name in heads:
         if any(isinstance(entry, ForgetEntry) for entry in union.history):
             arrays[f"{name}.scatter"] = without_negative_variance(arrays[f"{name}.scatter"])
@@ -278,7 +275,7 @@ def _model_of(
         )
         arrays |= named_arrays(calibration, name)
     if prompted:
-        arrays[PREFIXES] = prompted.read().arrays[PREFIXES]
+        arrays |= prompts_with_lead(prompted.read().arrays, lead)
     try:
         for name in heads:
             blank = Moments.zeros(classes=0, features=first.features[name])
@@ -291,12 +288,13 @@ def _model_of(
     header = next_header(union.history, version_of(versions, digest_of(arrays)))
     card = replace(first.design, history=union.history)
     card = card.recording(MergeEntry(models=versions, **header), union.classes)
-    return Model(card, arrays if classes else keep_classes(arrays, []))
+    return Model(card, arrays if classes else keep_classes_in_all_heads(arrays, []))
 
 
 def _summed(
     shares: Sequence[tuple[Part, Share]], features: dict[str, int], classes: Sequence[str]
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], float]:
+    """The heads' arrays with the hashes, and the lead of any prompts."""
     heads = [HeadSums(at, classes=len(classes), features=count) for at, count in features.items()]
     hashes, lead = HashSums(), 0.0
     for part, share in shares:
@@ -305,7 +303,7 @@ def _summed(
             for head in heads:
                 head.add(arrays, share)
             hashes.add(arrays, share)
-            lead += share.weight * float(arrays.get(LEAD, 0))
+            lead += share.weight * lead_of(arrays)
             del arrays  # before the next is read
     if repeated := Counter(classes[at] for at in hashes.repeated()):
         log.warning(
@@ -319,7 +317,7 @@ def _summed(
         log.warning(message, count, extra=ADVICE)
     found: dict[str, Any] = {name: array for head in heads for name, array in head.arrays().items()}
     found[HASHES] = hashes.hashes()
-    return found | ({LEAD: np.array(lead, np.float32)} if TRIAL_HEAD in features else {})
+    return found, lead
 
 
 def _last_calibrated(union: Union, part: Part) -> int:

@@ -16,14 +16,23 @@ from everlearn.stats.head import StatisticsHead
 
 
 class Head(Protocol):
+    """It turns an encoder's pooled tokens into answers."""
+
     def read(self, tokens: Floats) -> Floats:
         """The features [B, F] that it takes from the pooled tokens [B, P, D]."""
 
     def answer(self, tokens: Floats) -> Answers:
-        """From the pooled tokens [B, P, D]."""
+        """The answers for the pooled tokens [B, P, D]."""
 
 
 SomeHead = TypeVar("SomeHead", bound=Head, covariant=True)
+
+
+@dataclass
+class _LastPlan:
+    plan: Plan | None = None
+    reading_bytes: int = 0
+    """The memory that it set aside for decoding."""
 
 
 @dataclass(frozen=True)
@@ -32,20 +41,23 @@ class Classifier(Generic[SomeHead]):
 
     encoder: Encoder
     head: SomeHead
-    _one_image: list[tuple[int, Plan]] = field(default_factory=list)
-    """The most bytes that reading one image was allowed, and its plan."""
+    encoder_id: str | None = None
+    """On one backbone, encoders with the same id give the same features. None promises nothing."""
+    _one_image: _LastPlan = field(default_factory=_LastPlan)
 
     def plan(self, images: int, reading_bytes: int) -> Plan:
         """How to answer for this many images. Raises if there is no way."""
         if images > 1:
             return self.encoder.plan(images, reading_bytes)
         # A camera asks for one at a time, and planning would be a twentieth of each answer.
-        if not self._one_image or reading_bytes > self._one_image[0][0]:
-            self._one_image[:] = [(reading_bytes, self.encoder.plan(1, reading_bytes))]
-        return self._one_image[0][1]
+        last = self._one_image
+        if last.plan is None or reading_bytes > last.reading_bytes:
+            last.plan = self.encoder.plan(1, reading_bytes)
+            last.reading_bytes = reading_bytes
+        return last.plan
 
     def answers(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Answers]:
-        """For a few images at a time."""
+        """The answers for a few images at a time."""
         return map(self.head.answer, self.encoder.encode(plan, views))
 
 
@@ -58,13 +70,14 @@ class FitResult:
     held_out: Sequence[tuple[int, int]] = ()
     """The true and the best class of each image that was held out."""
     lookalikes: Sequence[tuple[int, int]] = ()
-    """Each of the task's classes that lies very near another; and that one."""
+    """Pairs of one of the task's classes and another class that lies very near it."""
     unfamiliar_classes: Sequence[int] = ()
     """Known classes whose new images looked unknown."""
     prompts: Verdict | None = None
 
 
 Fit = Callable[[Work], FitResult]
+"""A planned task. Calling it reads the images and learns them."""
 
 
 class Method(Protocol):
@@ -72,13 +85,17 @@ class Method(Protocol):
 
     @property
     def classifier(self) -> Classifier[Head]:
-        """The one that answers."""
+        """The classifier that answers."""
 
     @property
     def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
-        """Those with a statistics head, by its name in the arrays. One that answers is first."""
+        """Its classifiers that have a statistics head, by that head's name in the arrays.
 
-    def arrays(self) -> Arrays: ...
+        The one that answers comes first.
+        """
+
+    def arrays(self) -> Arrays:
+        """What the model file stores for it."""
 
     def keep(self, classes: list[int]) -> Arrays:
         """Its arrays with all other classes forgotten."""

@@ -2,53 +2,47 @@
 
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Classifier, Method
-from everlearn.methods.frozen import Frozen
-from everlearn.methods.trial import OnTrial, Trial
+from everlearn.methods.frozen import PLAIN, Frozen
+from everlearn.methods.trial import on_trial_or_frozen
 from everlearn.model.card import Card
 from everlearn.model.model import HASHES, Arrays
 from everlearn.recipes.combinations import check_combination
 from everlearn.recipes.parts import Projection, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
-from everlearn.stats.head import PREFIXES, StatisticsHead
+from everlearn.stats.head import StatisticsHead
 
 
 def build_method(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone) -> Method:
-    """With no arrays, before any task. Raises ValueError or KeyError if they do not fit."""
+    """A new model has no arrays. Raises ValueError or KeyError if the arrays do not fit."""
     check_combination(recipe, backbone.shape.depth)
     if recipe.is_frozen:
         method = _frozen(card, recipe, arrays, backbone)
     else:
         method = _on_torch(card, recipe, arrays, backbone)
-    if arrays is not None and (odd := arrays.keys() - method.arrays().keys() - {HASHES}):
-        raise ValueError(f"tensor {min(odd)} is unexpected")
+    unexpected = set(arrays or ()) - method.arrays().keys() - {HASHES}
+    if unexpected:
+        raise ValueError(f"tensor {min(unexpected)} is unexpected")
     return method
 
 
 def _frozen(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone) -> Method:
-    head, prompts, shape = (
-        _statistics(card, recipe, arrays, backbone),
-        recipe.prompts,
-        backbone.shape,
-    )
-    on_trial = arrays is not None and PREFIXES in arrays
-    if not isinstance(prompts, Shared) or (card.tasks and not on_trial):
-        return Frozen(Classifier(backbone.frozen_encoder(recipe), head))
-    may_train = not on_trial or prompts.later_share > 0
-    plain = Classifier(backbone.frozen_encoder(recipe, may_train=may_train), head)
-    prefixes = (min(prompts.blocks, shape.depth), prompts.length, shape.width)
-    trial = Trial.restored(plain, arrays, prefixes) if arrays and on_trial else None
-    return OnTrial(plain, trial, backbone)
+    head = _statistics(card, recipe, arrays, backbone)
+    if isinstance(recipe.prompts, Shared):
+        return on_trial_or_frozen(head, recipe, arrays or {}, backbone, tasks=card.tasks)
+    return Frozen(Classifier(backbone.frozen_encoder(recipe), head, PLAIN))
 
 
 def _on_torch(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone) -> Method:
     encoder = backbone.torch_encoder(
         recipe, None if arrays is None else (arrays, len(card.classes))
     )
-    from everlearn.methods import gradient  # once that has found torch
+    from everlearn.methods import gradient  # only now, as the backbone explains a missing torch
 
     if isinstance(recipe.head, Statistics):
         return gradient.PromptedStatistics(encoder, _statistics(card, recipe, arrays, backbone))
-    return (gradient.Solved if isinstance(recipe.head, Projection) else gradient.Trained)(encoder)
+    if isinstance(recipe.head, Projection):
+        return gradient.Solved(encoder)
+    return gradient.Trained(encoder)
 
 
 def _statistics(

@@ -15,16 +15,21 @@ from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.cross_validation import CrossValidation, fitting_bytes, split_of
-from everlearn.stats.head import StatisticsHead, keep_classes
+from everlearn.stats.head import HEAD, StatisticsHead, keep_classes
+
+PLAIN = "plain"
+"""The `encoder_id` of a backbone without prompts."""
 
 
 @dataclass(frozen=True)
 class Frozen:
+    """A `Method` that trains nothing: a task's features are added to the head's statistics."""
+
     classifier: Classifier[StatisticsHead]
 
     @property
     def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
-        return {"head": self.classifier}
+        return {HEAD: self.classifier}
 
     def arrays(self) -> Arrays:
         return self.classifier.head.arrays()
@@ -33,13 +38,14 @@ class Frozen:
         return keep_classes(self.arrays(), classes)
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
-        encoder, fitting = self.classifier.encoder, HeadFitting(self.classifier.head, task)
+        encoder = self.classifier.encoder
+        fitting = HeadFitting(self.classifier.head, task)
         plan = encoder.plan(fitting.passes, reading_bytes + fitting.bytes)
 
         def fit(work: Work) -> FitResult:
             features = fitting.read(work, encoder, plan)
-            head = features.fitted(scores := features.scores())
-            return result_of(head, scores, features)
+            held_out = features.scores()
+            return result_of(features.fitted(held_out), held_out, features)
 
         return fit
 
@@ -48,7 +54,9 @@ class HeadFitting:
     """What a statistics head needs of a task: its folds, its memory, and its features."""
 
     def __init__(self, head: StatisticsHead, task: Task) -> None:
-        self.head, self.task, images = head, task, len(task.labels)
+        images = len(task.labels)
+        self.head = head
+        self.task = task
         self.split = split_of(task.labels, task.originals, task.known, task.key.rng("sample"))
         self.views = head.views_for(images, len(task.classes))
         self.passes = self.views * images
@@ -68,10 +76,12 @@ class HeadFitting:
         views: int | None = None,
         activity: str = "features",
     ) -> CrossValidation:
-        """One pass over the task. Under torchrun, each process encodes its share."""
-        views, count = views or self.views, len(work.sources)
-        head, own = self.head.grown(self.task.new_classes), work.group.share(range(count))
-        draws = ((work.sources[image], self._rng(image)) for image in own)
+        """Encode every view of every image. Under torchrun, each process encodes its share."""
+        views = views or self.views
+        count = len(work.sources)
+        head = self.head.grown(self.task.new_classes)
+        own_images = work.group.share(range(count))
+        draws = ((work.sources[image], self._rng(image)) for image in own_images)
         with closing(work.reader.varied_views(draws, views)) as pixels:
             rows = (row for tokens in encoder.encode(plan, pixels) for row in head.read(tokens))
             by_image = work.group.joined(map(np.stack, chunks(rows, views)), count)
@@ -79,20 +89,20 @@ class HeadFitting:
             return CrossValidation(head, features, labels=self.task.labels, split=self.split)
 
     def _rng(self, image: int) -> np.random.Generator:
+        """The draws for this image's crops."""
         if self.head.settings.views:
             return self.task.key.rng("views", image=image)
         # By its pixels, so that an image adds the same in any task, on any device.
         return replace(self.task.key, task=0).rng("views", image=self.task.digests[image] % 2**32)
 
 
-def result_of(head: StatisticsHead, scores: HeldOutScores, task: CrossValidation) -> FitResult:
-    result = FitResult(head.arrays(), unfamiliar_classes=task.unfamiliar_classes())
+def result_of(head: StatisticsHead, scores: HeldOutScores, features: CrossValidation) -> FitResult:
+    """The fitted head's arrays, with what the held-out images showed."""
+    result = FitResult(head.arrays(), unfamiliar_classes=features.unfamiliar_classes())
     if len(head.moments.counts) < 2:
         return result
-    held_out = zip(
-        scores.labels[scores.known].tolist(), scores.answers[scores.known].tolist(), strict=True
-    )
-    # On a copy, which is dropped with its fitted arrays.
-    return replace(
-        result, held_out=list(held_out), lookalikes=replace(head).lookalikes(task.classes)
-    )
+    truths = scores.labels[scores.known].tolist()
+    answers = scores.answers[scores.known].tolist()
+    # A copy of the head does the comparing, so that its large fitted arrays are freed with it.
+    lookalikes = replace(head).lookalikes(features.classes)
+    return replace(result, held_out=list(zip(truths, answers, strict=True)), lookalikes=lookalikes)

@@ -47,10 +47,11 @@ ABSENT = -1e9
 SCORED_AT_A_TIME = 64
 SMALL_MATRIX = 96
 
-# The names in the model file. Those of a head's arrays end in the fields of its two tuples.
-PLAIN_HEAD, TRIAL_HEAD = "head", "trial.head"
-PREFIXES, LEAD = "trial.prefixes", "trial.lead"
-BY_CLASS = (".counts", ".means", ".distances")
+# In a model file, a head's arrays are named HEAD.FIELD, by the fields of `Moments` and
+# `Calibration`. Renaming such a field therefore needs a new format.
+HEAD = "head"
+BY_CLASS = ("counts", "means", "distances")
+"""The fields that have a row for each class."""
 
 Array = Any
 """NumPy's, torch's or a value in an ONNX graph. `Scorer` uses only what the three share."""
@@ -240,10 +241,10 @@ class StatisticsHead:
         calibration = self.calibration.added(held_out, old_weight=old_weight)
         return replace(self, moments=moments, calibration=calibration)
 
-    def arrays(self, name: str = PLAIN_HEAD) -> dict[str, NDArray[Any]]:
+    def arrays(self, name: str = HEAD) -> dict[str, NDArray[Any]]:
         return named_arrays(self.moments, name) | named_arrays(self.calibration, name)
 
-    def restored(self: Self, arrays: Arrays, classes: int, name: str = PLAIN_HEAD) -> Self:
+    def restored(self: Self, arrays: Arrays, classes: int, name: str = HEAD) -> Self:
         """This empty head, filled. Raises ValueError unless the arrays are those of such a head."""
         moments, calibration = stored_head(arrays, name, classes=classes, features=self.count)
         head = replace(self, moments=moments, calibration=calibration)
@@ -252,10 +253,6 @@ class StatisticsHead:
         except np.linalg.LinAlgError:
             raise ValueError("its scatter is not that of any features") from None
         return head
-
-
-def heads_in(arrays: Arrays) -> list[str]:
-    return [PLAIN_HEAD, TRIAL_HEAD] if PREFIXES in arrays else [PLAIN_HEAD]
 
 
 def named_arrays(part: Moments | Calibration, head: str) -> dict[str, NDArray[Any]]:
@@ -278,17 +275,18 @@ def stored_head(
     return moments, Calibration._make(filled(Calibration().grown(classes)))
 
 
-def keep_classes(arrays: Arrays, classes: list[int]) -> Arrays:
-    """The arrays of a model's statistics heads, with all other classes forgotten."""
-    if not classes:  # and with them, all that their images left in the sums
-        fresh = Calibration()._asdict()
-        arrays = {
-            name: np.full_like(at, fresh.get(name.rpartition(".")[2], 0))
-            if name.startswith(("head.", "trial.head.")) and not name.endswith(BY_CLASS)
-            else at
-            for name, at in arrays.items()
-        }
-    return {name: at[classes] if name.endswith(BY_CLASS) else at for name, at in arrays.items()}
+def keep_classes(arrays: Arrays, classes: list[int], head: str = HEAD) -> Arrays:
+    """The arrays, with all other classes forgotten by the statistics head of this name."""
+    kept = dict(arrays)
+    for name, array in arrays.items():
+        owner, _, field = name.rpartition(".")
+        if owner != head:
+            continue
+        if field in BY_CLASS:
+            kept[name] = array[classes]
+        elif not classes:  # with the last class goes all that the images left in the sums
+            kept[name] = np.full_like(array, Calibration._field_defaults.get(field, 0))
+    return kept
 
 
 def _fitted(moments: Moments, shrinkage: float, score: str, width: int) -> Scorer:
