@@ -28,18 +28,28 @@ DATE = re.compile(
 
 
 def words(name: str) -> list[str]:
-    """In lower case, however they were joined: trainImages, train_images or train2017."""
+    """A name's words in lower case, however joined: trainImages, train_images or train2017."""
     return [word.lower() for word in WORD.findall(name)]
+
+
+def phrase_of(name: str) -> str:
+    """A name's words with a space between each, which is the form that patterns here match."""
+    return " ".join(words(name))
 
 
 def split_of(name: str) -> str | None:
     """train, validation or test, if the name has a word for one."""
-    return next((found.lastgroup for found in map(SPLIT.fullmatch, words(name)) if found), None)
+    for word in words(name):
+        if match := SPLIT.fullmatch(word):
+            return match.lastgroup
+    return None
 
 
 def subject_of(name: str) -> tuple[str, ...]:
-    """Its words but those of a split: ("seg",) for seg_train_images."""
-    return tuple(at for at in words(name) if not (SPLIT.fullmatch(at) or QUALIFIER.fullmatch(at)))
+    """A name's words, less those that describe a split: ("seg",) for seg_train_images."""
+    return tuple(
+        word for word in words(name) if not (SPLIT.fullmatch(word) or QUALIFIER.fullmatch(word))
+    )
 
 
 def is_split(name: str) -> bool:
@@ -48,7 +58,7 @@ def is_split(name: str) -> bool:
 
 
 def splits_among(names: Iterable[str]) -> list[str]:
-    """Those that differ only in their split, as seg_train and seg_test do."""
+    """The names that differ only in their split, as seg_train and seg_test do."""
     by_subject: dict[tuple[str, ...], dict[str, str]] = {}
     for name in names:
         if split := split_of(name):
@@ -60,20 +70,24 @@ def splits_among(names: Iterable[str]) -> list[str]:
 
 
 def unlabelled_among(names: Collection[str]) -> set[str]:
-    """Those that stand for no class. Beside "labeled", "unlabeled" is a class of bottles."""
-    plain = {name: " ".join(words(name)) for name in names}
-    found = ((name, UNLABELLED.fullmatch(text)) for name, text in plain.items())
-    return {name for name, match in found if match and match["opposite"] not in plain.values()}
+    """The names that stand for no class. Beside "labeled", "unlabeled" is a class of bottles."""
+    phrases = {name: phrase_of(name) for name in names}
+    unlabelled = set()
+    for name, phrase in phrases.items():
+        match = UNLABELLED.fullmatch(phrase)
+        if match and match["opposite"] not in phrases.values():
+            unlabelled.add(name)
+    return unlabelled
 
 
 def is_date(name: str) -> bool:
-    return bool(DATE.search(" ".join(words(name))))
+    return bool(DATE.search(phrase_of(name)))
 
 
-def dates_in(place: Sequence[str]) -> set[int]:
-    """Which of these nested folders are dates, alone or together as in 2026/03/01."""
-    found = {at for at, name in enumerate(place) if is_date(name)}
-    for start, end in combinations(range(len(place) + 1), 2):
-        if DATE.fullmatch(" ".join(words("/".join(place[start:end])))):
-            found.update(range(start, end))
-    return found
+def date_places(folders: Sequence[str]) -> set[int]:
+    """The places of the nested folders that are dates, alone or together as in 2026/03/01."""
+    places = {place for place, name in enumerate(folders) if is_date(name)}
+    for start, end in combinations(range(len(folders) + 1), 2):
+        if DATE.fullmatch(phrase_of("/".join(folders[start:end]))):
+            places.update(range(start, end))
+    return places

@@ -1,4 +1,4 @@
-"""The files under a folder that may be photos."""
+"""Walking a folder for the files that may be photos, past clutter and what accompanies them."""
 
 import logging
 import os
@@ -11,13 +11,13 @@ from typing import BinaryIO
 
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.formats import (
-    NOTE_SUFFIXES,
     PLACEHOLDER_SUFFIX,
     RAW_SUFFIXES,
     looks_like_clip,
     looks_like_image,
     suffix_of,
 )
+from everlearn.images.list_formats import LIST_FORMATS
 from everlearn.names import ADDRESS, without_secrets
 
 # What systems, network drives and tools keep beside a user's files. Some of it looks like photos.
@@ -27,10 +27,14 @@ CLUTTER = re.compile(
     r"|\.cache|\.snapshots?|\.stversions|\.thumbnails|\.ipynb_checkpoints|\.appledouble",
     re.I,
 )
-
-
 # Copies of photos that were deleted or have changed, which a user may have expected to count.
-BIN = re.compile(r"[#@$]recycle(\.bin)?|recycler|[#@](recently-)?snapshot", re.I)
+RECYCLE_BIN = re.compile(r"[#@$]recycle(\.bin)?|recycler|[#@](recently-)?snapshot", re.I)
+# What people, cameras, editors and labelling tools write about photos.
+NOTE_SUFFIXES = {
+    *LIST_FORMATS,
+    *(".aae", ".xmp", ".json", ".xml", ".txt", ".md", ".yaml", ".yml", ".ini", ".log", ".html"),
+    *(".thm", ".db", ".pp3", ".doc", ".docx", ".xls", ".xlsx", ".identifier"),
+}
 # A live photo's clip lasts about three seconds.
 LIVE_PHOTO_SECONDS = 4
 
@@ -38,6 +42,7 @@ log = logging.getLogger(__name__)
 
 
 def existing_path(path: str | os.PathLike[str]) -> Path:
+    """The path that a user gave, which must exist."""
     name = os.fspath(path)
     if os.path.exists(name):  # noqa: PTH110 (pathlib fails on a name that is too long)
         return Path(name)
@@ -51,38 +56,63 @@ def existing_path(path: str | os.PathLike[str]) -> Path:
     )
 
 
-def files_under(top: Path, outside: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, but to no folder twice, and to none of those `outside`."""
-    seen = set(outside)
+def files_under(top: Path, avoiding: Iterable[Path] = ()) -> Iterator[Path]:
+    """The files at any depth that may be photos, and what cannot be listed, to be reported.
+
+    Links are followed, but to no folder twice, and to none that it is `avoiding`.
+    """
+    visited = {folder.resolve() for folder in avoiding}
 
     def walk(folder: Path) -> Iterator[Path]:
-        seen.add(folder.resolve())
+        visited.add(folder.resolve())
         if not os.access(folder, os.R_OK | os.X_OK):
-            yield folder  # to be reported
+            yield folder
             return
-        for entry in entries(folder):
-            if not entry.is_dir():
-                yield entry  # also a broken link, to be reported
-            elif entry.resolve() not in seen and not leads_back(entry):
+        for entry in folder_entries(folder):
+            if not entry.is_dir():  # a file, or a broken link
+                yield entry
+            elif entry.resolve() not in visited and not links_to_ancestor(entry):
                 yield from walk(entry)
 
     return walk(top)
 
 
-def entries(folder: Path) -> list[Path]:
-    """Its folders, and the files that may be photos.
+def folder_entries(folder: Path) -> list[Path]:
+    """The folders in a folder, and the files in it that may be photos.
 
     They are sorted, since an image's random draws are keyed by its place.
     """
     try:
-        names = sorted(entry.name for entry in folder.iterdir())
+        entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
     except OSError as error:
         raise EverlearnError(f"Cannot list {folder}: {cause_of(error)}.") from error
-    for name in filter(BIN.fullmatch, names):
-        log.warning("Left out %s, which holds deleted or earlier files.", folder / name)
-    paths = [folder / at for at in names if not (CLUTTER.fullmatch(at) or BIN.fullmatch(at))]
-    photos = PhotoNames(paths)
-    return [path for path in paths if _may_be_photo(path, photos) or path.is_dir()]
+    kept = []
+    for entry in entries:
+        if RECYCLE_BIN.fullmatch(entry.name):
+            log.warning("Left out %s, which holds deleted or earlier files.", entry)
+        elif not CLUTTER.fullmatch(entry.name):
+            kept.append(entry)
+    photos = PhotoNames(kept)
+    return [entry for entry in kept if _may_be_photo(entry, photos) or entry.is_dir()]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The visible folders in a folder."""
+    entries = folder_entries(folder)
+    return [entry for entry in entries if entry.is_dir() and not is_hidden(entry, folder)]
+
+
+def is_hidden(file: Path, top: Path) -> bool:
+    """Whether a dot starts its name, or that of a folder between `top` and it."""
+    names = file.parts[len(top.parts) :]
+    if file.suffix == PLACEHOLDER_SUFFIX:  # it stands for a photo that is in plain sight
+        names = names[:-1]
+    return any(name.startswith(".") for name in names)
+
+
+def links_to_ancestor(folder: Path) -> bool:
+    """Following such a link would bring in every other class, or the test images."""
+    return folder.parent.resolve().is_relative_to(folder.resolve())
 
 
 class PhotoNames:
@@ -126,39 +156,27 @@ def _is_as_short_as_live_photo(clip: Path) -> bool:
     with suppress(OSError, KeyError, struct.error), clip.open("rb") as file:
         if not file.peek(1):
             return True
-        boxes = _boxes(file, _boxes(file, slice(0, clip.stat().st_size))[b"moov"])
-        file.seek(boxes[b"mvhd"].start)
-        version, ticks_a_second, ticks = struct.unpack(">B11xII", file.read(20))
-        # With mvex, the file is in fragments, and the header gives only the first one's length.
-        return (
-            version == 0 and b"mvex" not in boxes and ticks <= LIVE_PHOTO_SECONDS * ticks_a_second
-        )
+        top_boxes = _mp4_boxes(file, slice(0, clip.stat().st_size))
+        movie_boxes = _mp4_boxes(file, top_boxes[b"moov"])
+        if b"mvex" in movie_boxes:  # it is in fragments, and the header times only the first
+            return False
+        file.seek(movie_boxes[b"mvhd"].start)
+        version, ticks_per_second, ticks = struct.unpack(">B11xII", file.read(20))
+        return version == 0 and ticks <= LIVE_PHOTO_SECONDS * ticks_per_second
     return False
 
 
-def _boxes(file: BinaryIO, within: slice) -> dict[bytes, slice]:
-    """Where each kind's content lies. A box starts with its size and kind."""
-    found, start = {}, within.start
+def _mp4_boxes(file: BinaryIO, within: slice) -> dict[bytes, slice]:
+    """Where the content of each kind of box lies. A box starts with its size and kind."""
+    boxes = {}
+    start = within.start
     while start < within.stop:
         file.seek(start)
         size, kind = struct.unpack(">I4s", file.read(8))
         if size == 1:  # the true size follows
             [size] = struct.unpack(">Q", file.read(8))
-        found[kind] = slice(file.tell(), start + size)
-        start = start + size if size >= 8 else within.stop
-    return found
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [entry for entry in entries(folder) if entry.is_dir() and not is_hidden(entry, folder)]
-
-
-def is_hidden(file: Path, top: Path) -> bool:
-    """A placeholder is not: it stands for a photo that is in plain sight."""
-    parts = file.parts[len(top.parts) : -1 if file.suffix == PLACEHOLDER_SUFFIX else None]
-    return any(part[0] == "." for part in parts)
-
-
-def leads_back(folder: Path) -> bool:
-    """A link to a folder above it would bring in every other class, or the test images."""
-    return folder.parent.resolve().is_relative_to(folder.resolve())
+        boxes[kind] = slice(file.tell(), start + size)
+        if size < 8:  # the last box, or a damaged one
+            break
+        start += size
+    return boxes

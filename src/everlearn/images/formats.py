@@ -1,4 +1,7 @@
-"""Image formats: what a file is by its name, and opening one or saying why it cannot be read."""
+"""The image formats: knowing one by its suffix, and opening it or saying why it cannot be read.
+
+To add a format that Pillow reads, enter it in `IMAGE_FORMATS`.
+"""
 
 import io
 import re
@@ -9,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path, PurePath
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from PIL import Image, ImageFile
 from PIL.ExifTags import Base as Tag
@@ -18,31 +21,60 @@ from PIL.TiffImagePlugin import TiffImageFile
 from everlearn.errors import EverlearnError, cause_of, install_command
 from everlearn.images.sources import DirectSource, path_of
 
-IMAGES = ".jpg .jpe .jpeg .jfif .png .webp .bmp .tif .tiff .gif .pbm .pgm .ppm .avif .heic .heif"
-RAW = ".dng .nef .nrw .cr2 .cr3 .crw .arw .sr2 .orf .raf .rw2 .pef .srw .3fr .iiq .x3f .erf .dcr"
-VIDEOS = ".mov .mp4 .m4v .avi .mkv .webm .mpg .mpeg .mts .3gp .wmv .h264 .h265 .mjpeg .ts .m2ts"
-VIDEOS += " .264 .265 .hevc .mjpg .flv .dav .ogv .mxf .asf .3g2 .m2t .m2v .vob .ivf .y4m .qt"
-# What people, cameras, editors and labelling tools write about photos.
-NOTES = ".aae .xmp .json .jsonl .xml .txt .csv .tsv .md .yaml .yml .ini .log .html .thm .db .pp3"
-NOTES += " .doc .docx .xls .xlsx .identifier"
 
-IMAGE_SUFFIXES, RAW_SUFFIXES, NOTE_SUFFIXES = (set(each.split()) for each in (IMAGES, RAW, NOTES))
-LIST_SUFFIXES = (".csv", ".tsv", ".jsonl")
-TABLE_SUFFIXES = (*LIST_SUFFIXES, ".xls", ".xlsx", ".ods", ".parquet")
+class ImageFormat(NamedTuple):
+    suffixes: tuple[str, ...]
+    decoder_copies: int = 0
+    """Whole images that its decoder holds beside Pillow's own, which a memory cap must count."""
+
+
+# By Pillow's names. Only these are tried, since it reads some others by running other programs.
+IMAGE_FORMATS = {
+    "JPEG": ImageFormat((".jpg", ".jpe", ".jpeg", ".jfif")),
+    "PNG": ImageFormat((".png",)),
+    "WEBP": ImageFormat((".webp",), decoder_copies=3),
+    "BMP": ImageFormat((".bmp",)),
+    "TIFF": ImageFormat((".tif", ".tiff"), decoder_copies=1),
+    "GIF": ImageFormat((".gif",)),
+    "PPM": ImageFormat((".pbm", ".pgm", ".ppm")),
+    "AVIF": ImageFormat((".avif",), decoder_copies=3),
+    "HEIF": ImageFormat((".heic", ".heif"), decoder_copies=2),
+}
+IMAGE_SUFFIXES = {suffix for each in IMAGE_FORMATS.values() for suffix in each.suffixes}
+
+
+def _suffixes(*lines: str) -> set[str]:
+    return {suffix for line in lines for suffix in line.split()}
+
+
+RAW_SUFFIXES = _suffixes(
+    ".dng .nef .nrw .cr2 .cr3 .crw .arw .sr2 .orf .raf .rw2 .pef .srw .3fr .iiq .x3f .erf .dcr"
+)
+VIDEO_SUFFIXES = _suffixes(
+    ".mov .mp4 .m4v .avi .mkv .webm .mpg .mpeg .mts .3gp .wmv .h264 .h265 .mjpeg .ts .m2ts",
+    ".264 .265 .hevc .mjpg .flv .dav .ogv .mxf .asf .3g2 .m2t .m2v .vob .ivf .y4m .qt",
+)
+ARCHIVE_SUFFIXES = _suffixes(".zip .tar .gz .tgz .bz2 .xz .7z .rar")
+SPREADSHEET_SUFFIXES = _suffixes(".xls .xlsx .xlsm .ods .numbers .parquet")
+MODEL_SUFFIXES = _suffixes(".safetensors .onnx .pt .pth")
 PLACEHOLDER_SUFFIX = ".icloud"
 # What a file is, if it is neither an image nor a list, and what to do with it.
 OTHER_KINDS = {
-    suffix: kind
-    for suffixes, kind in {
-        RAW: ("a camera's raw file", "export it as a JPEG"),
-        VIDEOS: ("a video", "teach it with --label NAME, or give it to `watch`"),
-        ".zip .tar .gz .tgz .bz2 .xz .7z .rar": ("an archive", "unpack it and give the folder"),
-        ".xls .xlsx .xlsm .ods .numbers .parquet": ("a spreadsheet", "save it as CSV UTF-8"),
-        ".safetensors .onnx .pt .pth": ("a model file", "name the model first, then the images"),
-        PLACEHOLDER_SUFFIX: ("a placeholder for a file in iCloud", "download that file"),
-    }.items()
-    for suffix in suffixes.split()
+    "a camera's raw file, so export it as a JPEG": RAW_SUFFIXES,
+    "a video, so teach it with --label NAME, or give it to `watch`": VIDEO_SUFFIXES,
+    "an archive, so unpack it and give the folder": ARCHIVE_SUFFIXES,
+    "a spreadsheet, so save it as CSV UTF-8": SPREADSHEET_SUFFIXES,
+    "a model file, so name the model first, then the images": MODEL_SUFFIXES,
+    "a placeholder for a file in iCloud, so download that file": {PLACEHOLDER_SUFFIX},
 }
+
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
+MOST_PIXELS = 250_000_000
+MOST_BYTES = 1_000_000_000
+NEGATIVE_KEY = "everlearn.negative"
+# Two frames may be one photo, as in a stereo pair.
+FEWEST_MOTION_JPEG_FRAMES = 3
+THREE_FRAMES_BYTES = 4_000_000
 
 
 def suffix_of(name: str) -> str:
@@ -54,7 +86,7 @@ def looks_like_image(name: str) -> bool:
 
 
 def looks_like_clip(name: str) -> bool:
-    return suffix_of(name) in VIDEOS.split()
+    return suffix_of(name) in VIDEO_SUFFIXES
 
 
 def is_image_or_clip(name: str) -> bool:
@@ -62,24 +94,15 @@ def is_image_or_clip(name: str) -> bool:
 
 
 def other_kind(name: str) -> str | None:
-    """Such as "an archive, so unpack it and give the folder"."""
-    kind = OTHER_KINDS.get(suffix_of(name))
-    return kind and ", so ".join(kind)
-
-
-# Named, because Pillow also knows formats that it reads by running other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
-HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
-MOST_PIXELS = 250_000_000
-MOST_BYTES = 1_000_000_000
-NEGATIVE = "everlearn.negative"
-# A photo may hold its picture twice, as a stereo pair does. Three frames fit in this many bytes.
-FEWEST_FRAMES, START_BYTES = 3, 4_000_000
+    """What a file of that name is, such as "an archive, so unpack it and give the folder"."""
+    suffix = suffix_of(name)
+    return next((kind for kind, suffixes in OTHER_KINDS.items() if suffix in suffixes), None)
 
 
 class UnreadableImage(EverlearnError):
     def __init__(self, source: DirectSource, reason: str) -> None:
-        self.path, self.reason = path_of(source), reason
+        self.path = path_of(source)
+        self.reason = reason
         super().__init__(f"Cannot read {self.path or 'an image'}: {reason}. Replace or remove it.")
 
 
@@ -87,35 +110,41 @@ class _UnknownFormat(ValueError):
     pass
 
 
-class _NoPadding:
-    """Holds Pillow's global switch off while we decode. Many programs turn it on at import."""
+class _RefuseTruncated:
+    """Holds Pillow's LOAD_TRUNCATED_IMAGES off while any thread decodes.
+
+    The switch is global, and many programs turn it on at import. It would pad a cut file with grey.
+    """
 
     def __init__(self) -> None:
-        self.lock, self.decoding, self.was = threading.Lock(), 0, False
+        self._lock = threading.Lock()
+        self._open_images = 0
+        self._programs_choice = False
 
     def __enter__(self) -> None:
-        with self.lock:
-            if not self.decoding:
-                self.was, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
-            self.decoding += 1
+        with self._lock:
+            if not self._open_images:
+                self._programs_choice = ImageFile.LOAD_TRUNCATED_IMAGES
+                ImageFile.LOAD_TRUNCATED_IMAGES = False
+            self._open_images += 1
 
     def __exit__(self, *failure: object) -> None:
-        with self.lock:
-            self.decoding -= 1
-            if not self.decoding:
-                ImageFile.LOAD_TRUNCATED_IMAGES = self.was
+        with self._lock:
+            self._open_images -= 1
+            if not self._open_images:
+                ImageFile.LOAD_TRUNCATED_IMAGES = self._programs_choice
 
 
-_NO_PADDING = _NoPadding()
-_CALLERS_IMAGE = threading.Lock()
+_REFUSE_TRUNCATED = _RefuseTruncated()
+_COPY_LOCK = threading.Lock()
 
 
 @contextmanager
 def opened(source: DirectSource) -> Iterator[Image.Image]:
-    """Any failure inside, such as while loading the pixels, becomes `UnreadableImage`."""
+    """An image, opened. A failure in the block, such as in loading, becomes `UnreadableImage`."""
     try:
-        with _NO_PADDING, _image(source) as image:
-            if not image.width * image.height:
+        with _REFUSE_TRUNCATED, _pil_image(source) as image:
+            if image.width == 0 or image.height == 0:
                 raise ValueError(f"it has no pixels, being {image.width} by {image.height}")
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has more than {MOST_PIXELS // 10**6} megapixels")
@@ -135,72 +164,88 @@ def is_still(path: Path) -> bool:
     """Whether it starts as an image does, even one that cannot be read, and is no Motion JPEG."""
     try:
         with path.open("rb") as file:
-            start = file.read(START_BYTES)
+            start = file.read(THREE_FRAMES_BYTES)
         with opened(start) as image:
-            kind, size = image.format, (image.height, image.width)
+            is_jpeg = image.format == "JPEG"
+            width, height = image.size
     except (OSError, UnreadableImage) as error:
         return not isinstance(error.__cause__, _UnknownFormat)
-    if kind != "JPEG":
+    if not is_jpeg:
         return True
     # Each frame's header gives its size, which a photo's thumbnails do not share.
-    header = b"\xff\xc0\0.\x08" + re.escape(struct.pack(">HH", *size))
-    return len(re.findall(header, start, re.S)) < FEWEST_FRAMES
+    frame_header = b"\xff\xc0\0.\x08" + re.escape(struct.pack(">HH", height, width))
+    return len(re.findall(frame_header, start, re.S)) < FEWEST_MOTION_JPEG_FRAMES
 
 
 def is_negative(image: Image.Image) -> bool:
-    """Whether it is a deep TIFF in which 0 is white. Pillow turns only those of 8 bits round."""
+    """Whether it is a TIFF in which 0 is white. Pillow inverts only those of 8 bits."""
     white_is_zero = getattr(image, "tag_v2", {}).get(Tag.PhotometricInterpretation) == 0
-    return image.info.get(NEGATIVE, white_is_zero)
+    return image.info.get(NEGATIVE_KEY, white_is_zero)
 
 
 def copy_of(image: Image.Image) -> Image.Image:
-    """Of a caller's image, which two threads may be asked to load, and which must not change."""
-    with _CALLERS_IMAGE:
+    """A copy of a caller's image, which must not change, and which two threads may be given."""
+    with _COPY_LOCK:
         copy = image.copy()
-    copy.info[NEGATIVE] = is_negative(image)
+    copy.info[NEGATIVE_KEY] = is_negative(image)
     return copy
 
 
 @contextmanager
-def _image(source: DirectSource) -> Iterator[Image.Image]:
+def _pil_image(source: DirectSource) -> Iterator[Image.Image]:
     if isinstance(source, Path | bytes):
-        with _file(source) as file, _open(file, path_of(source) or "") as image:
+        with _open_file(source) as file, _open_by_content(file, path_of(source) or "") as image:
             yield image
+    elif isinstance(source, Image.Image):
+        yield source
     else:
-        yield source if isinstance(source, Image.Image) else Image.fromarray(source)
+        yield Image.fromarray(source)
 
 
-def _file(source: Path | bytes) -> BinaryIO:
-    if isinstance(source, Path) and source.is_dir():
+def _open_file(source: Path | bytes) -> BinaryIO:
+    if isinstance(source, bytes):
+        _require_size(len(source))
+        return io.BytesIO(source)
+    if source.is_dir():
         raise ValueError("it is a folder with no images that we may list")
-    if isinstance(source, Path) and not stat.S_ISREG(source.stat().st_mode):
+    status = source.stat()
+    if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a plain file")  # a pipe would be waited on for ever
-    if isinstance(source, Path) and suffix_of(source.name) in {*RAW_SUFFIXES, PLACEHOLDER_SUFFIX}:
+    if suffix_of(source.name) in {*RAW_SUFFIXES, PLACEHOLDER_SUFFIX}:
         raise ValueError(f"it is {other_kind(source.name)}")  # a raw one may open, as a thumbnail
-    size = len(source) if isinstance(source, bytes) else source.stat().st_size
-    if not 0 < size <= MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES // 10**9} GB" if size else "it is empty")
-    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+    _require_size(status.st_size)
+    return source.open("rb")
 
 
-def _open(file: BinaryIO, name: str) -> Image.Image:
-    """By each format's own class, as `Image.open` has a limit that is below a phone's 200
-    megapixels, and that could only be raised for the whole program.
+def _require_size(size: int) -> None:
+    if size == 0:
+        raise ValueError("it is empty")
+    if size > MOST_BYTES:
+        raise ValueError(f"it is larger than {MOST_BYTES // 10**9} GB")
+
+
+def _open_by_content(file: BinaryIO, name: str) -> Image.Image:
+    """Open a file with its format's own class.
+
+    `Image.open` has a limit that is below a phone's 200 megapixels, and that could only be raised
+    for the whole program.
     """
     start = file.read(48)
     file.seek(0)
     if start[4:8] == b"ftyp" and any(brand in start for brand in HEIC_BRANDS):
         return _heic_class()(file)
     Image.preinit()
-    with suppress(SyntaxError):  # Pillow's word for a file that is not what it starts as
-        for kind in FORMATS:
-            if kind not in Image.OPEN:
+    with suppress(SyntaxError):  # Pillow's error for a file that is not what it starts as
+        for format_name in IMAGE_FORMATS:
+            if format_name == "HEIF":  # Pillow has no class for it
+                continue
+            if format_name not in Image.OPEN:
                 Image.init()
-            factory, accepts = Image.OPEN[kind]
+            image_class, accepts = Image.OPEN[format_name]
             if accepts and accepts(start) is True:
-                return _Tiff(file) if kind == "TIFF" else factory(file, "")
-    other = other_kind(name)
-    raise _UnknownFormat(f"it is {other}" if other else "not an image in a known format")
+                return _Tiff(file) if format_name == "TIFF" else image_class(file, "")
+    kind = other_kind(name)
+    raise _UnknownFormat(f"it is {kind}" if kind else "not an image in a known format")
 
 
 def _heic_class() -> Callable[[BinaryIO], Image.Image]:
@@ -212,14 +257,17 @@ def _heic_class() -> Callable[[BinaryIO], Image.Image]:
 
 
 class _Tiff(TiffImageFile):
-    """It looks at a file's tags before Pillow chooses a kind of pixel by them."""
+    """A TIFF whose tags are checked before Pillow chooses a mode by them."""
 
     def _setup(self) -> None:
-        tags, bits = self.tag_v2, max(self.tag_v2.get(Tag.BitsPerSample, (1,)))
+        tags = self.tag_v2
+        bits = max(tags.get(Tag.BitsPerSample, (1,)))
         if Tag.DNGVersion in tags or tags.get(Tag.NewSubfileType, 0) & 1:
             raise ValueError("it starts with a thumbnail, as a camera's raw file does")
         if bits > 8 and tags.get(Tag.PhotometricInterpretation) == 0:
-            tags[Tag.PhotometricInterpretation], self.info[NEGATIVE] = 1, True
+            # Pillow has no mode for most deep negatives, so they are inverted after loading.
+            tags[Tag.PhotometricInterpretation] = 1
+            self.info[NEGATIVE_KEY] = True
         try:
             super()._setup()
         except SyntaxError as error:

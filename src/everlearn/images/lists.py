@@ -1,101 +1,347 @@
-"""List files: a column of image paths and a column of labels, as spreadsheets save them."""
+"""What a list means: which column names the images, where they are, and which gives the labels.
 
-import csv
-import io
-import json
+The rows come from `list_formats.py`. Where they could mean two things, the list is refused.
+"""
+
 import os
 import re
 import unicodedata
-import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from everlearn.errors import EverlearnError
-from everlearn.images.conventions import (
-    is_split,
-    split_of,
-    splits_among,
-    subject_of,
-    unlabelled_among,
-    words,
+from everlearn.images import conventions
+from everlearn.images.files import NOTE_SUFFIXES, subfolders
+from everlearn.images.formats import is_image_or_clip, looks_like_image, suffix_of
+from everlearn.images.list_formats import (
+    SAMPLE_ROWS,
+    USUAL_FORM,
+    Cells,
+    Row,
+    Table,
+    peek_headings,
+    possible_tables,
 )
-from everlearn.images.files import subfolders
-from everlearn.images.formats import (
-    NOTE_SUFFIXES,
-    is_image_or_clip,
-    looks_like_image,
-    other_kind,
-    suffix_of,
-)
-from everlearn.images.list_formats import read_text
 from everlearn.images.sources import LabelledImages
 from everlearn.names import ADDRESS, class_name, without_secrets
 from everlearn.results import Skipped
 
-NUMBERING = re.compile(r"id|index|no\.?|#|unnamed: 0|", re.I)
+# From the most likely to head the paths to the least.
+PATH_HEADINGS = (re.compile(r"(image|img|file|photo|path).*", re.I), re.compile(r"id", re.I))
 LABEL_HEADING = re.compile(r"(label|class|category|species)(s|es|[ _]?name)?", re.I)
+ROW_NUMBER_HEADING = re.compile(r"id|index|no\.?|#|unnamed: 0|", re.I)
+SPLIT_HEADING = re.compile(r"(data )?(split|partition)s?")
 BOX_HEADING = re.compile(
     r"((b?box|roi) )?([xy] ?(min|max|cent(er|re)|tl|br|[012])|(min|max) ?[xy])"
     r"|(b?box|roi) (x|y|left|top)|(bbox|bounding box)(es)?|region shape.*"
 )
-SPLIT_HEADING = re.compile(r"(data )?(split|partition)s?")
-NO_CLASS_HEADING = re.compile(
+MEASUREMENT_OR_TEXT_HEADING = re.compile(
     r"(caption|text|prompt|description|comment|note|weight|mass|score|price|age|count|width|height"
     r"|length|angle|temperature|date|time|timestamp|url)s?( (k?g|grams|[cm]?m|lbs?|c|years))?"
 )
+
+FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,3}$")
+# A name with a short suffix, or a path with a number, such as scans/img1.
+FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,2}$|^\S*[^\W\d][/\\]\S*\d")
+FRACTION_OR_SENTENCE = re.compile(r"-?\d*[.,]\d*[1-9]\d*|\S+( \S+){5,}")
+FEWEST_MEASUREMENTS = 3
 # What a spreadsheet leaves of a long number, and of a formula that failed.
-MANGLED = re.compile(r"\d[.,]\d+E\+\d\d|#(N/A|(REF|VALUE|DIV/0|NUM)!|NAME\?)")
-MARKED, UNMARKED = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no", ""}
-# A fraction, or a sentence.
-NO_NAME = re.compile(r"-?\d*[.,]\d*[1-9]\d*|\S+( \S+){5,}")
-FEWEST_TO_TELL = 3
+SPREADSHEET_DAMAGE = re.compile(r"\d[.,]\d+E\+\d\d|#(N/A|(REF|VALUE|DIV/0|NUM)!|NAME\?)")
+TRUE_CELLS = {"1", "1.0", "1,0", "true", "yes", "x"}
+FALSE_CELLS = {"0", "0.0", "0,0", "false", "no", ""}
 
 
-class Row(NamedTuple):
-    line: int
-    cells: dict[int, str]
-    """Those that are not empty, by column."""
+def read_list(path: Path, encoding: str | None = None) -> LabelledImages:
+    """The images that a list file names, with their labels."""
+    tables = possible_tables(path, encoding)
+    files = _locate_files(path, tables)
+    rows = list(_best_table(tables, files).rows())
+    path_column = _find_path_column(path, rows[:SAMPLE_ROWS], files)
+    header, rows = _split_off_header(rows, path_column, files)
+    entries = _Entries(path, header, rows, path_column)
+    labels = _read_labels(entries)
+    _refuse_files_as_labels(path, labels, files)
+    return _pair_files_with_labels(entries, labels, files)
 
 
-class Column(NamedTuple):
-    place: int
+def has_label_heading(path: Path) -> bool:
+    return any(LABEL_HEADING.fullmatch(heading) for heading in peek_headings(path))
+
+
+class _Entries(NamedTuple):
+    """The rows of a list that each stand for an image."""
+
+    path: Path
+    header: Cells
+    """Empty if the list has none."""
+    rows: list[Row]
+    path_column: int
+
+
+# Where the images are
+
+
+class _ListedFiles:
+    """Finds the files that a list names under one folder.
+
+    A name may lack its suffix, or have its case or accents as another system writes them.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._indexes: dict[Path, dict[str, list[Path]]] = {}
+
+    def literal_path(self, name: str) -> Path:
+        return self.folder / name.replace("\\", "/")
+
+    def find(self, name: str) -> list[Path]:
+        """The existing files that a name may mean."""
+        path = self.literal_path(name)
+        # os.path, since pathlib fails on a cell that is too long to be a name.
+        if os.path.isfile(path):  # noqa: PTH113
+            return [path]
+        return list(filter(os.path.isfile, self._other_spellings(path)))
+
+    def is_full_name(self, cell: str) -> bool:
+        """Whether a cell names a file outright, and is not just the stem of one."""
+        return is_image_or_clip(cell) or os.path.isfile(self.literal_path(cell))  # noqa: PTH113
+
+    def may_name_image(self, cell: str) -> bool:
+        return is_image_or_clip(cell) or bool(cell and self.find(cell))
+
+    def _other_spellings(self, path: Path) -> list[Path]:
+        if os.path.isdir(path.parent) or path.parent == path:  # noqa: PTH112
+            folders = [path.parent]
+        else:
+            folders = self._other_spellings(path.parent)
+        name = _normalised(path.name)
+        return [entry for folder in folders for entry in self._index(folder).get(name, [])]
+
+    def _index(self, folder: Path) -> dict[str, list[Path]]:
+        """A folder's entries by their normalised names, and its images by their stems too."""
+        if folder not in self._indexes:
+            index = defaultdict[str, list[Path]](list)
+            with suppress(OSError):
+                for entry in sorted(folder.iterdir()):
+                    index[_normalised(entry.name)].append(entry)
+                    if looks_like_image(entry.name):
+                        index[_normalised(entry.stem)].append(entry)
+            self._indexes[folder] = index
+        return self._indexes[folder]
+
+
+def _normalised(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _locate_files(path: Path, tables: Sequence[Table]) -> _ListedFiles:
+    """The files of the one folder that holds most of what the list's first rows name."""
+    cells = {cell for table in tables for row in table.sample for cell in row.cells.values()}
+    candidates = [_ListedFiles(folder) for folder in _image_folders(path)]
+    found = {files: sum(bool(files.find(cell)) for cell in cells) for files in candidates}
+    best, *tied = (files for files in candidates if found[files] == max(found.values()))
+    if tied and best.folder != path.parent:
+        raise EverlearnError(
+            f"The images of {path} are in both {best.folder} and {tied[0].folder}. "
+            "Move the list into the one that it means."
+        )
+    return best
+
+
+def _image_folders(path: Path) -> list[Path]:
+    """Where a list's images may be: beside it, or for train.csv in train_images/ or images/."""
+    split, subject = _split_and_subject(path.stem)
+    wanted = [(split, subject), (split or "train", subject), (None, ())]
+    named = [each for each in subfolders(path.parent) if _split_and_subject(each.name) in wanted]
+    # An archive often unpacks into a folder of its own name.
+    unpacked = [folder / folder.name for folder in named if (folder / folder.name).is_dir()]
+    return [path.parent, *named, *unpacked]
+
+
+def _split_and_subject(name: str) -> tuple[str | None, tuple[str, ...]]:
+    """The subject keeps its numbers, since week1/ is not the folder of week2.csv."""
+    numbers = filter(str.isdigit, conventions.words(name))
+    return conventions.split_of(name), (*conventions.subject_of(name), *numbers)
+
+
+# Which column holds the paths, and where the entries start
+
+
+def _best_table(tables: Sequence[Table], files: _ListedFiles) -> Table:
+    """The way of dividing the list that shows the most images."""
+    scores = {table: _score(table.sample, files) for table in tables}
+    naming_images = [table for table in tables if any(scores[table])]
+    preferred = [table for table in naming_images if not table.is_last_resort]
+    return max(preferred or naming_images or tables, key=lambda table: scores[table])
+
+
+def _score(sample: Sequence[Row], files: _ListedFiles) -> tuple[int, int, int]:
+    """Counts of the rows that show an image, from the strongest evidence to the weakest."""
+    rows = [row.cells.values() for row in sample]
+    divided = [cells for cells in rows if len(cells) > 1]
+    return (
+        sum(any(map(files.find, cells)) for cells in divided),
+        sum(any(map(files.may_name_image, cells)) for cells in divided),
+        sum(any(map(files.may_name_image, cells)) for cells in rows),
+    )
+
+
+def _find_path_column(path: Path, sample: Sequence[Row], files: _ListedFiles) -> int:
+    columns = defaultdict[int, set[str]](set)
+    for row in sample:
+        for column, cell in row.cells.items():
+            columns[column].add(cell)
+    found = {at: sum(bool(files.find(cell)) for cell in cells) for at, cells in columns.items()}
+    full_names = {at: sum(map(files.is_full_name, cells)) for at, cells in columns.items()}
+
+    # Full names go first, since a label or a row's number may be some image's stem.
+    if candidates := [at for at in columns if full_names[at]]:
+        return max(candidates, key=lambda at: (found[at], full_names[at]))
+
+    candidates = [
+        at for at in columns if found[at] and not any(map(LABEL_HEADING.fullmatch, columns[at]))
+    ]
+    if not candidates:
+        raise _no_list_of_images(path, sample)
+    for heading in PATH_HEADINGS:
+        headed = [at for at in candidates if any(map(heading.fullmatch, columns[at]))]
+        if len(headed) == 1:
+            return headed[0]
+    most_found = max(found[at] for at in candidates)
+    best, *rivals = (at for at in candidates if found[at] >= most_found / 2)
+    if rivals:
+        raise EverlearnError(
+            f"Columns {best + 1} and {rivals[0] + 1} of {path} could both name the images. "
+            "Head the right one `image`."
+        )
+    return best
+
+
+def _no_list_of_images(path: Path, sample: Sequence[Row]) -> EverlearnError:
+    cause = f"{path} is not a list of images."
+    if sample:
+        example = _first_cell(sample[-1].cells)[:60]
+        cause += f" Nothing like {example!r} is in {' or '.join(map(str, _image_folders(path)))}."
+    return EverlearnError(f"{cause} Give a folder of class folders, or {USUAL_FORM}.")
+
+
+def _split_off_header(
+    rows: Sequence[Row], path_column: int, files: _ListedFiles
+) -> tuple[Cells, list[Row]]:
+    """The header, or no cells if there is none, and the entries. Titles are left out."""
+    start = _first_entry(rows, path_column, files)
+    above = rows[start - 1].cells if start else {}
+    # The paths may have no heading: pandas gives its index none.
+    is_header = path_column in above or _heads_labels(above, path_column)
+    header = above if is_header else {}
+    # Lists that were joined repeat their header.
+    return header, [row for row in rows[start:] if row.cells != header]
+
+
+def _first_entry(rows: Sequence[Row], path_column: int, files: _ListedFiles) -> int:
+    """The place of the row after the header or, with none, of the first that seems an entry."""
+    first = _first_row_with_image(rows, path_column, files)
+    if first == 0:
+        return 0
+    for place in reversed(range(first)):
+        if _heads_labels(rows[place].cells, path_column):
+            return place + 1
+
+    # A row whose file is missing must be reported, and not pass for a title.
+    paths_by_cell = defaultdict[tuple[int, str], set[str | None]](set)
+    for row in rows:
+        for cell in row.cells.items():
+            paths_by_cell[cell].add(row.cells.get(path_column))
+
+    def is_entry(cells: Cells, below: Cells) -> bool:
+        name = cells.get(path_column, "")
+        if FILE_NAME.search(name):
+            return True
+        if cells.keys() != below.keys():
+            return False
+        is_numbered = bool(re.fullmatch(r"\S*\d\S*", name)) and not _are_numbered_headings(cells)
+        shares_label = any(len(paths_by_cell[cell]) > 1 for cell in cells.items())
+        is_heading = any(heading.fullmatch(name) for heading in PATH_HEADINGS)
+        return is_numbered or shares_label or (bool(files.find(name)) and not is_heading)
+
+    while first and is_entry(rows[first - 1].cells, below=rows[first].cells):
+        first -= 1
+    return first
+
+
+def _first_row_with_image(rows: Sequence[Row], path_column: int, files: _ListedFiles) -> int:
+    # Full names go first, since a heading may be some image's stem.
+    for place, row in enumerate(rows):
+        if any(map(files.is_full_name, row.cells.values())):
+            return place
+    for place, row in enumerate(rows):
+        name = row.cells.get(path_column, "")
+        if files.may_name_image(name) and not _heads_labels(row.cells, path_column):
+            return place
+    return 0
+
+
+def _heads_labels(cells: Cells, path_column: int) -> bool:
+    """Whether a row has a heading such as `label`."""
+    return any(LABEL_HEADING.fullmatch(cell) for at, cell in cells.items() if at != path_column)
+
+
+def _are_numbered_headings(cells: Cells) -> bool:
+    """Such as Column1 and Column2, or 0 and 1."""
+    stem = _first_cell(cells)[:-1]
+    return any(all(cells[at] == f"{stem}{at + first}" for at in cells) for first in (0, 1))
+
+
+def _first_cell(cells: Cells) -> str:
+    return cells[min(cells)]
+
+
+# Which column holds the labels
+
+
+class _Column(NamedTuple):
+    number: int
     heading: str
     cells: list[str]
 
     @property
     def name(self) -> str:
-        return f"column {self.heading!r}" if self.heading else f"column {self.place + 1}"
+        return f"column {self.heading!r}" if self.heading else f"column {self.number + 1}"
 
     @property
-    def is_marks(self) -> bool:
-        return {cell.lower() for cell in self.cells} <= MARKED | UNMARKED
+    def is_boolean(self) -> bool:
+        return {cell.lower() for cell in self.cells} <= TRUE_CELLS | FALSE_CELLS
 
-    def is_headed(self, kind: re.Pattern[str]) -> bool:
-        return bool(kind.fullmatch(" ".join(words(self.heading))))
+    def is_headed(self, heading: re.Pattern[str]) -> bool:
+        """Whether its heading matches, however the words in it are joined."""
+        return bool(heading.fullmatch(conventions.phrase_of(self.heading)))
 
 
-def labels_of(path: Path, header: dict[int, str], rows: Sequence[Row], paths: int) -> list[str]:
-    """Each row's label, or "" where it has none. `paths` is the column of the paths."""
+def _read_labels(entries: _Entries) -> list[str]:
+    """Each entry's label, or "" where it has none."""
+    path, header, rows, path_column = entries
     columns = [
-        Column(at, header.get(at, ""), [row.cells.get(at, "") for row in rows])
-        for at in sorted({*rows[0].cells, *header} - {paths})
+        _Column(number, header.get(number, ""), [row.cells.get(number, "") for row in rows])
+        for number in sorted({*rows[0].cells, *header} - {path_column})
     ]
-    _refuse_boxes(path, columns)
-    named = [each for each in columns if LABEL_HEADING.fullmatch(each.heading)]
-    unnumbered = [each for each in columns if not NUMBERING.fullmatch(each.heading)]
-    marks = not named and len(unnumbered) > 1 and all(each.is_marks for each in unnumbered)
-    if marks and not splits_among(each.heading for each in unnumbered):
-        return _one_hot(path, rows, unnumbered)
-    _refuse_splits(path, [each for each in columns if each not in named], alone=len(columns) == 1)
-    if len(named) == 1:
-        return named[0].cells
     if not columns:
         return [""] * len(rows)
-    if len(columns) > 1 or (header and columns[0].place < paths and not unnumbered):
+    _refuse_boxes(path, columns)
+
+    headed_label = [each for each in columns if LABEL_HEADING.fullmatch(each.heading)]
+    unnumbered = [each for each in columns if not ROW_NUMBER_HEADING.fullmatch(each.heading)]
+    if not headed_label and _are_one_hot(unnumbered):
+        return _read_one_hot(entries, unnumbered)
+    others = [each for each in columns if each not in headed_label]
+    _refuse_split_columns(path, others, only_column=len(columns) == 1)
+    if len(headed_label) == 1:
+        return headed_label[0].cells
+
+    numbers_rows = bool(header) and not unnumbered and columns[0].number < path_column
+    if len(columns) > 1 or numbers_rows:
         raise EverlearnError(
             f"Line {rows[0].line} of {path} leaves in doubt which column is the label. "
             "Head just one `label`, and quote any label that holds the delimiter."
@@ -104,26 +350,39 @@ def labels_of(path: Path, header: dict[int, str], rows: Sequence[Row], paths: in
     return columns[0].cells
 
 
-def _one_hot(path: Path, rows: Sequence[Row], columns: list[Column]) -> list[str]:
-    """A column for each class, in which its images are marked."""
+def _are_one_hot(columns: Sequence[_Column]) -> bool:
+    """Whether there is a column for each class, in which its images are marked."""
+    return (
+        len(columns) > 1
+        and all(column.is_boolean for column in columns)
+        and not conventions.splits_among(column.heading for column in columns)
+    )
+
+
+def _read_one_hot(entries: _Entries, columns: Sequence[_Column]) -> list[str]:
     labels = []
-    for at, row in enumerate(rows):
-        marked = [each.heading for each in columns if each.cells[at].lower() in MARKED]
+    for place, row in enumerate(entries.rows):
+        marked = [each.heading for each in columns if each.cells[place].lower() in TRUE_CELLS]
         if len(marked) != 1:
+            marks = " and ".join(map(repr, marked)) or "no column"
             raise EverlearnError(
-                f"Line {row.line} of {path} marks {' and '.join(map(repr, marked)) or 'no column'}"
-                ". An image has one class, so mark just one, or head one column `label`."
+                f"Line {row.line} of {entries.path} marks {marks}. An image has one class, so "
+                "mark just one, or head one column `label`."
             )
-        labels += marked
+        labels.append(marked[0])
     return labels
 
 
-def _refuse_boxes(path: Path, columns: list[Column]) -> None:
-    boxes = [each for each in columns if each.is_headed(BOX_HEADING) and not each.is_marks]
-    for corner in ({"x", "y"}, {"cx", "cy"}, {"left", "top"}):
-        headed = [each for each in columns if each.heading.lower() in corner and not each.is_marks]
-        sized = any(each.heading.lower() in ("w", "width", "right") for each in columns)
-        boxes += headed if sized and len(headed) == len(corner) else []
+def _refuse_boxes(path: Path, columns: Sequence[_Column]) -> None:
+    """Refuse the annotations of a detector."""
+    values = [column for column in columns if not column.is_boolean]
+    boxes = [column for column in values if column.is_headed(BOX_HEADING)]
+    # Headings as plain as x and y are a box only as a pair, and beside a size.
+    if any(column.heading.lower() in ("w", "width", "right") for column in columns):
+        for corner in ({"x", "y"}, {"cx", "cy"}, {"left", "top"}):
+            pair = [column for column in values if column.heading.lower() in corner]
+            if len(pair) == 2:
+                boxes += pair
     if boxes:
         raise EverlearnError(
             f"The {boxes[0].name} of {path} is part of a box, so its labels are of things in the "
@@ -131,329 +390,99 @@ def _refuse_boxes(path: Path, columns: list[Column]) -> None:
         )
 
 
-def _refuse_splits(path: Path, columns: list[Column], *, alone: bool) -> None:
-    """A column that is alone is the labels', unless it plainly is not."""
+def _refuse_split_columns(path: Path, columns: Sequence[_Column], *, only_column: bool) -> None:
+    """Refuse a list that mixes training and test images."""
     for column in columns:
-        values, heading = set(column.cells), column.heading
-        flag = column.is_marks and is_split(heading) and not alone
-        headed = len(values) > 1 and (flag or column.is_headed(SPLIT_HEADING))
-        if headed or splits_among(values):
+        values = set(column.cells)
+        # The only column holds the labels, even if they are yes and no under the heading `valid`.
+        is_flag = column.is_boolean and conventions.is_split(column.heading) and not only_column
+        headed_as_splits = is_flag or column.is_headed(SPLIT_HEADING)
+        if (headed_as_splits and len(values) > 1) or conventions.splits_among(values):
             raise EverlearnError(
                 f"The {column.name} of {path} divides its rows into splits, such as training and "
                 "test. Save the rows of each split as a list of its own."
             )
 
 
-def _refuse_measurements(path: Path, column: Column) -> None:
-    unnamed = {cell for cell in column.cells if NO_NAME.fullmatch(cell)}
-    varied = len(unnamed) >= max(FEWEST_TO_TELL, len(column.cells) / 2)
-    if varied or column.is_headed(NO_CLASS_HEADING):
+def _refuse_measurements(path: Path, column: _Column) -> None:
+    """Refuse the targets of a regression, and captions."""
+    measurements = {cell for cell in column.cells if FRACTION_OR_SENTENCE.fullmatch(cell)}
+    mostly_measurements = len(measurements) >= max(FEWEST_MEASUREMENTS, len(column.cells) / 2)
+    if mostly_measurements or column.is_headed(MEASUREMENT_OR_TEXT_HEADING):
         raise EverlearnError(
             f"The {column.name} of {path} seems to hold measurements or text, such as "
             f"{column.cells[0][:40]!r}, and not classes. If they are classes, head it `label`."
         )
 
 
-class ListedFiles:
-    """A name may lack its extension, or have its case or accents as another system writes them."""
+def _refuse_files_as_labels(path: Path, labels: Sequence[str], files: _ListedFiles) -> None:
+    """Refuse a column that names another file for each image, such as its mask."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._indexes: dict[Path, dict[str, list[Path]]] = {}
+    def is_file(label: str) -> bool:
+        if "/" in label or "\\" in label:
+            return bool(FILE_SUFFIX.search(label) or ADDRESS.match(label) or files.find(label))
+        # A bare name is a class, even if it is some image's stem.
+        return is_image_or_clip(label) or suffix_of(label) in NOTE_SUFFIXES
 
-    def path(self, name: str) -> Path:
-        """As the list spells it."""
-        return self.folder / name.replace("\\", "/")
+    sample = labels[:SAMPLE_ROWS]
+    # Each counts once, since a class comes again and a mask does not.
+    file_names = sorted(filter(is_file, set(sample)))
+    if len(file_names) > max(1, len(sample) / 2):
+        raise EverlearnError(
+            f"In place of labels, {path} has the names of files, such as "
+            f"{without_secrets(file_names[0])!r}. Give each image's class in a column headed "
+            "`label`."
+        )
 
-    def find(self, name: str) -> list[Path]:
-        """The files that it may mean."""
-        # os.path, since pathlib fails on a cell that is too long to be a name.
-        if os.path.isfile(path := self.path(name)):  # noqa: PTH113
-            return [path]
-        return list(filter(os.path.isfile, self._spellings(path)))
 
-    def _spellings(self, path: Path) -> list[Path]:
-        if os.path.isdir(path.parent) or path.parent == path:  # noqa: PTH112
-            folders = [path.parent]
+# Each entry's file and label
+
+
+def _pair_files_with_labels(
+    entries: _Entries, labels: Sequence[str], files: _ListedFiles
+) -> LabelledImages:
+    path, header, rows, path_column = entries
+    has_label_header = _heads_labels(header, path_column)
+    last_column = max(header if has_label_header else header | rows[0].cells)
+    unlabelled = conventions.unlabelled_among(set(labels))
+    found = LabelledImages()
+    for row, label in zip(rows, labels, strict=True):
+        name = row.cells.get(path_column, "")
+        is_well_formed = (
+            _is_one_line(name) and _is_one_line(label) and max(row.cells) <= last_column
+        )
+        is_swapped = is_image_or_clip(label) and not files.may_name_image(name)
+        if not is_well_formed or is_swapped:
+            raise EverlearnError(
+                f"Line {row.line} of {path} must hold an image's path and its label, "
+                f"not {str(list(row.cells.values()))[:200]}."
+            )
+        if SPREADSHEET_DAMAGE.fullmatch(label):
+            raise EverlearnError(
+                f"Line {row.line} of {path} has the label {label}, which a spreadsheet wrote in "
+                "place of the real one. Format that column as text, and enter it again."
+            )
+        if label in unlabelled:
+            found.skipped.append(Skipped(str(files.literal_path(name)), f"it is marked {label}"))
+        elif has_label_header or files.may_name_image(name):
+            file = _one_file(path, row, name, files)
+            # A no-break space comes from pasting a web page.
+            found.add([file], class_name(label.replace("\xa0", " ")))
         else:
-            folders = self._spellings(path.parent)
-        return [each for at in folders for each in self._index(at).get(_plain(path.name), [])]
-
-    def _index(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._indexes:
-            self._indexes[folder] = index = defaultdict[str, list[Path]](list)
-            with suppress(OSError):
-                for entry in sorted(folder.iterdir()):
-                    index[_plain(entry.name)].append(entry)
-                    if looks_like_image(entry.name):
-                        index[_plain(entry.stem)].append(entry)
-        return self._indexes[folder]
+            found.skipped.append(Skipped(str(files.literal_path(name)), "there is no such file"))
+    return found
 
 
-def folders_for(path: Path) -> list[Path]:
-    """Where a list's images may be: beside it, or for train.csv in train_images/ or images/."""
-    split, subject = _kind(path.stem)
-    kinds = [(split, subject), (None, ()), (split or "train", subject)]
-    named = [folder for folder in subfolders(path.parent) if _kind(folder.name) in kinds]
-    # An archive often unpacks into a folder of its own name.
-    twice = [inner for folder in named if (inner := folder / folder.name).is_dir()]
-    return [path.parent, *named, *twice]
+def _is_one_line(cell: str) -> bool:
+    """A line break in a cell is nearly always a quote that was never closed."""
+    return bool(cell) and "\n" not in cell and "\r" not in cell
 
 
-def files_of(path: Path, names: Collection[str]) -> ListedFiles:
-    """Those in the one folder that has the most of these names."""
-    own, *others = map(ListedFiles, folders_for(path))
-    counts = {files: sum(bool(files.find(name)) for name in names) for files in (own, *others)}
-    best, *equal = (files for files, count in counts.items() if count == max(counts.values()))
-    if best is not own and equal:
+def _one_file(path: Path, row: Row, name: str, files: _ListedFiles) -> Path:
+    """The file that a row names. One that is missing is reported when it is read."""
+    file, *others = files.find(name) or [files.literal_path(name)]
+    if others:
         raise EverlearnError(
-            f"The images of {path} are in both {best.folder} and {equal[0].folder}. "
-            "Move the list into the one that it means."
+            f"Line {row.line} of {path} may mean {file} or {others[0]}. Give the whole name."
         )
-    return best
-
-
-def _kind(name: str) -> tuple[str | None, tuple[str, ...]]:
-    """With its numbers, as week1/ is not the folder of week2.csv."""
-    return split_of(name), (*subject_of(name), *filter(str.isdigit, words(name)))
-
-
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-FILE_SUFFIX = re.compile(r"\.[A-Za-z]\w{1,3}$")
-FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,2}$|^\S*[^\W\d][/\\]\S*\d")
-# From the least likely to head the paths to the most.
-PATH_HEADINGS = (re.compile(r"id", re.I), re.compile(r"(image|img|file|photo|path).*", re.I))
-DELIMITERS = ",\t;| "
-SAMPLE_ROWS = 200
-USUAL_FORM = "a CSV file with two columns: path and label"
-
-
-def read_list(path: Path, encoding: str | None = None) -> LabelledImages:
-    if looks_like_image(path.name):
-        raise EverlearnError(f"{path} is one image. Name its class with --label NAME.")
-    if kind := other_kind(path.name):
-        raise EverlearnError(f"{path} is {kind}.")
-    if path.is_file() and zipfile.is_zipfile(path):  # such as a Teachable Machine project
-        raise EverlearnError(f"{path} is a zip archive, so unpack it and give the folder.")
-    return _List(path, read_text(path, encoding)).labelled()
-
-
-def has_label_heading(path: Path) -> bool:
-    try:
-        first_line = read_text(path, None).lstrip().partition("\n")[0]
-    except EverlearnError:  # such as a spreadsheet
-        return False
-    return any(map(LABEL_HEADING.fullmatch, re.split(r'\s*[,;|\t":]\s*', first_line.strip())))
-
-
-class _List:
-    def __init__(self, path: Path, text: str) -> None:
-        if text.lstrip()[:1] == "{" or path.suffix.lower() in (".json", ".jsonl"):
-            text = _csv_of_json_lines(path, text)
-        self.path, self.text = path, text
-        samples = {delimiter: self._sample(delimiter) for delimiter in DELIMITERS}
-        cells = {cell for rows in samples.values() for row in rows for cell in row.cells.values()}
-        self.files = files_of(path, cells)
-        # A space parts the columns only where nothing else does, as names and labels hold spaces.
-        fits = {delimiter: self._fit(rows) for delimiter, rows in samples.items()}
-        delimiter = max(DELIMITERS[:-1], key=fits.__getitem__)
-        spaced = any(fits[" "]) and not any(fits[delimiter])
-        self.rows = list(self._rows(" " if spaced else delimiter))
-        self.paths = self._path_column(self.rows[:SAMPLE_ROWS])
-
-    def labelled(self) -> LabelledImages:
-        start = self._first_entry()
-        above = self.rows[start - 1].cells if start else {}
-        # pandas leaves the heading of its index empty.
-        header = above if self.paths in above or self._label_headings(above) else {}
-        rows = [row for row in self.rows[start:] if row.cells != header]  # lists get joined
-        labels = labels_of(self.path, header, rows, self.paths)
-        self._refuse_files_as_labels(labels)
-        width = 1 + max(header if self._label_headings(header) else header | rows[0].cells)
-        found, unlabelled = LabelledImages(), unlabelled_among(set(labels))
-        for (line, cells), label in zip(rows, labels, strict=True):
-            name = cells.get(self.paths, "")
-            # A line break in a cell is nearly always a quote that was never closed.
-            whole = name and label and max(cells) < width and not {"\n", "\r"} & {*name, *label}
-            if not whole or (is_image_or_clip(label) and not self._is_image(name)):
-                raise EverlearnError(
-                    f"Line {line} of {self.path} must hold an image's path and its label, "
-                    f"not {str(list(cells.values()))[:200]}."
-                )
-            if MANGLED.fullmatch(label):
-                raise EverlearnError(
-                    f"Line {line} of {self.path} has the label {label}, which a spreadsheet wrote "
-                    "in place of the real one. Format that column as text, and enter it again."
-                )
-            if label in unlabelled:
-                found.skipped.append(Skipped(str(self.files.path(name)), f"it is marked {label}"))
-            elif self._label_headings(header) or self._is_image(name):
-                # A no-break space comes from pasting a web page.
-                found.add([self._file(name, line)], class_name(label.replace("\xa0", " ")))
-            else:
-                found.skipped.append(Skipped(str(self.files.path(name)), "there is no such file"))
-        return found
-
-    def _refuse_files_as_labels(self, labels: list[str]) -> None:
-        """Such as each image's mask. A lone name is a class, even if some image has it as stem."""
-
-        def is_file(label: str) -> bool:
-            if "/" in label or "\\" in label:
-                return bool(
-                    FILE_SUFFIX.search(label) or ADDRESS.match(label) or self.files.find(label)
-                )
-            return is_image_or_clip(label) or suffix_of(label) in NOTE_SUFFIXES
-
-        sample = labels[:SAMPLE_ROWS]
-        files = sorted(filter(is_file, set(sample)))  # a class comes again, and a mask does not
-        if len(files) > max(1, len(sample) / 2):
-            raise EverlearnError(
-                f"In place of labels, {self.path} has the names of files, such as "
-                f"{without_secrets(files[0])!r}. Give each image's class in a column headed "
-                "`label`."
-            )
-
-    def _fit(self, rows: list[Row]) -> tuple[int, ...]:
-        """The rows in which a delimiter finds a file beside more, a name beside more, a name."""
-        every = [list(row.cells.values()) for row in rows]
-        split = [cells for cells in every if len(cells) > 1]
-        tests = [(split, self.files.find), (split, self._is_image), (every, self._is_image)]
-        return tuple(sum(any(map(test, cells)) for cells in among) for among, test in tests)
-
-    def _path_column(self, sample: list[Row]) -> int:
-        columns = defaultdict[int, set[str]](set)
-        for row in sample:
-            for at, cell in row.cells.items():
-                columns[at].add(cell)
-
-        def count(test: Callable[[str], object], at: int) -> int:
-            return sum(bool(test(cell)) for cell in columns[at])
-
-        # Whole names go first, as a label or a row's number may be some image's stem.
-        if whole := [at for at in columns if count(self._is_whole_name, at)]:
-            return max(
-                whole, key=lambda at: (count(self.files.find, at), count(self._is_whole_name, at))
-            )
-        stems = {at: count(self.files.find, at) for at in columns}
-        places = [at for at in columns if stems[at] and not count(LABEL_HEADING.fullmatch, at)]
-        for heading in reversed(PATH_HEADINGS):
-            if len(headed := [at for at in places if count(heading.fullmatch, at)]) == 1:
-                return headed[0]
-        if places := [at for at in places if 2 * stems[at] >= max(map(stems.__getitem__, places))]:
-            if len(places) > 1:
-                raise EverlearnError(
-                    f"Columns {places[0] + 1} and {places[1] + 1} of {self.path} could both name "
-                    "the images. Head the right one `image`."
-                )
-            return places[0]
-        tried = f" Nothing like {min(sample[-1].cells.items())[1][:60]!r} is in " if sample else ""
-        where = " or ".join(map(str, folders_for(self.path))) + "." if sample else ""
-        raise EverlearnError(
-            f"{self.path} is not a list of images.{tried}{where} Give a folder of class folders, "
-            f"or {USUAL_FORM}."
-        )
-
-    def _first_entry(self) -> int:
-        """The row after the header or, with none, the first that seems to name a file."""
-        # A heading may be some image's stem, so whole names go first.
-        whole = (
-            at
-            for at, row in enumerate(self.rows)
-            if any(map(self._is_whole_name, row.cells.values()))
-        )
-        stems = (
-            at
-            for at, (_, cells) in enumerate(self.rows)
-            if self._is_image(cells.get(self.paths, "")) and not self._label_headings(cells)
-        )
-        first = next(chain(whole, stems), 0)
-        if headers := [at for at in range(first) if self._label_headings(self.rows[at].cells)]:
-            return headers[-1] + 1
-        # A row whose file is missing must be reported, and not pass for a title.
-        names = defaultdict[tuple[int, str], set[str | None]](set)
-        for _, cells in self.rows if first else ():
-            for place in cells.items():
-                names[place].add(cells.get(self.paths))
-
-        def is_entry(cells: dict[int, str]) -> bool:
-            name = cells.get(self.paths, "")
-            numbered = re.fullmatch(r"\S*\d\S*", name) and not _are_numbered_headings(cells)
-            shares_label = any(len(names[place]) > 1 for place in cells.items())
-            alike = cells.keys() == self.rows[first].cells.keys()
-            there = self.files.find(name) and not any(at.fullmatch(name) for at in PATH_HEADINGS)
-            return bool(FILE_NAME.search(name) or (alike and (numbered or shares_label or there)))
-
-        while first and is_entry(self.rows[first - 1].cells):
-            first -= 1
-        return first
-
-    def _label_headings(self, cells: dict[int, str]) -> list[int]:
-        return [at for at in cells if at != self.paths and LABEL_HEADING.fullmatch(cells[at])]
-
-    def _is_whole_name(self, cell: str) -> bool:
-        return is_image_or_clip(cell) or os.path.isfile(self.files.path(cell))  # noqa: PTH113
-
-    def _is_image(self, cell: str) -> bool:
-        return is_image_or_clip(cell) or bool(cell and self.files.find(cell))
-
-    def _file(self, name: str, line: int) -> Path:
-        file, *others = self.files.find(name) or [self.files.path(name)]
-        if others:
-            raise EverlearnError(
-                f"Line {line} of {self.path} may mean {file} or {others[0]}. Give the whole name."
-            )
-        return file
-
-    def _sample(self, delimiter: str) -> list[Row]:
-        try:
-            return list(islice(self._rows(delimiter), SAMPLE_ROWS))
-        except EverlearnError:
-            return []
-
-    def _rows(self, delimiter: str) -> Iterator[Row]:
-        lines = io.StringIO(self.text, newline="")
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        try:
-            for row in reader:
-                row = _rejoined(row) if delimiter == " " else row
-                if cells := {at: cell.strip() for at, cell in enumerate(row) if cell.strip()}:
-                    yield Row(reader.line_num, cells)
-        except csv.Error as error:
-            raise EverlearnError(
-                f"Line {reader.line_num} of {self.path} is not CSV ({error}). Correct it."
-            ) from error
-
-
-def _rejoined(words: list[str]) -> list[str]:
-    """A line that was split at its spaces, as a path and a label. Numbers stay columns apart."""
-    words = list(filter(None, words))
-    end = next((at for at, word in enumerate(words, 1) if is_image_or_clip(word)), len(words) - 1)
-    rest = words[end:]
-    numbers = all(re.fullmatch(r"[\d.,-]+", word) for word in rest)
-    return [" ".join(words[:end]), *(rest if numbers else [" ".join(rest)])]
-
-
-def _are_numbered_headings(cells: dict[int, str]) -> bool:
-    """Such as Column1 and Column2, or 0 and 1."""
-    stem = min(cells.items())[1][:-1]
-    return any(all(cells[at] == f"{stem}{at + first}" for at in cells) for first in (0, 1))
-
-
-def _csv_of_json_lines(path: Path, text: str) -> str:
-    """Hugging Face's metadata.jsonl has a flat record on each line."""
-    try:
-        records = [json.loads(line) for line in text.split("\n") if line.strip()]
-        if any(isinstance(value, list | dict) for each in records for value in each.values()):
-            raise ValueError("nested")
-    except (ValueError, AttributeError, RecursionError) as error:
-        raise EverlearnError(
-            f"{path} is JSON, but not one flat record on each line. Save it as {USUAL_FORM}."
-        ) from error
-    headings = list(dict.fromkeys(key for each in records for key in each))
-    writer = csv.DictWriter(table := io.StringIO(), headings)
-    writer.writeheader()
-    writer.writerows(records)
-    return table.getvalue()
+    return file

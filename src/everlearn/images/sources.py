@@ -1,4 +1,4 @@
-"""The forms in which an image can be given."""
+"""The forms in which an image can be given, and the fewer in which it is held until decoded."""
 
 import os
 from collections.abc import Container, Sequence
@@ -35,24 +35,29 @@ class Tensor(Protocol):
 Pixels = NDArray[np.uint8]
 """[height, width, 3], RGB."""
 ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | NDArray[Any] | Tensor
+"""An image as a user may give it."""
 DirectSource = Path | bytes | Image.Image | NDArray[Any]
+"""An image that can be opened as it is."""
 
 
 @dataclass(frozen=True, slots=True)
 class DatasetItem:
     """The image of one pair in a data set, which is asked for it each time that it is needed."""
 
-    pairs: Any
+    dataset: Any
     place: int
     lock: AbstractContextManager[Any]
     """A data set need not be safe for threads, and may fill the same array again."""
 
 
 ImageSource = DirectSource | DatasetItem
+"""An image that has been found, and not yet decoded."""
 
 
 @dataclass
 class LabelledImages:
+    """Images, and the name of each one's class."""
+
     images: list[ImageSource] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -67,13 +72,17 @@ class LabelledImages:
         self.labels += other.labels
         self.skipped += other.skipped
 
-    def only(self, classes: Container[str]) -> "LabelledImages":
-        kept = [at for at, label in enumerate(self.labels) if label in classes]
-        images, labels = [self.images[at] for at in kept], [self.labels[at] for at in kept]
+    def select(self, places: Sequence[int]) -> "LabelledImages":
+        images = [self.images[place] for place in places]
+        labels = [self.labels[place] for place in places]
         return LabelledImages(images, labels, self.skipped)
+
+    def only(self, classes: Container[str]) -> "LabelledImages":
+        return self.select([place for place, label in enumerate(self.labels) if label in classes])
 
 
 def as_source(image: object) -> DirectSource:
+    """Convert any `ImageLike`, and refuse anything else."""
     if isinstance(image, str | os.PathLike):
         return Path(image)
     if isinstance(image, bytes | bytearray | memoryview):
@@ -81,11 +90,11 @@ def as_source(image: object) -> DirectSource:
     if isinstance(image, Image.Image):
         return image
     if isinstance(image, np.ndarray):
-        return _checked(image)
+        return _from_array(image)
     if isinstance(image, Tensor):
-        return _checked(_channels_last(image.detach().cpu()))
+        return _from_array(_channels_last(image.detach().cpu()))
     if hasattr(image, "read"):
-        return _content(image)
+        return _file_content(image)
     raise SettingError(
         "An image must be a path, a file or its bytes, a PIL image, or an RGB array or tensor, "
         f"not {type(image).__name__}."
@@ -93,16 +102,17 @@ def as_source(image: object) -> DirectSource:
 
 
 def direct_source(source: ImageSource) -> DirectSource:
+    """The source itself or, for an item of a data set, the image that the set gives for it."""
     if not isinstance(source, DatasetItem):
         return source
     with source.lock:
-        image = as_source(source.pairs[source.place][0])
+        image = as_source(source.dataset[source.place][0])
         return image.copy() if isinstance(image, np.ndarray) else image
 
 
 def is_one_image(given: Any) -> bool:
-    """As opposed to several."""
-    if isinstance(given, np.ndarray) and given.dtype.kind in "OU":
+    """Whether it is one image, as opposed to a batch or a collection of them."""
+    if isinstance(given, np.ndarray) and given.dtype.kind in "OU":  # of objects or paths
         return False
     if isinstance(given, np.ndarray | Tensor):
         return len(np.shape(given)) < 4  # type: ignore[arg-type]
@@ -115,15 +125,15 @@ def path_of(source: ImageSource) -> str | None:
     return str(source) if isinstance(source, Path) else None
 
 
-def as_bytes(array: NDArray[Any]) -> Pixels:
-    """Floats from 0 to 1 as levels. Raises ValueError for any other range."""
+def floats_to_uint8(array: NDArray[Any]) -> Pixels:
+    """Scale floats from 0 to 1 to 8 bits. Raises ValueError for any other range."""
     least, most = array.min(), array.max()
     if not -FLOAT_SLACK <= least <= most <= 1 + FLOAT_SLACK:
         raise ValueError(f"its values run from {least:g} to {most:g}, and floats must be 0 to 1")
     return np.rint(array * np.float32(255)).astype(np.uint8)
 
 
-def _content(file: Any) -> bytes:
+def _file_content(file: Any) -> bytes:
     """All of an open file, which is left as it was. A buffer just written is at its end."""
     try:
         if not (hasattr(file, "seekable") and file.seekable()):
@@ -149,10 +159,10 @@ def _channels_last(tensor: Any) -> NDArray[Any]:
     return array.transpose(1, 2, 0)
 
 
-def _checked(array: NDArray[Any]) -> NDArray[Any] | bytes:
-    """In a form that Pillow takes."""
-    # One row or column of bytes is a file, as OpenCV's `imencode` gives it.
-    if array.dtype == np.uint8 and max(CHANNELS) < array.size == max(array.shape):
+def _from_array(array: NDArray[Any]) -> NDArray[Any] | bytes:
+    """An array in a form that Pillow takes."""
+    # One row or column of bytes, longer than a pixel, is a file as OpenCV's `imencode` gives it.
+    if array.dtype == np.uint8 and array.size > max(CHANNELS) and array.size == max(array.shape):
         return array.tobytes()
     require(
         array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS),
@@ -160,11 +170,12 @@ def _checked(array: NDArray[Any]) -> NDArray[Any] | bytes:
     )
     if not array.size:  # such as a crop at the frame's edge, which is reported in its place
         return np.zeros(array.shape[:2], np.uint8)
-    array = array[..., 0] if array.shape[2:] == (1,) else array
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
     if array.dtype == np.uint8 or (array.dtype == np.uint16 and array.ndim == 2):
         return array
     require(array.dtype.kind == "f", f"An image of {array.dtype} has no usual range. {ARRAY_FORM}")
     try:
-        return as_bytes(array)
+        return floats_to_uint8(array)
     except ValueError as error:
         raise SettingError(f"An image's range is in doubt: {error}. {ARRAY_FORM}") from error

@@ -12,12 +12,18 @@ from msgspec import Meta
 from everlearn.errors import require
 from everlearn.names import without_secrets
 
+# The greatest aspect ratio of a random crop, as in torchvision's RandomResizedCrop.
 WIDEST = 4 / 3
+CROP_TRIES = 10
+# The share of the short side that a centre crop takes: 224 of 256.
 CENTRE_SHARE = 7 / 8
-VARIATION_AREA = 0.5
-SQUARE = 1024
-LEAST_REGION = 0.005
+VARIATION_LEAST_AREA = 0.5
+# Any large square would do, to draw a crop in that is then stretched to the frame's shape.
+SQUARE_SIDE = 1024
+LEAST_REGION_SIDE = 0.005
 
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, in pixels of the upright image."""
 Region = tuple[float, float, float, float]
 """Left, top, right and bottom, as shares of the upright frame."""
 WHOLE_FRAME: Region = (0, 0, 1, 1)
@@ -27,8 +33,9 @@ Filter = Literal["bicubic", "bilinear"]
 
 @dataclass(frozen=True)
 class Crop:
-    box: tuple[float, float, float, float]
-    """Left, top, right and bottom in the upright image."""
+    """What to cut out of an image, and how to resize it."""
+
+    box: Box
     mirrored: bool = False
     filter: Filter = "bicubic"
 
@@ -38,37 +45,42 @@ View = Callable[[int, int], Crop]
 
 
 def parse_region(given: Any) -> Region | None:
-    """From four numbers, or text with commas between them."""
+    """A region from four numbers, or from text with commas between them."""
     if given is None:
         return None
     try:
         left, top, right, bottom = map(float, given.split(",") if isinstance(given, str) else given)
     except (TypeError, ValueError):
-        left = top = right = bottom = math.nan
+        is_box = False
+    else:
+        is_box = _is_side_of_region(left, right) and _is_side_of_region(top, bottom)
     require(
-        all(
-            0 <= low <= high - LEAST_REGION and high <= 1
-            for low, high in ((left, right), (top, bottom))
-        ),
+        is_box,
         f"The region {without_secrets(str(given))} is no box within the frame. Give its left, top, "
         "right and bottom as shares from 0 to 1, such as 0.25,0,1,0.5.",
     )
     return left, top, right, bottom
 
 
+def _is_side_of_region(start: float, end: float) -> bool:
+    return 0 <= start <= end - LEAST_REGION_SIDE and end <= 1
+
+
 def region_box(region: Region | None, width: int, height: int) -> tuple[int, int, int, int]:
-    """Its left, top, width and height in pixels. It has at least one."""
+    """A region's left, top, width and height in pixels. It holds at least one pixel."""
     left, top, right, bottom = region or WHOLE_FRAME
-    x, y = min(round(left * width), width - 1), min(round(top * height), height - 1)
+    x = min(round(left * width), width - 1)
+    y = min(round(top * height), height - 1)
     return x, y, max(round(right * width) - x, 1), max(round(bottom * height) - y, 1)
 
 
 def view_of_region(region: Region | None, view: View) -> View:
-    """The same view, of that part of an image."""
+    """The same view, taken of a region as if that were the whole image."""
 
     def of_region(width: int, height: int) -> Crop:
-        x, y, across, down = region_box(region, width, height)
-        left, top, right, bottom = (crop := view(across, down)).box
+        x, y, region_width, region_height = region_box(region, width, height)
+        crop = view(region_width, region_height)
+        left, top, right, bottom = crop.box
         return replace(crop, box=(x + left, y + top, x + right, y + bottom))
 
     return of_region
@@ -84,7 +96,7 @@ class Views:
     training_filter: Filter = "bicubic"
     test_filter: Filter = "bicubic"
     range: str = "auto"
-    """Of the values of 16-bit images: found once for the model, for each image, or LOW:HIGH."""
+    """The range of 16-bit values: auto (found once for the model), per-image, or LOW:HIGH."""
 
     def __post_init__(self) -> None:
         low, high = self.given_range or (0, 0)
@@ -96,53 +108,68 @@ class Views:
 
     @property
     def given_range(self) -> tuple[int, int] | None:
+        """The ends of `range`, if it is LOW:HIGH."""
         ends = re.fullmatch(r"(\d{1,5}):(\d{1,5})", self.range)
         return (int(ends[1]), int(ends[2])) if ends else None
 
     def for_training(self, rng: np.random.Generator, width: int, height: int) -> Crop:
         """A crop of random area and shape, mirrored half the time."""
         mirrored = bool(rng.random() < 0.5)
-        for _ in range(10):
-            area = width * height * rng.uniform(self.least_area, 1)
-            aspect = WIDEST ** rng.uniform(-1, 1)
-            across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-            if 0 < across <= width and 0 < down <= height:
-                left = int(rng.integers(width - across + 1))
-                top = int(rng.integers(height - down + 1))
-                break
-        else:  # a thin image: its middle, as wide as allowed
-            across, down = min(width, round(height * WIDEST)), min(height, round(width * WIDEST))
-            left, top = (width - across) // 2, (height - down) // 2
-        return Crop((left, top, left + across, top + down), mirrored, self.training_filter)
+        box = _random_box(rng, width, height, self.least_area)
+        return Crop(box, mirrored, self.training_filter)
 
     def for_variation(self, rng: np.random.Generator, width: int, height: int) -> Crop:
         """A mild crop to count beside the test view. Never mirrored: left may differ from right."""
-        mild = replace(self, least_area=max(self.least_area, VARIATION_AREA))
+        mild = replace(self, least_area=max(self.least_area, VARIATION_LEAST_AREA))
         if self.test == "centre":
             return Crop(mild.for_training(rng, width, height).box, filter=self.test_filter)
-        # Of the frame's own shape, so that it is squeezed as the whole frame is.
-        left, top, right, bottom = mild.for_training(rng, SQUARE, SQUARE).box
-        across, down = width / SQUARE, height / SQUARE
-        box = left * across, top * down, right * across, bottom * down
+        # The crop takes the frame's own shape, so that it is squeezed as the whole frame is.
+        left, top, right, bottom = mild.for_training(rng, SQUARE_SIDE, SQUARE_SIDE).box
+        x_scale = width / SQUARE_SIDE
+        y_scale = height / SQUARE_SIDE
+        box = (left * x_scale, top * y_scale, right * x_scale, bottom * y_scale)
         return Crop(box, filter=self.test_filter)
 
     def for_testing(self, size: int, width: int, height: int) -> Crop:
         """The whole image, or its centre once the short side is resized to 8/7 of the size."""
         if self.test == "whole":
             return Crop((0, 0, width, height), filter=self.test_filter)
-        short = round(size / CENTRE_SHARE)
+        resized_short_side = round(size / CENTRE_SHARE)
 
-        def span(side: int) -> tuple[float, float]:
-            resized = side * short // min(width, height)
+        def middle_of(side: int) -> tuple[float, float]:
+            """Rounded as torchvision's Resize and CenterCrop round it."""
+            resized = side * resized_short_side // min(width, height)
             start = round((resized - size) / 2)
             return start * side / resized, (start + size) * side / resized
 
-        (left, right), (top, bottom) = span(width), span(height)
+        left, right = middle_of(width)
+        top, bottom = middle_of(height)
         return Crop((left, top, right, bottom), filter=self.test_filter)
 
     def least_side(self, width: int, height: int, *, training: bool) -> float:
         """The shortest side that a crop can have, which bounds how large an image is decoded."""
-        centre = min(width, height) * CENTRE_SHARE
-        smallest = math.sqrt(width * height * self.least_area / WIDEST)
-        smallest = min(smallest, min(width, height) * math.sqrt(VARIATION_AREA / WIDEST))
-        return min(centre, smallest) if training else centre
+        test_side = min(width, height) * CENTRE_SHARE
+        if not training:
+            return test_side
+        training_side = math.sqrt(width * height * self.least_area / WIDEST)
+        variation_side = min(width, height) * math.sqrt(VARIATION_LEAST_AREA / WIDEST)
+        return min(test_side, training_side, variation_side)
+
+
+def _random_box(rng: np.random.Generator, width: int, height: int, least_area: float) -> Box:
+    """A box as torchvision's RandomResizedCrop draws it."""
+    for _ in range(CROP_TRIES):
+        area = width * height * rng.uniform(least_area, 1)
+        aspect = WIDEST ** rng.uniform(-1, 1)
+        box_width = round(math.sqrt(area * aspect))
+        box_height = round(math.sqrt(area / aspect))
+        if 0 < box_width <= width and 0 < box_height <= height:
+            left = int(rng.integers(width - box_width + 1))
+            top = int(rng.integers(height - box_height + 1))
+            break
+    else:  # a thin image: its middle, as wide as allowed
+        box_width = min(width, round(height * WIDEST))
+        box_height = min(height, round(width * WIDEST))
+        left = (width - box_width) // 2
+        top = (height - box_height) // 2
+    return left, top, left + box_width, top + box_height
