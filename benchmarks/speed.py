@@ -93,7 +93,9 @@ def contenders(args, folder):
         one[precision], many[precision] = (partial(auto.predict, at) for at in (files[0], files))
     if args.openvino:
         auto.save(saved := folder / "auto.safetensors")
-        loaded = LoadedModel.of(ModelFiles().read(saved), Runtime(precision="float32"), path=saved)
+        loaded = LoadedModel.of(
+            ModelFiles().read(saved), Runtime.of(precision="float32"), path=saved
+        )
         for precision in writing.PRECISIONS:
             writing.export(loaded, file := folder / "auto.onnx", opset=17, precision=precision)
             name = f"OpenVINO {precision}"

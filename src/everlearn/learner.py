@@ -83,7 +83,7 @@ class Learner(Predicting):
         precision: str | None = None,
     ) -> None:
         self._loaded = LoadedModel.new(
-            Runtime(choose_device(device), memory, precision),
+            Runtime.of(choose_device(device), memory, precision),
             backbone=os.fspath(backbone),
             method=method,
             size=size,
@@ -103,7 +103,7 @@ class Learner(Predicting):
         precision: str | None = None,
     ) -> "Learner":
         """Open a saved model. `backbone` says where its weights are, if they have moved."""
-        learner, runtime = cls.__new__(cls), Runtime(choose_device(device), memory, precision)
+        learner, runtime = cls.__new__(cls), Runtime.of(choose_device(device), memory, precision)
         moved = None if backbone is None else os.fspath(backbone)
         learner._files, learner._turns = ModelFiles(), _Turns()
         learner._path, learner._stamp = Path(path).absolute(), stamp_of(Path(path))
@@ -253,11 +253,11 @@ class Learner(Predicting):
     def __getstate__(self) -> tuple[Any, ...]:
         """A session cannot be pickled. Like a model file, a pickle only names a frozen backbone."""
         model, runtime = self._loaded.model, self._loaded.runtime
-        return model, self._files, runtime.device.name, runtime.cap, runtime.asked
+        return model, self._files, runtime.device.name, runtime.memory.cap, runtime.asked_precision
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         model, self._files, device, memory, precision = state
-        runtime, self._turns = Runtime(choose_device(device), memory, precision), _Turns()
+        runtime, self._turns = Runtime.of(choose_device(device), memory, precision), _Turns()
         self._loaded = LoadedModel.of(model, runtime, path=Path("<pickle>"))
 
 

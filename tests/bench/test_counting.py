@@ -64,7 +64,7 @@ def test_inference_costs_agree_with_the_os_prompt_papers_table_3(method, publish
 def test_both_runtimes_count_alike(backbone, vit, length):
     settings = {"prompts": "shared", "prompts.blocks": 1, "prompts.length": 4}
     _, on_torch = encoder_of("auto", vit, settings)
-    on_onnx = OnnxEncoder.open(load_weights(str(backbone)), Runtime(), prompted_blocks=1)
+    on_onnx = OnnxEncoder.open(load_weights(str(backbone)), Runtime.of(), prompted_blocks=1)
     prefixes = np.zeros((1, length, vit.shape.width), np.float32) if length else None
     first, second = (
         dense_multiply_adds(each.with_prefixes(prefixes), on_torch.blank_view())

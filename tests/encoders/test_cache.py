@@ -103,9 +103,9 @@ def test_whatever_changes_the_features_has_a_graph_of_its_own(backbone, root):
         replace(usual, record=replace(usual.record, antialias=False)),
         replace(usual, shape=replace(usual.shape, pools=usual.shape.pools[:2])),
     ):
-        OnnxEncoder.open(weights, Runtime(), 0)
-    OnnxEncoder.open(usual, Runtime(precision="int8"), 0)
-    OnnxEncoder.open(usual, Runtime(), 2)
+        OnnxEncoder.open(weights, Runtime.of(), 0)
+    OnnxEncoder.open(usual, Runtime.of(precision="int8"), 0)
+    OnnxEncoder.open(usual, Runtime.of(), 2)
     assert len(graphs(root)) == 8
 
 

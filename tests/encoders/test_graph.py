@@ -128,7 +128,7 @@ def by_onnx(encoder, images):
 
 
 def opened(weights, blocks=0, precision="float32"):
-    return OnnxEncoder.open(weights, Runtime(precision=precision), blocks)
+    return OnnxEncoder.open(weights, Runtime.of(precision=precision), blocks)
 
 
 def assert_alike(found, expected):

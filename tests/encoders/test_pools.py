@@ -42,5 +42,5 @@ def test_the_pools_are_weighted_means_and_deviations_of_the_patches(backbone):
         expected.append(centre if pool.statistic == "mean" else variance**0.5)
     assert_allclose(encoding.pooled[0, 1:], expected, atol=1e-4)
     assert_allclose(
-        OnnxEncoder.open(weights, Runtime(), 0).attend(image)[0][0, 1:], expected, atol=1e-4
+        OnnxEncoder.open(weights, Runtime.of(), 0).attend(image)[0][0, 1:], expected, atol=1e-4
     )

@@ -27,7 +27,8 @@ from everlearn.encoders.weights import load_weights, random_weights
 from everlearn.model.file_format import ModelFiles
 from everlearn.runtime import runtime as running
 from everlearn.runtime.device import Device
-from everlearn.runtime.runtime import SPARE, Plan, Runtime
+from everlearn.runtime.memory import SPARE
+from everlearn.runtime.runtime import Plan, Runtime
 from everlearn.runtime.units import MIB
 from everlearn.train import linear
 from everlearn.train.engine import Engine
@@ -219,7 +220,7 @@ def test_taking_up_another_file_leaves_the_earlier_model_its_precision(wide, tmp
     for name in ("float32", "auto"):
         new(wide, precision=name).save(tmp_path / name)
     path = tmp_path / "float32"
-    earlier = LoadedModel.of(ModelFiles().read(path), Runtime(), path=path)
+    earlier = LoadedModel.of(ModelFiles().read(path), Runtime.of(), path=path)
     later = earlier.reopened(tmp_path / "auto")
     assert (earlier.runtime.precision, later.runtime.precision) == ("float32", "int8")
 
@@ -242,7 +243,7 @@ def test_a_query_in_int8_is_the_same_on_any_number_of_threads():
     """At the default's width, where torch shares one row's product among its threads."""
     weights = random_weights("vit-small", 32)
     weights = replace(weights, shape=replace(weights.shape, depth=2, pools=()))
-    vit, found = Engine(Runtime(precision="int8")).fastest(ViT.of(weights), trains=False), []
+    vit, found = Engine(Runtime.of(precision="int8")).fastest(ViT.of(weights), trains=False), []
     for threads in (1, 2):
         torch.set_num_threads(threads)
         found.append(vit(normal(1, 257, 384)).class_token)
@@ -266,7 +267,7 @@ def test_the_default_backbone_keeps_a_line_drawing():
     pen.line([(60, 190), (60, 100), (112, 40), (164, 100), (164, 190), (60, 190)], "black", 3)
     weights = load_weights("facebook/dinov2-small")
     narrow, exact = (
-        OnnxEncoder.open(weights, Runtime(precision=name), 0).attend(np.asarray(image))[0]
+        OnnxEncoder.open(weights, Runtime.of(precision=name), 0).attend(np.asarray(image))[0]
         for name in ("int8", "float32")
     )
     assert least_cosine(narrow, exact) > 0.99
@@ -293,12 +294,12 @@ class Steady(Device):
     ],
 )
 def test_lanes_are_taken_only_where_they_pay_and_fit(wide, name, images, room, lanes):
-    runtime = Runtime(Steady(), room and 100 * MIB + SPARE + room, name)
+    runtime = Runtime.of(Steady(), room and 100 * MIB + SPARE + room, name)
     assert OnnxEncoder.open(load_weights(str(wide)), runtime, 0).plan(images, 0).lanes == lanes
 
 
 def test_lanes_keep_prefixes_and_count_every_pass(wide):
-    encoder = OnnxEncoder.open(load_weights(str(wide)), Runtime(precision="int8"), 2)
+    encoder = OnnxEncoder.open(load_weights(str(wide)), Runtime.of(precision="int8"), 2)
     encoder, found = encoder.with_prefixes(normal(2, 4, 128).numpy()), []
     for plan in (Plan(1), Plan(1, lanes=2)):
         with counting(encoder) as total:
@@ -350,7 +351,7 @@ def test_gradients_flow_from_the_first_prefix_on_and_count_alike(vits, first):
 
 def test_training_takes_those_blocks_only_in_int8_with_a_lane_a_core_and_no_cap(vits, wide):
     def takes(plan, **options):
-        runtime = Runtime(**{"precision": "int8"} | options)
+        runtime = Runtime.of(**{"precision": "int8"} | options)
         engine = Engine(runtime, lambda: block_sessions(load_weights(str(wide))))
         return isinstance(engine.for_training(vits.narrow, plan).blocks[1], OnnxBlock)
 

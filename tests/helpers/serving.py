@@ -59,7 +59,7 @@ class Client(httpx.Client):
 @contextmanager
 def serving(path, backbone, token=None, method="auto", settings=None, port=0, memory=None):
     new = LoadedModel.new(
-        Runtime(memory=memory), backbone=str(backbone), method=method, settings=settings
+        Runtime.of(memory=memory), backbone=str(backbone), method=method, settings=settings
     )
     app = service(Served(path, new, None), token)
     server = server_of(app)

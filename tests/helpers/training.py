@@ -16,6 +16,6 @@ def encoder_of(method, vit, settings=None, device="cpu"):
     """A recipe, and its torch encoder before any task."""
     recipe = configured(recipe_of(method), settings or {})
     check_combination(recipe, vit.shape.depth)
-    engine = Engine(Runtime(choose_device(device)))
+    engine = Engine(Runtime.of(choose_device(device)))
     vit = engine.fastest(copy.deepcopy(vit), trains=recipe.training.backbone)
     return recipe, TorchEncoder.build(recipe, vit, normalisation=HALVES, engine=engine)

@@ -22,7 +22,6 @@ from PIL import Image
 
 from everlearn import EverlearnError, Learner
 from everlearn.model import file_format as model_file
-from everlearn.runtime import runtime
 from everlearn.runtime.device import Device
 from everlearn.runtime.files import locked
 from everlearn.runtime.units import MIB
@@ -186,7 +185,9 @@ def test_a_learner_recovers_when_its_programs_memory_has_risen_and_fallen(model,
 def test_memory_that_was_freed_is_handed_back_before_a_refusal(model, memory, monkeypatch):
     learner = Learner.load(model, memory=CAP, device="cpu")
     memory["used"] = 2 * CAP
-    monkeypatch.setattr(runtime, "release_freed_memory", lambda: memory.update(used=IDLE))
+    monkeypatch.setattr(
+        "everlearn.runtime.memory.release_freed_memory", lambda: memory.update(used=IDLE)
+    )
     assert len(learner.predict(ONE)) == 3
 
 

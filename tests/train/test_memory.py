@@ -36,7 +36,7 @@ def two_cores(monkeypatch):
         monkeypatch.setattr(Device, "peak_bytes", lambda device: USED)
         with monkeypatch.context() as patch:
             patch.setattr(torch, "get_num_threads", lambda: 2)
-            return Engine(Runtime(memory=cap))
+            return Engine(Runtime.of(memory=cap))
 
     return engine
 
@@ -107,7 +107,7 @@ def test_a_cap_that_was_met_is_not_refused_after_a_change_to_the_model(
 def test_the_peak_of_loading_counts_against_the_cap(two_cores, tiny, monkeypatch):
     engine = two_cores("800MiB")
     monkeypatch.setattr(Device, "peak_bytes", lambda device: 900 * MIB)
-    engine.runtime.loaded()
+    engine.runtime.memory.count_loading()
     assert 900 * MIB < parse_bytes(suggested_cap(lambda: plan_of(engine, tiny))) < 910 * MIB
 
 

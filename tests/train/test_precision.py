@@ -262,7 +262,7 @@ def test_a_profile_counts_passes_that_a_graph_would_replay(backbone, monkeypatch
     def count():
         settings = {"training.batch": 2}
         loaded = LoadedModel.new(
-            Runtime(), backbone=str(backbone), method="coda", settings=settings
+            Runtime.of(), backbone=str(backbone), method="coda", settings=settings
         )
         return profile_model(loaded, 1).dense_multiply_adds
 

@@ -63,7 +63,7 @@ def _seconds_a_pass(
     shapes = {full.partition(".")[0]: short for short, full in PAPER_BACKBONES.items()}
     backbone = shapes.get(backbone.partition(".")[0], backbone)
     loaded = LoadedModel.new(
-        runtime := Runtime(choose_device(device), precision=precision),
+        runtime := Runtime.of(choose_device(device), precision=precision),
         backbone=backbone,
         method="ncm" if frozen else "ranpac",
         size=size,

@@ -79,7 +79,7 @@ def _share(slot: int, slots: int) -> dict[str, str]:
         return {}
     import torch  # for its count of GPUs, in the process that only waits
 
-    share = {"OMP_NUM_THREADS": str(max(1, Runtime().threads // slots))}
+    share = {"OMP_NUM_THREADS": str(max(1, Runtime.of().threads // slots))}
     if (count := torch.cuda.device_count()) > 1:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
         share["CUDA_VISIBLE_DEVICES"] = gpus[slot % count]
@@ -148,7 +148,7 @@ class _Requeued:
         logging.basicConfig(level=logging.INFO)
         # Where a cluster does not confine a job, a run would take every core of the node.
         if given := os.environ.get("SLURM_CPUS_PER_TASK"):
-            os.environ["OMP_NUM_THREADS"] = str(min(int(given), Runtime().threads))
+            os.environ["OMP_NUM_THREADS"] = str(min(int(given), Runtime.of().threads))
         execute_run(folder, folder.job())
 
     def checkpoint(self, folder: RunFolder) -> Any:

@@ -76,7 +76,9 @@ class _Runner:
     ) -> None:
         self.warnings = warnings
         self.folder, self.job, self.run, self.progress = folder, job, job.run, progress
-        self.runtime = Runtime(choose_device(self.run.device), self.run.memory, self.run.precision)
+        self.runtime = Runtime.of(
+            choose_device(self.run.device), self.run.memory, self.run.precision
+        )
         self.files = ModelFiles()
         self.loaded, self.result = self._resumed() or self._begun()
 
@@ -150,7 +152,7 @@ class _Runner:
             "backbone": backbone,
             "backbone_sha256": card.backbone.sha256,
             "size": card.preprocessing.size,
-            "precision": self.runtime.precision,
+            "precision": loaded.runtime.precision,
             "device": self.runtime.device.name,
             "processes": world_size(),
             "shares_machine": self.job.shares_machine,

@@ -57,7 +57,7 @@ def jobs_of(
     jobs = {}
     for label, run in experiment.runs.values():
         # A cluster's submitting machine need not have the device, so that is left to the run.
-        Runtime(memory=run.memory, precision=run.precision)
+        Runtime.of(memory=run.memory, precision=run.precision)
         folder, tasks, images = lists(run.protocol, run.seed if run.protocol.shuffle else 0)
         backbone = weights(run.backbone or DEFAULT_BACKBONE)
         code = [file_digest(file, "sha256") for file in added_files(run)]

@@ -29,7 +29,7 @@ class Running:
         from everlearn.methods.backbone import choose_device
         from everlearn.runtime.runtime import Runtime
 
-        return Runtime(choose_device(self.device), self.memory, self.precision)
+        return Runtime.of(choose_device(self.device), self.memory, self.precision)
 
     def load(self, path: Path, model: "Model | None" = None) -> "LoadedModel":
         """The model that was read from `path`, or else the one that is there."""

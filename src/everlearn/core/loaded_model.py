@@ -1,7 +1,6 @@
 """A model with its backbone loaded, ready to answer. Like the model, it never changes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -76,7 +75,7 @@ class LoadedModel:
                 region=parse_region(region),
             ),
             pools=weights.shape.pools,
-            precision="float32" if runtime.asked == FULL else "auto",
+            precision="float32" if runtime.asked_precision == FULL else "auto",
         )
         built = build_method(card, recipe, None, loaded := Backbone(weights, runtime, card))
         card = replace(card, query_sha256=loaded.other.sha256 if loaded.other else None).begun()
@@ -132,7 +131,9 @@ class LoadedModel:
             threads=self.runtime.decoding_threads,
             levels=images.range,
             region=self.region or images.region,
-            require_room=None if self.runtime.cap is None else self.runtime.require_room,
+            require_room=None
+            if self.runtime.memory.cap is None
+            else self.runtime.memory.require_room,
         )
 
     def within(self, region: object) -> "LoadedModel":
@@ -185,8 +186,7 @@ class LoadedModel:
         """What its file now holds. The backbone is shared, unless that is another kind of model."""
         now, card = self.card, model.card
         if card.design() != now.design():
-            # A copy, since its backbone may choose another precision while this model still runs.
-            return LoadedModel.of(model, copy(self.runtime), path=path, backbone=backbone)
+            return LoadedModel.of(model, self.runtime, path=path, backbone=backbone)
         try:
             return self._with(replace(model, card=replace(card, backbone=now.backbone)))
         except (ValueError, KeyError) as error:

@@ -15,7 +15,7 @@ from typing import TypeVar
 from platformdirs import user_cache_path
 
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.runtime.runtime import ran_out_of_memory
+from everlearn.runtime.memory import ran_out_of_memory
 
 CACHE_VARIABLE = "EVERLEARN_CACHE"
 CHECKSUM = "checksum"

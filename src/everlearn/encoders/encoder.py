@@ -73,7 +73,7 @@ class OnnxEncoder:
     def open(cls, weights: Weights, runtime: Runtime, prompted_blocks: int) -> "OnnxEncoder":
         int8 = runtime.precision == "int8"
         sessions = _Sessions(weights, int8=int8, prompted_blocks=prompted_blocks)
-        runtime.loaded()
+        runtime.memory.count_loading()
         no_prefixes = np.zeros((prompted_blocks, 0, weights.shape.width), np.float32)
         return cls(sessions, weights.shape, runtime, no_prefixes)
 
@@ -87,7 +87,7 @@ class OnnxEncoder:
     def plan(self, images: int, host_bytes: int) -> Plan:
         """One image a run: on a CPU a batch takes more memory, and hardly less time."""
         shape, runtime = self.shape, self.runtime
-        if runtime.cap is not None and not self.passes:
+        if runtime.memory.cap is not None and not self.passes:
             # So that what a pass takes is measured. The second lays out its memory anew.
             for _ in range(2):
                 self.attend(np.zeros((shape.size, shape.size, 3), np.uint8))
@@ -96,7 +96,7 @@ class OnnxEncoder:
             * shape.tokens
             * (2 * max(shape.hidden, shape.heads * shape.tokens) + 6 * shape.width)
         )
-        room = runtime.room(0 if self.passes else lane, host_bytes=host_bytes)
+        room = runtime.memory.room(0 if self.passes else lane, host_bytes=host_bytes)
         # Lanes need a second copy of the weights, which in float32 is too much for what it gains.
         lanes, weights = min(runtime.threads, MOST_LANES), shape.block_weights * shape.depth
         worth = self.sessions.int8 and images >= FEWEST_FOR_LANES * lanes

@@ -4,6 +4,7 @@ import ctypes
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +24,7 @@ from everlearn.runtime.runtime import AUTO, FULL, Runtime
 
 if TYPE_CHECKING:
     from everlearn.train.encoder import TorchEncoder
+    from everlearn.train.engine import Engine
     from everlearn.train.timm import OtherNetwork
     from everlearn.train.vit import ViT
 
@@ -50,16 +52,21 @@ def _may_have_gpu() -> bool:
 
 
 class Backbone:
-    """It loads each runtime when first asked for it, and all of a learner's models share that."""
+    """A backbone's weights, and the encoders that run them. All of a learner's models share it.
+
+    ONNX Runtime and torch are each loaded when an encoder first needs them.
+    """
 
     def __init__(self, weights: Weights, runtime: Runtime, card: Card) -> None:
-        runtime.precision = _precision(weights, runtime, card)
-        self.weights, self.shape, self.runtime = weights, weights.shape, runtime
-        self._onnx: dict[int, OnnxEncoder] = {}
-        self._vit: ViT | None = None
-        self._torch_loaded, self._block_sessions = False, cache(partial(block_sessions, weights))
+        self.weights = weights
+        self.shape = weights.shape
+        self.runtime = replace(runtime, precision=_precision(weights, runtime, card))
         self.other: OtherNetwork | None = None
         """The network that gives the prompts their query, if another does."""
+        self._onnx: dict[int, OnnxEncoder] = {}
+        """By the number of blocks that take a prefix."""
+        self._engine: Engine | None = None
+        self._vit: ViT | None = None
 
     def frozen_encoder(self, recipe: Recipe, *, may_train: bool = False) -> Encoder:
         """For plain passes, and those with shared prompts. Where torch is loaded, it serves."""
@@ -82,14 +89,15 @@ class Backbone:
         """Before any task or, given a model's arrays and number of classes, as stored."""
         with needing("train", _what_needs_torch(recipe, self.runtime)):
             from everlearn.train.encoder import TorchEncoder
-        from everlearn.train.engine import Engine
+        from everlearn.train.engine import Engine, runtime_for_torch
         from everlearn.train.timm import OtherNetwork
         from everlearn.train.vit import ViT
 
-        engine, normalisation = (
-            Engine(self.runtime, self._block_sessions),
-            self.weights.normalisation,
-        )
+        first_use = self._engine is None
+        if self._engine is None:
+            self.runtime = runtime_for_torch(self.runtime, trains=recipe.training.backbone)
+            self._engine = Engine(self.runtime, cache(partial(block_sessions, self.weights)))
+        engine, normalisation = self._engine, self.weights.normalisation
         if recipe.training.backbone:  # each of its models has a ViT of its own
             own = ViT.of(self.weights) if stored is None else ViT.unfilled(self.shape)
             vit = engine.fastest(own, trains=True)
@@ -101,14 +109,13 @@ class Backbone:
         encoder = TorchEncoder.build(
             recipe, vit, normalisation=normalisation, engine=engine, other=self.other, stored=stored
         )
-        if not self._torch_loaded:
-            self.runtime.loaded()
-            self._torch_loaded = True
+        if first_use:
+            self.runtime.memory.count_loading()
         return encoder
 
 
 def _precision(weights: Weights, runtime: Runtime, card: Card) -> str:
-    if (wanted := runtime.asked or card.precision) != AUTO:
+    if (wanted := runtime.asked_precision or card.precision) != AUTO:
         return wanted
     # On a GPU, bfloat16 has not been shown to be faster at these sizes.
     may = not (runtime.on_gpu or card.settings.get("training.backbone"))

@@ -17,6 +17,7 @@ class Device:
     """The CPU, whose figures are the process's resident memory. `train.gpu.Gpu` overrides them."""
 
     name = "cpu"
+    is_gpu = False
     gpu_name: str | None = None
     gpu_uuid: str | None = None
 
@@ -37,7 +38,7 @@ class Device:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
     def reset_peak(self) -> None:
-        """Where the system allows, which is on Linux alone."""
+        """Start the peak afresh, where the system allows it: on Linux alone."""
         if sys.platform == "linux":
             release_freed_memory()
             with suppress(OSError):
@@ -47,11 +48,11 @@ class Device:
         return min([int(psutil.virtual_memory().available), *container_room()])
 
     def ones(self, side: int) -> Any:
-        """A square float32 matrix on it."""
+        """A square float32 matrix on the device."""
         return np.ones((side, side), np.float32)
 
     def synchronize(self) -> None:
-        """Wait for the work that it was given."""
+        """Wait until the device has done the work that it was given."""
 
 
 CPU = Device()
@@ -59,5 +60,7 @@ CPU = Device()
 
 def release_freed_memory() -> None:
     """Have glibc hand back what it keeps for reuse, which would otherwise count as used."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):  # musl has none
+            libc.malloc_trim(0)

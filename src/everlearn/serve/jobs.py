@@ -18,7 +18,7 @@ from everlearn.model.history import renamed_since
 from everlearn.results import Skipped, TaskReport
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.files import Busy, beside, locked
-from everlearn.runtime.runtime import ShortOfMemory
+from everlearn.runtime.memory import ShortOfMemory
 from everlearn.serve.served import Served, UnusableFile
 from everlearn.serve.spool import IncomingTask, Order, SpooledTask, arriving, unfinished_tasks
 

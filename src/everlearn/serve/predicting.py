@@ -20,7 +20,8 @@ from everlearn.images.decode import decode, decoding_bytes
 from everlearn.images.formats import UnreadableImage, is_still
 from everlearn.images.views import Crop, Region, Views, view_of_region
 from everlearn.results import Prediction
-from everlearn.runtime.runtime import ShortOfMemory, computing
+from everlearn.runtime.memory import ShortOfMemory
+from everlearn.runtime.runtime import computing
 from everlearn.runtime.units import MIB, format_bytes
 from everlearn.serve.served import Served
 
@@ -129,9 +130,9 @@ class PredictionBatcher:
     def _require_room(self, bodies: int, decoding: int) -> None:
         """For bodies that are held or promised, and to decode their images."""
         runtime = self._served.current().runtime
-        if runtime.cap is None:
+        if runtime.memory.cap is None:
             return
-        if (needed := bodies + decoding) > (room := runtime.idle_room()):
+        if (needed := bodies + decoding) > (room := runtime.memory.idle_room()):
             self._check()
             if self._problem:
                 raise EverlearnError(self._problem)
@@ -141,7 +142,7 @@ class PredictionBatcher:
                 f"{format_bytes(room)}. Send smaller or fewer images, or raise the cap.",
             )
         try:
-            runtime.require_room(decoding + sum(self._promised.copy().values()))
+            runtime.memory.require_room(decoding + sum(self._promised.copy().values()))
         except EverlearnError as error:
             self._check()
             raise ShortOfMemory(
@@ -182,7 +183,7 @@ class PredictionBatcher:
         if not loaded.classes:
             raise EverlearnError("The model knows no classes yet. Teach it one first.")
         files, (top, among, _, attention) = [data for _, data in images], question
-        if loaded.runtime.cap is not None:
+        if loaded.runtime.memory.cap is not None:
             self._require_room(sum(map(len, files)), loaded.reader.memory(files, training=False))
         if attention:
             choice = Choice(loaded.classes, top=top, among=among)

@@ -27,8 +27,8 @@ from everlearn.merging.joining import renamed
 from everlearn.model.history import renamed_since
 from everlearn.names import new_among, new_name, require_no_twins
 from everlearn.runtime.files import Busy
+from everlearn.runtime.memory import ShortOfMemory
 from everlearn.runtime.random import LARGEST_SEED
-from everlearn.runtime.runtime import ShortOfMemory
 from everlearn.serve.allowance import Allowance
 from everlearn.serve.classes import Known, Lookalikes, Spelling
 from everlearn.serve.forms import FormReader, Upload, is_form
@@ -139,7 +139,7 @@ def service(served: Served, token: str | None) -> FastAPI:
 
 
 def _predicting(served: Served, batcher: PredictionBatcher, metrics: Metrics) -> APIRouter:
-    capped = served.current().runtime.cap is not None
+    capped = served.current().runtime.memory.cap is not None
     routes, allowance = APIRouter(), Allowance(capped=capped)
 
     @routes.post("/predict", openapi_extra={"requestBody": {"content": PREDICTED}})

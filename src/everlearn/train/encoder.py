@@ -146,7 +146,7 @@ class TorchEncoder:
     def _settled_tokens(self) -> Callable[[Tensor], Tensor]:
         # A graph holds memory of its own, which no plan allows for, and weights that never change.
         runtime = self.engine.runtime
-        graphs = runtime.on_gpu and runtime.cap is None and self.previous is None
+        graphs = runtime.on_gpu and runtime.memory.cap is None and self.previous is None
         return self._graphed if graphs else self.tokens
 
     @cached_property

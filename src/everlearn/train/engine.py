@@ -1,11 +1,14 @@
 """Fitting torch's work to a device and its memory."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from everlearn.results import CAVEAT
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.runtime import FULL, Plan, Runtime
 from everlearn.runtime.units import MIB
@@ -26,6 +29,24 @@ from everlearn.train.vit import ViT
 HEAP_GROWTH = 1.6
 LANE_BUFFERS = 12 * MIB
 
+log = logging.getLogger(__name__)
+
+
+def runtime_for_torch(runtime: Runtime, *, trains: bool) -> Runtime:
+    """The same runtime, or a copy in float32 if torch cannot run the backbone in its precision."""
+    if runtime.precision == FULL:
+        return runtime
+    if trains:
+        reason: str | None = "the backbone trains"
+    else:
+        reason = unsupported_reason(runtime.precision, torch.device(runtime.device.name))
+    if reason is None:
+        return runtime
+    if runtime.asked_precision == runtime.precision:
+        message = "Running in %s and not in %s, as %s."
+        log.warning(message, FULL, runtime.precision, reason, extra=CAVEAT)
+    return replace(runtime, precision=FULL)
+
 
 class Engine:
     def __init__(
@@ -40,14 +61,13 @@ class Engine:
 
     def fastest(self, vit: ViT, *, trains: bool) -> ViT:
         """Take over a plain ViT, in the form that runs fastest here. One that trains stays so."""
-        vit = vit.to(self.device)
-        if (precision := self.runtime.precision) != FULL:
-            reason = "the backbone trains" if trains else unsupported_reason(precision, self.device)
-            if reason is None:
-                vit = quantised(vit, NARROW[precision])
-                return steadied(vit) if precision == "int8" else vit
-            self.runtime.use_full_precision(reason)
-        return on_onednn(vit) if not (trains or self.runtime.on_gpu) and onednn_is_faster() else vit
+        vit, precision = vit.to(self.device), self.runtime.precision
+        if trains:
+            return vit
+        if precision != FULL:
+            vit = quantised(vit, NARROW[precision])
+            return steadied(vit) if precision == "int8" else vit
+        return on_onednn(vit) if not self.runtime.on_gpu and onednn_is_faster() else vit
 
     def for_training(self, vit: ViT, plan: Plan) -> ViT:
         """The ViT as this plan runs it."""
@@ -55,7 +75,7 @@ class Engine:
             return recomputing(vit)
         # The sessions run on one core each, and take memory that no plan allows for.
         suits = self.runtime.precision == "int8" and plan.lanes == torch.get_num_threads()
-        if suits and self._block_sessions and self.runtime.cap is None:
+        if suits and self._block_sessions and self.runtime.memory.cap is None:
             return on_onnx(vit, self._block_sessions())
         return vit
 
@@ -83,7 +103,7 @@ class Engine:
         libraries take when first used is measured rather than guessed. `tensor_bytes` on the
         device and `host_bytes` beside it are set aside, whatever the plan.
         """
-        capped = self.runtime.cap is not None
+        capped = self.runtime.memory.cap is not None
         if capped:
             warm_up(recomputing(vit))
             release_freed_memory()
@@ -105,7 +125,7 @@ class Engine:
         options = [peaks_of_plans(work) for work in workloads]
         least = max(min(peaks.values()) for peaks in options)
         room = max(
-            least, self.runtime.room(least, tensor_bytes=tensor_bytes, host_bytes=host_bytes)
+            least, self.runtime.memory.room(least, tensor_bytes=tensor_bytes, host_bytes=host_bytes)
         )
         return [
             choose([plan for plan in peaks if peaks[plan] <= room], frugal=not capped)

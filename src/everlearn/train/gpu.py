@@ -8,14 +8,16 @@ import torch
 
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.runtime.device import CPU, Device
+from everlearn.runtime.memory import ran_out_of_memory
 from everlearn.runtime.processes import local_rank, world_size
-from everlearn.runtime.runtime import ran_out_of_memory
 
 log = logging.getLogger(__name__)
 
 
 class Gpu(Device):
-    """Its memory figures are those of torch's allocator."""
+    """A CUDA device. Its memory figures are those of torch's allocator."""
+
+    is_gpu = True
 
     def __init__(self, index: int) -> None:
         # Always with its index, which the torch of JetPack 6 needs to say what is free.
