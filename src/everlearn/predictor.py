@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from everlearn.core.predict import Predicting
-from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.encoder import finite
 from everlearn.encoders.session import open_session
 from everlearn.errors import EverlearnError, cause_of
@@ -17,6 +16,7 @@ from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, Pixels
 from everlearn.images.views import Views, parse_region
 from everlearn.model.export_metadata import FEATURES, INPUT, Metadata
+from everlearn.model.model import Floats
 from everlearn.names import without_secrets
 from everlearn.results import Answers, Skipped
 from everlearn.runtime.files import stamp_of

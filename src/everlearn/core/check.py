@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import class_numbers
-from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import CheckFailed, EverlearnError, require
 from everlearn.images.checking import check_images, exact_duplicates, near_duplicates
 from everlearn.images.reader import Reader
@@ -18,6 +17,7 @@ from everlearn.images.sources import LabelledImages
 from everlearn.merging.merge import Source
 from everlearn.model.card import Card
 from everlearn.model.history import RenameEntry
+from everlearn.model.model import Floats
 from everlearn.names import listed
 from everlearn.results import CheckReport, OnProgress, Suffered
 from everlearn.runtime.runtime import FLOAT, computing

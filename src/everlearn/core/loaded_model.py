@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.config import NONE
 from everlearn.encoders.weights import load_weights, random_weights, reload_weights, stored_weights
 from everlearn.errors import EverlearnError
@@ -16,7 +15,7 @@ from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
 from everlearn.model.card import Card, Preprocessing
 from everlearn.model.file_format import ModelFiles
-from everlearn.model.model import Model, damaged_undo
+from everlearn.model.model import Floats, Model, damaged_undo
 from everlearn.model.tensor_file import damaged
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.combinations import check_added_loss

@@ -12,13 +12,13 @@ from typing import Protocol
 
 import numpy as np
 
-from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import EverlearnError, require, whole_number
 from everlearn.images.checking import report_skipped
 from everlearn.images.find import Data, Images, Labels, find_images, find_labelled
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, LabelledImages, path_of
 from everlearn.images.views import Region
+from everlearn.model.model import Floats
 from everlearn.names import MOST_CLASSES, known_names, require_no_twins
 from everlearn.results import (
     Answers,

@@ -16,8 +16,8 @@ from safetensors import safe_open
 from everlearn.encoders.config import Unsupported
 from everlearn.encoders.pickled import pickled_tensors
 from everlearn.errors import EverlearnError, cause_of
+from everlearn.model.model import Floats
 
-Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
 
 PREFIX = re.compile(r"^(vit|deit|dinov2|dinov2_with_registers)\.")

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.session import vit_session
 from everlearn.encoders.weights import Weights
 from everlearn.errors import NOT_FINITE, EverlearnError
 from everlearn.images.sources import Pixels
 from everlearn.model.architecture import Architecture
+from everlearn.model.model import Floats
 from everlearn.runtime.iterators import map_ahead
 from everlearn.runtime.runtime import FLOAT, Plan, Runtime
 

@@ -7,11 +7,11 @@ import numpy as np
 from onnx import TensorProto
 
 from everlearn.encoders.builder import RUNTIME, Graph, Value
-from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.encoder import finite
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.encoders.weights import Weights, block_names
 from everlearn.model.architecture import Pool
+from everlearn.model.model import Floats
 
 MID_GREY = 128
 

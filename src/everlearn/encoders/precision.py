@@ -5,10 +5,10 @@ import platform
 import numpy as np
 
 from everlearn.encoders.cache import read_note, write_note
-from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.probes import drawings, made_up_images
 from everlearn.encoders.session import graph_key, vit_session
 from everlearn.encoders.weights import Weights
+from everlearn.model.model import Floats
 
 # In a narrower one, rounding the rows takes as long as the products save.
 LEAST_WIDTH = 128

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.encoders.cache import key_of, read_note, write_note
-from everlearn.encoders.checkpoint import Checkpoint, Floats, Shape, stamp_of
+from everlearn.encoders.checkpoint import Checkpoint, Shape, stamp_of
 from everlearn.encoders.config import (
     HALVES,
     IMAGENET,
@@ -28,7 +28,7 @@ from everlearn.encoders.locate import DEFAULT_BACKBONE, Located, locate, locate_
 from everlearn.errors import EverlearnError, cause_of, require, whole_number
 from everlearn.model.architecture import Architecture, usual_pools
 from everlearn.model.card import BackboneRecord, Card
-from everlearn.model.model import Arrays
+from everlearn.model.model import Arrays, Floats
 
 USUAL_SIZE, LARGEST_SIZE = 224, 2048
 RANDOM_SHAPES = {

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.merging.ledger import NONE, Share
-from everlearn.model.model import HASHES, Arrays
-from everlearn.stats.moments import Floats, Integers, Moments
+from everlearn.model.model import HASHES, Arrays, Floats
+from everlearn.stats.moments import Integers, Moments
 from everlearn.stats.unknown import BINS
 
 ROWS_AT_A_TIME = 128

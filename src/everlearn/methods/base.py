@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.encoder import Encoder
 from everlearn.images.sources import Pixels
-from everlearn.model.model import Arrays
+from everlearn.model.model import Arrays, Floats
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
 from everlearn.results import Answers, Verdict

@@ -7,11 +7,10 @@ from functools import cached_property
 
 import torch
 
-from everlearn.encoders.checkpoint import Floats
 from everlearn.errors import EverlearnError
 from everlearn.methods.base import Classifier, Fit, FitResult
 from everlearn.methods.frozen import HeadFitting, result_of
-from everlearn.model.model import Arrays
+from everlearn.model.model import Arrays, Floats
 from everlearn.recipes.parts import Linear, MaskedLinear, Projection
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from everlearn.encoders.checkpoint import Floats
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Classifier, Fit, FitResult
 from everlearn.methods.frozen import PLAIN, Frozen, HeadFitting, result_of
-from everlearn.model.model import Arrays, digest_of
+from everlearn.model.model import Arrays, Floats, digest_of
 from everlearn.recipes.parts import Shared
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work

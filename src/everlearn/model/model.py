@@ -26,6 +26,7 @@ from everlearn.model.history import (
 from everlearn.names import known_name, known_names, new_name, require_no_twins
 from everlearn.results import ModelInfo
 
+Floats = NDArray[np.float32]
 Arrays = Mapping[str, NDArray[Any]]
 
 HASHES = "taught.hashes"

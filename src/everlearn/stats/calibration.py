@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.stats.moments import Floats, Integers
+from everlearn.model.model import Floats
+from everlearn.stats.moments import Integers
 from everlearn.stats.unknown import BINS, UNKNOWN_RATE, Spreads, histograms
 
 FACTORS = tuple(2 ** (step / 8) for step in range(-40, 41))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.images.checking import MOST_DUPLICATES
+from everlearn.model.model import Floats
 from everlearn.runtime.iterators import chunks, stacked
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
@@ -16,7 +17,7 @@ from everlearn.stats.head import (
     SCORED_AT_A_TIME,
     StatisticsHead,
 )
-from everlearn.stats.moments import Floats, Integers, Moments
+from everlearn.stats.moments import Integers, Moments
 from everlearn.stats.unknown import MOST_WIDENING, widening
 
 FOLDS = range(4)

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.model.architecture import Pool
-from everlearn.model.model import Arrays
+from everlearn.model.model import Arrays, Floats
 from everlearn.recipes.parts import Statistics
 from everlearn.results import Answers
 from everlearn.runtime.iterators import chunks
 from everlearn.stats.calibration import FACTORS, NO_COSINE, Calibration, HeldOutScores
-from everlearn.stats.moments import Floats, Integers, Moments, add_to_diagonal
+from everlearn.stats.moments import Integers, Moments, add_to_diagonal
 from everlearn.stats.unknown import Spreads
 
 # Logits before calibration, which are also those that prompts train against.

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from everlearn.model.model import Floats
+
 Integers = NDArray[np.int64]
 
 

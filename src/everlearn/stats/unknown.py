@@ -10,7 +10,8 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.stats.moments import Floats, Integers
+from everlearn.model.model import Floats
+from everlearn.stats.moments import Integers
 
 UNKNOWN_RATE = 0.05
 BINS = 64

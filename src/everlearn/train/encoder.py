@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from everlearn.encoders.checkpoint import Floats
 from everlearn.encoders.config import Normalisation
 from everlearn.encoders.encoder import finite
 from everlearn.images.sources import Pixels
-from everlearn.model.model import Arrays
+from everlearn.model.model import Arrays, Floats
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task
 from everlearn.runtime.iterators import chunks
