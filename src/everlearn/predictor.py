@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from everlearn.core.predict import Predicting
-from everlearn.encoders.encoder import finite
 from everlearn.encoders.session import open_session
+from everlearn.encoders.weights import finite
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, Pixels

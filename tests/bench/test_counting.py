@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,19 +9,19 @@ from helpers.training import encoder_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from everlearn.bench.probes import counting, dense_multiply_adds
+from everlearn.bench.probes import dense_multiply_adds
+from everlearn.encoders.architecture import Architecture
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.weights import load_weights
-from everlearn.model.architecture import Architecture
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.runtime.runtime import Runtime
 from everlearn.train.network import Network
 from everlearn.train.recompute import recomputing
-from everlearn.train.vit import ViT
+from everlearn.train.vit import ViT, counting_multiply_adds
 
 
 def count_of(vit, work):
-    with counting(SimpleNamespace(vit=vit)) as total:
+    with counting_multiply_adds(vit) as total:
         work()
         return total()
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.weights import load_weights
-from everlearn.model.architecture import Pool
+from everlearn.model.card import Pool
 from everlearn.runtime.runtime import Runtime
 
 

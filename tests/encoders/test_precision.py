@@ -17,7 +17,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageDraw
 
 from everlearn import Learner, Predictor
-from everlearn.bench.probes import counting
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders import precision
 from everlearn.encoders.cache import CACHE_VARIABLE
@@ -34,7 +33,7 @@ from everlearn.train import linear
 from everlearn.train.engine import Engine
 from everlearn.train.linear import NARROW, quantised
 from everlearn.train.onnx_blocks import OnnxBlock, on_onnx
-from everlearn.train.vit import ViT
+from everlearn.train.vit import ViT, counting_multiply_adds
 
 SHAPE = {"embed_dim": precision.LEAST_WIDTH, "depth": 6, "num_heads": 2}
 TASK, TEST = tinted(range(3), 6), tinted(range(3), 4, seed=1)
@@ -302,7 +301,7 @@ def test_lanes_keep_prefixes_and_count_every_pass(wide):
     encoder = OnnxEncoder.open(load_weights(str(wide)), Runtime.of(precision="int8"), 2)
     encoder, found = encoder.with_prefixes(normal(2, 4, 128).numpy()), []
     for plan in (Plan(1), Plan(1, lanes=2)):
-        with counting(encoder) as total:
+        with encoder.counting_multiply_adds() as total:
             found.append((np.concatenate(list(encoder.encode(plan, TEST[0]))).tobytes(), total()))
     assert found[0] == found[1]
 
@@ -336,7 +335,7 @@ def test_a_block_on_onnx_is_torchs(vits, length, count):
 def test_gradients_flow_from_the_first_prefix_on_and_count_alike(vits, first):
     def run(vit):
         prefix = normal(2, 4, 128, seed=1).requires_grad_()
-        with counting(SimpleNamespace(vit=vits.narrow)) as total:
+        with counting_multiply_adds(vits.narrow) as total:
             with torch.no_grad():
                 vit(normal(2, 17, 128))
             found = vit(normal(2, 17, 128), lambda at, _: prefix if at == first else None)

@@ -18,7 +18,7 @@ from everlearn import EverlearnError, Learner, SettingError
 from everlearn.encoders.config import IMAGENET
 from everlearn.encoders.locate import PAPER_BACKBONES
 from everlearn.encoders.weights import load_weights
-from everlearn.model.architecture import Pool
+from everlearn.model.card import Pool
 from everlearn.train.vit import ViT
 
 SMALL = {

@@ -9,7 +9,7 @@ from helpers.textbook import cos, cross_entropy
 from helpers.training import encoder_of
 from torch.testing import assert_close
 
-from everlearn.model.architecture import Architecture
+from everlearn.encoders.architecture import Architecture
 from everlearn.recipes.parts import AllPatches, Consistency, Merged, QueryPool
 from everlearn.train.losses import Examples, build_objective, query_distance, smoothing
 
@@ -222,9 +222,18 @@ def test_tome_merges_in_every_block_of_the_prompted_pass(third_task, torch_weigh
 
 def test_tome_follows_the_supplements_table():
     paper, finer = (Architecture(224, patch, 192, 12, 3, 768) for patch in (16, 14))
-    assert [Merged(drop=n / 10).pairs(paper) for n in range(8)] == [0, 6, 9, 12, 15, 19, 26, 38]
-    assert Merged(drop=0.4).pairs(finer) == round(15 * 256 / 196)
-    assert Merged(drop=0.1).removed_share(paper) == pytest.approx(6 * 5.5 / 197)
+    assert [Merged(drop=n / 10).pairs(paper.patches) for n in range(8)] == [
+        0,
+        6,
+        9,
+        12,
+        15,
+        19,
+        26,
+        38,
+    ]
+    assert Merged(drop=0.4).pairs(finer.patches) == round(15 * 256 / 196)
+    assert paper.merged_share(Merged(drop=0.1).pairs(paper.patches)) == pytest.approx(6 * 5.5 / 197)
 
 
 def test_features_without_prompts_are_read_as_those_with_them_are(vit, torch_weights, known):

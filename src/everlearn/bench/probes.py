@@ -1,9 +1,6 @@
 """Looking into a model: FLOPs, latency, drift, a pool's use and the patches kept."""
 
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,72 +17,17 @@ from everlearn.runtime.iterators import chunks
 from everlearn.runtime.machine import median_seconds
 from everlearn.runtime.random import Key
 
-
-@contextmanager
-def counting(encoder: Encoder) -> Iterator[Callable[[], int]]:
-    """Gives a function that says how many there have been so far, also in copies of the encoder."""
-    with (_on_onnx if isinstance(encoder, OnnxEncoder) else _on_torch)(encoder) as total:
-        yield total
-
-
-def dense_multiply_adds(encoder: Encoder, view: Any) -> int:
-    """Of one image. `attend` never replays a CUDA graph, which would run no hooks."""
-    with counting(encoder) as total:
-        encoder.attend(view)
-        return total()
-
-
-@contextmanager
-def _on_onnx(encoder: Any) -> Iterator[Callable[[], int]]:
-    shape, before = encoder.shape, Counter(encoder.passes)
-
-    def of_pass(length: int) -> int:
-        prefixes = [length * (block < len(encoder.prefixes)) for block in range(shape.depth)]
-        dense = {"entering": shape.tokens, "leaving": shape.tokens}
-        return shape.embedding_multiply_adds + sum(
-            shape.multiply_adds(**dense, prefix=at) for at in prefixes
-        )
-
-    yield lambda: sum(
-        of_pass(at) * count for at, count in (Counter(encoder.passes) - before).items()
-    )
-
-
-@contextmanager
-def _on_torch(encoder: Any) -> Iterator[Callable[[], int]]:
-    """A backward pass counts as the forward one did, or as two where the block's weights train."""
-    import torch
-    from torch.utils.module_tracker import ModuleTracker
-
-    vit, shape, total = encoder.vit, encoder.vit.shape, 0
-    lock, tracker = threading.Lock(), ModuleTracker()
-
-    def count(block: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        nonlocal total
-        (images, entering, _), prefix, last = inputs[0].shape, inputs[1], isinstance(output, tuple)
-        forward = last * shape.embedding_multiply_adds + shape.multiply_adds(
-            entering=entering,
-            leaving=entering if last else output.shape[1],
-            prefix=0 if prefix is None else prefix.shape[1],
-        )
-        passes = 0 if tracker.is_bw else 1  # a block that is recomputed was counted before
-        if torch.is_grad_enabled() and (output[0] if last else output).requires_grad:
-            passes += 1 + next(block.parameters()).requires_grad
-        with lock:  # lanes run at once
-            total += passes * images * forward
-
-    hooks = [each.register_forward_hook(count) for each in (*vit.blocks, vit.last_block)]
-    try:
-        yield lambda: total
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
 BATCH, POOL_IMAGES = 32, 200
 # A pool has collapsed if the few prompts that one image takes get this share of all choices.
 COLLAPSED = 2 / 3
 DRIFT_IMAGES, DRAWN_IMAGES, DRAWN_SIDE = 32, 6, 224
+
+
+def dense_multiply_adds(encoder: Encoder, view: Pixels) -> int:
+    """The cost of one image. `attend` never replays a CUDA graph, which would go uncounted."""
+    with encoder.counting_multiply_adds() as total:
+        encoder.attend(view)
+        return total()
 
 
 def inference(loaded: LoadedModel, paths: Sequence[str], *, batches: bool) -> Inference:
@@ -153,16 +95,18 @@ def drift(then: np.ndarray, now: np.ndarray) -> list[float]:
 
 def draw_patches(loaded: LoadedModel, paths: Sequence[str], key: Key, file: Path) -> None:
     """A row of test views, and below it the same with the patches of one draw left bright."""
-    encoder, shape, columns = _torch_encoder(loaded), loaded.backbone.shape, list[np.ndarray]()
+    encoder, columns = _torch_encoder(loaded), list[np.ndarray]()
+    side = loaded.backbone.patch_grid
+    patch = loaded.backbone.image_size // side
     for image, view in enumerate(_views(loaded, paths, DRAWN_IMAGES)):
         query = encoder.vit(encoder.vit.embed(encoder.pixels([view])))
-        noise = key.rng("patches", image=image).gumbel(size=(1, shape.patches))
+        noise = key.rng("patches", image=image).gumbel(size=(1, side**2))
         kept = loaded.recipe.tokens.kept(query, encoder.engine.upload(noise.astype(np.float32)))
         assert kept is not None
-        brightness = np.full(shape.patches, 0.2)
+        brightness = np.full(side**2, 0.2)
         brightness[kept[0].tolist()] = 1
-        grid = brightness.reshape(shape.size // shape.patch, -1)
-        dimmed = view * np.kron(grid, np.ones((shape.patch, shape.patch)))[..., None]
+        grid = brightness.reshape(side, side)
+        dimmed = view * np.kron(grid, np.ones((patch, patch)))[..., None]
         for_page = (
             Image.fromarray(each.astype(np.uint8)).resize((DRAWN_SIDE,) * 2, Image.Resampling.BOX)
             for each in (view, dimmed)

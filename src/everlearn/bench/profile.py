@@ -62,7 +62,7 @@ class _Step:
 @computing()
 def profile_model(loaded: LoadedModel, repeats: int) -> Profile:
     """Measure the very steps that a new model's `learn` and `predict` take, decoding aside."""
-    runtime, size, key = loaded.runtime, loaded.backbone.shape.size, Key(0, 1)
+    runtime, size, key = loaded.runtime, loaded.backbone.image_size, Key(0, 1)
     device, batch, waiting = (
         runtime.device,
         loaded.recipe.training.batch,

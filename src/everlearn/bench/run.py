@@ -10,7 +10,6 @@ import numpy as np
 from everlearn.bench import probes
 from everlearn.bench.files import file_digest
 from everlearn.bench.metrics import average_accuracy, chance
-from everlearn.bench.probes import counting
 from everlearn.bench.records import RunFolder, RunJob, RunResult, TaskCost
 from everlearn.bench.tasks import read_lists
 from everlearn.core.learn import learn_task
@@ -185,7 +184,7 @@ class _Runner:
         given, run = find_labelled(read_lists(self.job.lists, "train", *tasks)), self.run
         file = self.folder.model if is_main() else None
         self.runtime.device.reset_peak()
-        with counting(self.loaded.method.classifier.encoder) as multiply_adds:
+        with self.loaded.method.classifier.encoder.counting_multiply_adds() as multiply_adds:
             self.loaded, report = learn_task(
                 self.loaded,
                 given,

@@ -142,7 +142,7 @@ class Comparison:
         if key is None:
             return self._encoded(model, kept_bytes=0)
         if key not in self._features:
-            width = model.backbone.shape.width * (1 + len(model.card.pools))
+            width = model.backbone.feature_count
             kept_bytes = FLOAT * width * len(self.images.images)
             self._features[key] = list(self._encoded(model, kept_bytes=kept_bytes))
         return self._features[key]

@@ -169,9 +169,7 @@ def learn_task(
         confusions=confusable,
         unfamiliar=unfamiliar,
         prompts=result.prompts,
-        tokens_merged=tokens.removed_share(loaded.backbone.shape)
-        if isinstance(tokens, Merged)
-        else None,
+        tokens_merged=loaded.backbone.merged_share(tokens) if isinstance(tokens, Merged) else None,
         check=verdict,
         relabelled=relabelled,
     )

@@ -13,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from everlearn.encoders.architecture import Shape
 from everlearn.encoders.config import Unsupported
 from everlearn.encoders.pickled import pickled_tensors
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.model.model import Floats
-
-Shape = tuple[int, ...]
 
 PREFIX = re.compile(r"^(vit|deit|dinov2|dinov2_with_registers)\.")
 UNUSED = re.compile(r"(head|head_dist|pooler|(\w+_)?classifier)\..*|(embeddings\.)?mask_token")

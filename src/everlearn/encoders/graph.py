@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from everlearn.encoders.architecture import block_names
 from everlearn.encoders.builder import RUNTIME, Graph, Value
-from everlearn.encoders.encoder import finite
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
-from everlearn.encoders.weights import Weights, block_names
-from everlearn.model.architecture import Pool
+from everlearn.encoders.weights import Weights, finite
+from everlearn.model.card import Pool
 from everlearn.model.model import Floats
 
 MID_GREY = 128
@@ -54,7 +54,7 @@ class ViTGraph:
 
     def _pool(self, pool: Pool, tokens: Value, attention: Value) -> Value:
         """[B, T, D] and the attention to each patch [B, 1, N] -> [B, 1, D]"""
-        side = self.shape.size // self.shape.patch
+        side = self.shape.grid
         squares = ((np.arange(side, dtype=np.float32) + 0.5) / side - 0.5) ** 2
         radii = (squares[:, None] + squares).reshape(1, 1, -1)
         window = np.exp(-radii / (2 * (pool.sigma or math.inf) ** 2))
@@ -73,7 +73,7 @@ class ViTGraph:
         return (variance + 1e-12) ** 0.5
 
     def _embed(self, images: Value) -> Value:
-        shape, side = self.shape, self.shape.size // self.shape.patch
+        shape, side = self.shape, self.shape.grid
         mean, std = 255 * np.array([self.normalisation.mean, self.normalisation.std], np.float32)
         # The weights take up the normalisation and the pixels' order, which would each be a pass.
         weight = self.read("embed.projection.weight").reshape(shape.width, 3, -1) / std[:, None]

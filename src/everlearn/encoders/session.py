@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from everlearn.encoders.architecture import block_names
 from everlearn.encoders.cache import cached, key_of
-from everlearn.encoders.weights import Weights, block_names
+from everlearn.encoders.weights import Weights
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.libraries import import_onnxruntime
 from everlearn.runtime.limits import core_limit

@@ -12,8 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from everlearn.encoders.architecture import Architecture, tensor_shapes, usual_pools
 from everlearn.encoders.cache import key_of, read_note, write_note
-from everlearn.encoders.checkpoint import Checkpoint, Shape, stamp_of
+from everlearn.encoders.checkpoint import Checkpoint, stamp_of
 from everlearn.encoders.config import (
     HALVES,
     IMAGENET,
@@ -25,8 +26,7 @@ from everlearn.encoders.config import (
     usual_config,
 )
 from everlearn.encoders.locate import DEFAULT_BACKBONE, Located, locate, locate_again
-from everlearn.errors import EverlearnError, cause_of, require, whole_number
-from everlearn.model.architecture import Architecture, usual_pools
+from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require, whole_number
 from everlearn.model.card import BackboneRecord, Card
 from everlearn.model.model import Arrays, Floats
 
@@ -50,29 +50,11 @@ class Weights:
     """Takes a name of `tensor_shapes`. None where the model file holds the weights."""
 
 
-def tensor_shapes(shape: Architecture) -> dict[str, Shape]:
-    """Every tensor of the ViT. The last block has its own name, since less of it is worked out."""
-    width, hidden = shape.width, shape.hidden
-    layers = {"embed.projection": (width, 3 * shape.patch**2), "norm": (width,)}
-    shapes: dict[str, Shape] = {
-        "embed.special": (shape.special, width),
-        "embed.positions": (shape.patches, width),
-    }
-    for block in block_names(shape):
-        layers |= {f"{block}.{name}_norm": (width,) for name in ("attention", "mlp")}
-        layers |= {
-            f"{block}.{name}": (width, width) for name in ("query", "key", "value", "output")
-        }
-        layers |= {f"{block}.expand": (hidden, width), f"{block}.contract": (width, hidden)}
-        if shape.layer_scale:
-            shapes |= {f"{block}.{name}.scale": (width,) for name in ("output", "contract")}
-    for name, weight in layers.items():
-        shapes |= {f"{name}.weight": weight, f"{name}.bias": weight[:1]}
-    return shapes
-
-
-def block_names(shape: Architecture) -> list[str]:
-    return [*(f"blocks.{index}" for index in range(shape.depth - 1)), "last_block"]
+def finite(values: Floats) -> Floats:
+    """The same weights or features, unless a broken backbone has put NaN or infinity in them."""
+    if not np.isfinite(values).all():
+        raise EverlearnError(NOT_FINITE)
+    return values
 
 
 def load_weights(backbone: str, size: int | None = None, *, trains: bool = False) -> Weights:
@@ -291,7 +273,7 @@ class _Assembler:
         return special, positions[placed:].reshape(side, side, -1)
 
     def _resized(self, grid: Floats) -> Floats:
-        if len(grid) != (side := self.shape.size // self.shape.patch):
+        if len(grid) != (side := self.shape.grid):
             matrix = _bicubic(len(grid), side, antialias=self.antialias)
             grid = np.einsum("xw,ywd->yxd", matrix, np.einsum("yh,hwd->ywd", matrix, grid))
         return np.ascontiguousarray(grid.reshape(side**2, -1), np.float32)

@@ -6,7 +6,6 @@ import onnx
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.builder import Graph, Value
 from everlearn.encoders.encoder import OnnxEncoder
-from everlearn.encoders.graph import ViTGraph
 from everlearn.model.export_metadata import FEATURES, INPUT
 from everlearn.results import Answers
 from everlearn.stats.calibration import FACTORS
@@ -17,25 +16,22 @@ BATCH = "batch"
 
 def whole_graph(loaded: LoadedModel, opset: int, *, int8: bool) -> onnx.ModelProto:
     """A frozen encoder is written as it is for running. One in torch is traced."""
-    graph, classifier, shape = Graph(opset), loaded.method.classifier, loaded.backbone.shape
+    graph, classifier, backbone = Graph(opset), loaded.method.classifier, loaded.backbone
     encoder, head = classifier.encoder, classifier.head
     if isinstance(encoder, OnnxEncoder):
-        images = graph.input(INPUT, np.uint8, [BATCH, shape.size, shape.size, 3])
-        blocks, length, width = encoder.prefixes.shape
-        halves = encoder.prefixes.reshape(blocks, 2, length // 2, width)
-        vit = ViTGraph(graph, loaded.backbone.weights, int8=int8)
-        outputs = [vit(images, graph.constant(halves) if length else None, blocks).tokens]
+        images = graph.input(INPUT, np.uint8, [BATCH, backbone.image_size, backbone.image_size, 3])
+        outputs = [encoder.exported(images, int8=int8)]
     else:
         from everlearn.export.tracing import trace  # which imports torch
 
         outputs = trace(graph, classifier, int8=int8)
     tokens, *answers = outputs
     if isinstance(head, StatisticsHead):
-        width, count = shape.width * (1 + len(shape.pools)), head.count
+        width, count = backbone.feature_count, head.count
         features = read_features(tokens, head.lengths, width=width, count=count)
         answers = list(_statistics(head, features))
     else:
-        features, count = tokens[:, :1].reshape(0, shape.width), shape.width
+        features, count = tokens[:, :1].reshape(0, backbone.width), backbone.width
     one, each = [BATCH], [BATCH, len(loaded.classes)]
     kinds = Answers(
         label=(np.int64, one),

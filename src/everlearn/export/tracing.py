@@ -32,7 +32,7 @@ def trace(graph: Graph, classifier: Classifier[Head], *, int8: bool) -> list[Val
         shared = {id(weight): weight for weight in encoder.vit.parameters()}
         vit = quantised(copy.deepcopy(encoder.vit, shared), _TracedInt8Linear)
         encoder = replace(encoder, vit=vit)
-    blank = torch.zeros(2, encoder.vit.shape.size, encoder.vit.shape.size, 3, dtype=torch.uint8)
+    blank = torch.zeros(2, *encoder.blank_view().shape, dtype=torch.uint8)
     # The tracer, since torch 2.5 has no other whole exporter, and the newer starts at opset 18.
     with warnings.catch_warnings(), _translating(graph.opset):
         warnings.simplefilter("ignore")  # of what tracing may miss, which the check would find

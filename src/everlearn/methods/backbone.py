@@ -59,7 +59,6 @@ class Backbone:
 
     def __init__(self, weights: Weights, runtime: Runtime, card: Card) -> None:
         self.weights = weights
-        self.shape = weights.shape
         self.runtime = replace(runtime, precision=_precision(weights, runtime, card))
         self.other: OtherNetwork | None = None
         """The network that gives the prompts their query, if another does."""
@@ -67,6 +66,38 @@ class Backbone:
         """By the number of blocks that take a prefix."""
         self._engine: Engine | None = None
         self._vit: ViT | None = None
+
+    @property
+    def image_size(self) -> int:
+        return self.weights.shape.size
+
+    @property
+    def patch_grid(self) -> int:
+        """The number of patches along each side of an image."""
+        return self.weights.shape.grid
+
+    @property
+    def depth(self) -> int:
+        return self.weights.shape.depth
+
+    @property
+    def width(self) -> int:
+        """The number of features in one token."""
+        return self.weights.shape.width
+
+    @property
+    def feature_count(self) -> int:
+        """The number of features in all of an image's pooled tokens."""
+        return self.weights.shape.pooled_tokens * self.width
+
+    def prefix_shape(self, prompts: Shared) -> tuple[int, int, int]:
+        """[blocks, L, D]"""
+        return min(prompts.blocks, self.depth), prompts.length, self.width
+
+    def merged_share(self, tokens: Merged) -> float:
+        """The share of the blocks' input tokens that merging saves."""
+        shape = self.weights.shape
+        return shape.merged_share(tokens.pairs(shape.patches))
 
     def frozen_encoder(self, recipe: Recipe, *, may_train: bool = False) -> Encoder:
         """For plain passes, and those with shared prompts. Where torch is loaded, it serves."""
@@ -79,7 +110,7 @@ class Backbone:
         ):
             return self.torch_encoder(recipe).with_prefixes(None)
         shared = recipe.prompts.blocks if isinstance(recipe.prompts, Shared) else 0
-        if (blocks := min(shared, self.shape.depth)) not in self._onnx:
+        if (blocks := min(shared, self.depth)) not in self._onnx:
             self._onnx[blocks] = OnnxEncoder.open(self.weights, self.runtime, blocks)
         return self._onnx[blocks]
 
@@ -99,12 +130,12 @@ class Backbone:
             self._engine = Engine(self.runtime, cache(partial(block_sessions, self.weights)))
         engine, normalisation = self._engine, self.weights.normalisation
         if recipe.training.backbone:  # each of its models has a ViT of its own
-            own = ViT.of(self.weights) if stored is None else ViT.unfilled(self.shape)
+            own = ViT.of(self.weights) if stored is None else ViT.unfilled(self.weights.shape)
             vit = engine.fastest(own, trains=True)
         else:
             vit = self._vit = self._vit or engine.fastest(ViT.of(self.weights), trains=False)
         if self.other is None and recipe.query not in (None, BACKBONE, OWN):
-            given = (self.shape.width, normalisation, engine.device)
+            given = (self.width, normalisation, engine.device)
             self.other = OtherNetwork(str(recipe.query), "prompts.query", *given)
         encoder = TorchEncoder.build(
             recipe, vit, normalisation=normalisation, engine=engine, other=self.other, stored=stored

@@ -14,7 +14,7 @@ from everlearn.stats.head import StatisticsHead
 
 def build_method(card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone) -> Method:
     """A new model has no arrays. Raises ValueError or KeyError if the arrays do not fit."""
-    check_combination(recipe, backbone.shape.depth)
+    check_combination(recipe, backbone.depth)
     if recipe.is_frozen:
         method = _frozen(card, recipe, arrays, backbone)
     else:
@@ -49,5 +49,5 @@ def _statistics(
     card: Card, recipe: Recipe, arrays: Arrays | None, backbone: Backbone
 ) -> StatisticsHead:
     assert isinstance(recipe.head, Statistics)
-    head = StatisticsHead.empty(recipe.head, card.pools, backbone.shape.width)
+    head = StatisticsHead.empty(recipe.head, card.pools, backbone.width)
     return head if arrays is None else head.restored(arrays, len(card.classes))

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from everlearn.model.architecture import Pool
 from everlearn.model.history import (
     EntryHeader,
     ForgetEntry,
@@ -20,6 +19,21 @@ from everlearn.model.history import (
 )
 
 Positive = Annotated[float, Meta(gt=0)]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A summary of the patches, which a statistics head joins to the class token."""
+
+    after: int
+    """How many blocks they have passed."""
+    statistic: Literal["mean", "deviation"]
+    length: float
+    """That it is scaled to, where the class token has length 1."""
+    sigma: float | None = None
+    """Of a Gaussian that weights patches towards the centre, as a share of the side."""
+    attended: bool = False
+    """Whether they are also weighted by the class token's attention in the last block."""
 
 
 @dataclass(frozen=True)

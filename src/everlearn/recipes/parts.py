@@ -14,7 +14,6 @@ import numpy as np
 from msgspec import Meta
 
 from everlearn.errors import require
-from everlearn.model.architecture import Architecture
 
 BACKBONE, OWN = "backbone", "own"
 NetworkName = Annotated[str, Meta(min_length=1)]
@@ -190,17 +189,10 @@ class Merged:
     def kept(self, query: Encoding | None, noise: Tensor | None) -> None:
         """There is nothing to choose."""
 
-    def pairs(self, shape: Architecture) -> int:
+    def pairs(self, patches: int) -> int:
+        """How many pairs of tokens each block merges, for an image of so many patches."""
         of_196 = np.interp(self.drop, list(MERGED_PAIRS), list(MERGED_PAIRS.values()))
-        return round(of_196 * shape.patches / 196)
-
-    def removed_share(self, shape: Architecture) -> float:
-        """Of the tokens that enter the blocks, summed over them."""
-        tokens, entering = shape.tokens, 0
-        for _ in range(shape.depth):
-            entering += tokens
-            tokens -= min(self.pairs(shape), (tokens - 1) // 2)
-        return 1 - entering / (shape.depth * shape.tokens)
+        return round(of_196 * patches / 196)
 
 
 Sampler = AllPatches | SomePatches | Merged

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.model.architecture import Pool
+from everlearn.model.card import Pool
 from everlearn.model.model import Arrays, Floats
 from everlearn.recipes.parts import Statistics
 from everlearn.results import Answers

@@ -1,6 +1,7 @@
 """The encoder that runs on torch: a network on its backbone and engine."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from everlearn.encoders.config import Normalisation
-from everlearn.encoders.encoder import finite
+from everlearn.encoders.weights import finite
 from everlearn.images.sources import Pixels
 from everlearn.model.model import Arrays, Floats
 from everlearn.recipes.recipe import Recipe
@@ -23,7 +24,7 @@ from everlearn.train.network import Network
 from everlearn.train.plans import Workload
 from everlearn.train.prompts import SharedPrompts, frozen
 from everlearn.train.timm import OtherNetwork
-from everlearn.train.vit import ViT
+from everlearn.train.vit import ViT, counting_multiply_adds
 
 LARGEST_BATCH = 64
 
@@ -129,6 +130,9 @@ class TorchEncoder:
         [scores] = encoding.patch_scores.cpu().numpy()
         whole = len(scores) == self.vit.shape.patches
         return finite(encoding.pooled.cpu().numpy()), scores if whole else None
+
+    def counting_multiply_adds(self) -> AbstractContextManager[Callable[[], int]]:
+        return counting_multiply_adds(self.vit)
 
     def warm_up(self) -> None:
         if not self._warm:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from everlearn.model.architecture import Architecture
+from everlearn.encoders.architecture import Architecture
 from everlearn.model.model import Arrays
 from everlearn.recipes.parts import OWN, AllPatches, Merged, NoPrompts, Reservoir, Sampler, Shared
 from everlearn.recipes.recipe import Recipe
@@ -154,7 +154,9 @@ class Network(nn.Module):
     def _encode(self, vit: ViT, tokens: Tensor, prompts: Prompts, queries: Queries) -> Encoding:
         merge = None
         if isinstance(kind := self.recipe.tokens, Merged):
-            merge = BlockMerge(kind.pairs(vit.shape), sizes=tokens.new_ones(tokens.shape[:2]))
+            merge = BlockMerge(
+                kind.pairs(vit.shape.patches), sizes=tokens.new_ones(tokens.shape[:2])
+            )
         return self._as_read(vit(tokens, prompts(queries), prompts.joining(queries), merge))
 
     def _as_read(self, encoding: Encoding) -> Encoding:

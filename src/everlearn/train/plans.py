@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from everlearn.model.architecture import Architecture
+from everlearn.encoders.architecture import Architecture
 from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import FLOAT, Plan
 

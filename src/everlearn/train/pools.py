@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.model.architecture import Architecture
+from everlearn.encoders.architecture import Architecture
 from everlearn.recipes.parts import L2P, Coda, Consistent, Dual, OverBlocks
 from everlearn.recipes.task import Task
 from everlearn.train.prompts import CURRENT, Prompts, Queries, frozen, new_rows, uniform

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.model.architecture import Architecture
+from everlearn.encoders.architecture import Architecture
 from everlearn.recipes.parts import Shared
 from everlearn.recipes.task import Task
 from everlearn.train.vit import Prefixes, no_prefixes

@@ -1,6 +1,8 @@
-"""The Vision Transformer in torch. `model/architecture.py` has the legend of shapes."""
+"""The Vision Transformer in torch. `encoders/architecture.py` has the legend of shapes."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from everlearn.encoders.architecture import Architecture
 from everlearn.encoders.weights import Weights
-from everlearn.model.architecture import Architecture, Pool
+from everlearn.model.card import Pool
 
 Prefixes = Callable[[int, Tensor], Tensor | None]
 """A block's index and the tokens entering it [B, T, D] -> its prefix [B, L, D], if it has one."""
@@ -300,7 +303,7 @@ class ViT(nn.Module):
         """[B, N, D] -> [B, 1, D]. Patches that were dropped or merged have lost their places."""
         weights = torch.ones_like(patches[:, None, :, 0])
         if pool.sigma and patches.shape[1] == self.shape.patches:
-            side = self.shape.size // self.shape.patch
+            side = self.shape.grid
             squares = ((torch.arange(side, device=patches.device) + 0.5) / side - 0.5) ** 2
             radii = (squares[:, None] + squares).flatten().to(patches.dtype)
             weights = weights * (-radii / (2 * pool.sigma**2)).exp()
@@ -319,3 +322,42 @@ class ViT(nn.Module):
         for index in range(blocks):
             tokens = self.blocks[index](tokens, None, None)
         return tokens[:, 0].clone()
+
+
+@contextmanager
+def counting_multiply_adds(vit: ViT) -> Iterator[Callable[[], int]]:
+    """Gives a function that says how many multiply-adds the ViT's passes have taken so far.
+
+    They are counted as the papers do, as if every block were dense. A backward pass counts as its
+    forward pass did, or twice that where the block's weights train.
+    """
+    from torch.utils.module_tracker import ModuleTracker
+
+    shape, total = vit.shape, 0
+    lock, tracker = threading.Lock(), ModuleTracker()
+
+    def count(block: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        nonlocal total
+        tokens, prefix, _ = inputs
+        images, entering, _ = tokens.shape
+        is_last = isinstance(block, LastBlock)
+        result = output[0] if is_last else output
+        forward = shape.block_multiply_adds(
+            entering=entering,
+            leaving=entering if is_last else result.shape[1],
+            prefix=0 if prefix is None else prefix.shape[1],
+        )
+        if is_last:  # the papers count an embedding for each pass, though ours share one
+            forward += shape.embedding_multiply_adds
+        passes = 0 if tracker.is_bw else 1  # a block that is recomputed was counted before
+        if torch.is_grad_enabled() and result.requires_grad:
+            passes += 2 if next(block.parameters()).requires_grad else 1
+        with lock:  # lanes run at once
+            total += passes * images * forward
+
+    hooks = [each.register_forward_hook(count) for each in (*vit.blocks, vit.last_block)]
+    try:
+        yield lambda: total
+    finally:
+        for hook in hooks:
+            hook.remove()
