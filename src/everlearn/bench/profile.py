@@ -134,8 +134,7 @@ def _training(
     loaded: LoadedModel, task: Task, view: Pixels, head: Head
 ) -> tuple[list[_Step], Classifier[Head]]:
     """The steps of a model on torch, and the classifier that they train."""
-    from everlearn.methods.gradient import NetworkHead
-    from everlearn.train.encoder import TorchEncoder
+    from everlearn.train.encoder import NetworkHead, TorchEncoder
     from everlearn.train.heads import FixedHead
     from everlearn.train.loop import Batch, Trainer
     from everlearn.train.planning import plan_task

@@ -16,10 +16,9 @@ from torch.onnx import symbolic_helper, utils
 from everlearn.encoders.builder import Graph, Value
 from everlearn.encoders.int8 import ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.methods.base import Classifier, Head
-from everlearn.methods.gradient import NetworkHead
 from everlearn.model.export_metadata import FEATURES, INPUT
 from everlearn.results import Answers
-from everlearn.train.encoder import TorchEncoder
+from everlearn.train.encoder import NetworkHead, TorchEncoder
 from everlearn.train.linear import NarrowLinear, quantised, token_peaks
 
 

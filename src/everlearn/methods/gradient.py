@@ -5,44 +5,21 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
-
 from everlearn.errors import EverlearnError
 from everlearn.methods.base import Classifier, Fit, FitResult
 from everlearn.methods.frozen import HeadFitting, result_of
-from everlearn.model.model import Arrays, Floats
+from everlearn.model.model import Arrays
 from everlearn.recipes.parts import Linear, MaskedLinear, Projection
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
-from everlearn.results import Answers
 from everlearn.runtime.iterators import stacked
 from everlearn.stats.cross_validation import FOLDS, UNSEEN, CrossValidation
 from everlearn.stats.head import StatisticsHead, keep_classes
 from everlearn.stats.moments import Moments
-from everlearn.train.encoder import TorchEncoder
-from everlearn.train.heads import FixedHead, LinearHead, ProjectionHead
+from everlearn.train.encoder import NetworkHead, TorchEncoder
+from everlearn.train.heads import FixedHead, ProjectionHead
 from everlearn.train.loop import Trainer
 from everlearn.train.planning import FEATURES, plan_task
-
-
-@dataclass(frozen=True)
-class NetworkHead:
-    """A network's own head, on the arrays that encoders give."""
-
-    encoder: TorchEncoder
-
-    @property
-    def module(self) -> LinearHead | ProjectionHead:
-        assert isinstance(self.encoder.network.head, LinearHead | ProjectionHead)
-        return self.encoder.network.head
-
-    def read(self, tokens: Floats) -> Floats:
-        return tokens[:, 0]
-
-    @torch.no_grad()
-    def answer(self, tokens: Floats) -> Answers:
-        answers = self.module.answer(self.encoder.engine.upload(tokens)[:, 0])
-        return Answers(*(each.cpu().numpy() for each in answers))
 
 
 @dataclass(frozen=True)
@@ -88,14 +65,13 @@ class Solved(Trained):
         )
 
         def fit(work: Work) -> FitResult:
-            epochs, device = trainer.run(work, plans), encoder.engine.device
+            epochs = trainer.run(work, plans)
             with closing(work.reader.plain_views(work.group.share(work.sources))) as views:
                 own = (
                     row[0] for tokens in encoder.encode(plans[FEATURES], views) for row in tokens
                 )
                 found = stacked(work.counted("features", work.group.joined(own, count)), count)
-            labels = torch.tensor(task.labels, device=device)
-            head.add(torch.from_numpy(found).to(device), labels, task.key.rng("sample"))
+            head.add_task(found, task)
             return FitResult(encoder.network.arrays(), epochs)
 
         return fit

@@ -15,10 +15,12 @@ from everlearn.images.sources import Pixels
 from everlearn.model.model import Arrays, Floats
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task
+from everlearn.results import Answers
 from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan
 from everlearn.train.cuda_graphs import Graphed
 from everlearn.train.engine import Engine
+from everlearn.train.heads import LinearHead, ProjectionHead
 from everlearn.train.lanes import in_lanes
 from everlearn.train.network import Network
 from everlearn.train.plans import Workload
@@ -155,3 +157,23 @@ class TorchEncoder:
     @cached_property
     def _graphed(self) -> Graphed:
         return Graphed(replace(self).tokens)  # of a twin, since a cycle would keep its memory
+
+
+@dataclass(frozen=True)
+class NetworkHead:
+    """A network's own head, on the arrays that encoders give."""
+
+    encoder: TorchEncoder
+
+    @property
+    def module(self) -> LinearHead | ProjectionHead:
+        assert isinstance(self.encoder.network.head, LinearHead | ProjectionHead)
+        return self.encoder.network.head
+
+    def read(self, tokens: Floats) -> Floats:
+        return tokens[:, 0]
+
+    @torch.no_grad()
+    def answer(self, tokens: Floats) -> Answers:
+        answers = self.module.answer(self.encoder.engine.upload(tokens)[:, 0])
+        return Answers(*(each.cpu().numpy() for each in answers))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from everlearn.model.model import Floats
 from everlearn.recipes.parts import Linear, Projection, Statistics
 from everlearn.recipes.task import Task
 from everlearn.results import Answers
@@ -155,6 +156,12 @@ class ProjectionHead(Head):
         choosing = 3 * sample * self.width + 8 * sample**2
         held = 2 * images * len(self.projection) + (2 * CHUNK + 4 * len(self.sums)) * self.width
         return FLOAT * (held + square + max(choosing, square))
+
+    def add_task(self, features: Floats, task: Task) -> None:
+        """Learn a task from its images' class tokens [B, D]."""
+        device = self.projection.device
+        labels = torch.tensor(task.labels, device=device)
+        self.add(torch.from_numpy(features).to(device), labels, task.key.rng("sample"))
 
     def add(self, features: Tensor, labels: Tensor, rng: np.random.Generator) -> None:
         """End a task: add its images [B, D] to the sums, choose the ridge, and solve."""
