@@ -15,8 +15,8 @@ from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.encoders.weights import load_weights
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.runtime.runtime import Runtime
+from everlearn.train.blocks import recomputing
 from everlearn.train.network import Network
-from everlearn.train.recompute import recomputing
 from everlearn.train.vit import ViT, counting_multiply_adds
 
 

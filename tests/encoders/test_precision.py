@@ -30,9 +30,9 @@ from everlearn.runtime.memory import SPARE
 from everlearn.runtime.runtime import Plan, Runtime
 from everlearn.runtime.units import MIB
 from everlearn.train import linear
+from everlearn.train.blocks import OnnxBlock, on_onnx
 from everlearn.train.engine import Engine
 from everlearn.train.linear import NARROW, quantised
-from everlearn.train.onnx_blocks import OnnxBlock, on_onnx
 from everlearn.train.vit import ViT, counting_multiply_adds
 
 SHAPE = {"embed_dim": precision.LEAST_WIDTH, "depth": 6, "num_heads": 2}

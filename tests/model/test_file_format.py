@@ -182,7 +182,7 @@ def test_any_flipped_bit_cut_or_addition_is_refused(model):
     ],
 )
 def test_a_card_cannot_ask_for_more_memory_than_its_tensors_take(method, card, backbone, tmp_path):
-    live_peak_bytes = pytest.importorskip("everlearn.train.tensors").live_peak_bytes
+    live_peak_bytes = pytest.importorskip("everlearn.train.planning").live_peak_bytes
 
     def refused():
         with pytest.raises(EverlearnError, match="damaged"):

@@ -6,9 +6,9 @@ from helpers.training import encoder_of
 from torch.testing import assert_close
 
 from everlearn.recipes.parts import AllPatches
+from everlearn.train.blocks import recomputing
 from everlearn.train.losses import Examples, build_objective
-from everlearn.train.recompute import recomputing
-from everlearn.train.token_merging import BlockMerge
+from everlearn.train.vit import BlockMerge
 
 TASK = task_of(2, [3, 4, 5], known=3)
 

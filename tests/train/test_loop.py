@@ -21,7 +21,7 @@ from everlearn.recipes.parts import Adam, Sgd
 from everlearn.recipes.recipe import Training
 from everlearn.runtime.random import Key
 from everlearn.runtime.runtime import Plan
-from everlearn.train.lanes import in_lanes
+from everlearn.train.engine import in_lanes
 from everlearn.train.linear import on_onednn, onednn_is_faster
 from everlearn.train.loop import Batch, Trainer, batches_of
 from everlearn.train.optimisers import Optimiser

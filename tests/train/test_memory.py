@@ -13,9 +13,8 @@ from everlearn.runtime.device import Device
 from everlearn.runtime.limits import container_room
 from everlearn.runtime.runtime import Runtime, computing
 from everlearn.runtime.units import MIB, parse_bytes
-from everlearn.train.engine import Engine
-from everlearn.train.plans import Processor, Workload
-from everlearn.train.tensors import live_peak_bytes, saved_bytes
+from everlearn.train.engine import Engine, Processor, Workload
+from everlearn.train.planning import live_peak_bytes, saved_bytes
 from everlearn.train.vit import ViT
 
 USED = 400 * MIB

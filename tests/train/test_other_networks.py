@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from everlearn import EverlearnError, Learner
 from everlearn.encoders.config import HALVES
 from everlearn.recipes.parts import lasting_name
-from everlearn.train.timm import OtherNetwork
+from everlearn.train.timm_network import OtherNetwork
 
 TASK = tinted([1, 2], 4)
 SMALL = {

@@ -22,13 +22,13 @@ from everlearn.encoders.weights import load_weights
 from everlearn.recipes.catalogue import METHODS
 from everlearn.runtime.runtime import Plan, Runtime
 from everlearn.stats.head import StatisticsHead
-from everlearn.train import cuda_graphs as graphs
+from everlearn.train import gpu as graphs
 from everlearn.train import linear
 from everlearn.train.encoder import TorchEncoder
 from everlearn.train.heads import FixedHead
 from everlearn.train.linear import NARROW, Int8Linear, quantised, unsupported_reason
 from everlearn.train.loop import Batch, Trainer
-from everlearn.train.tensors import saved_bytes
+from everlearn.train.planning import saved_bytes
 from everlearn.train.vit import ViT
 
 

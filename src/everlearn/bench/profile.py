@@ -94,7 +94,7 @@ def profile_model(loaded: LoadedModel, repeats: int) -> Profile:
         """The tracer sees one thread, so one lane is traced, and all are taken to peak at once."""
         if on_onnx:  # which keeps the memory of a pass for the next
             return max(device.used_bytes() - before, 0) + waiting
-        from everlearn.train.tensors import live_peak_bytes
+        from everlearn.train.planning import live_peak_bytes
 
         size, lanes = step.plan.micro_batch, step.plan.lanes
         images = min(step.images, 2 * size)  # every later micro-batch repeats the second

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from everlearn.core.loaded_model import LoadedModel
-from everlearn.encoders.probes import made_up_images
+from everlearn.encoders.precision import made_up_images
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
 from everlearn.export.graph import whole_graph
 from everlearn.export.reading import read_properties

@@ -25,7 +25,7 @@ from everlearn.runtime.runtime import AUTO, FULL, Runtime
 if TYPE_CHECKING:
     from everlearn.train.encoder import TorchEncoder
     from everlearn.train.engine import Engine
-    from everlearn.train.timm import OtherNetwork
+    from everlearn.train.timm_network import OtherNetwork
     from everlearn.train.vit import ViT
 
 GPU_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -121,7 +121,7 @@ class Backbone:
         with needing("train", _what_needs_torch(recipe, self.runtime)):
             from everlearn.train.encoder import TorchEncoder
         from everlearn.train.engine import Engine, runtime_for_torch
-        from everlearn.train.timm import OtherNetwork
+        from everlearn.train.timm_network import OtherNetwork
         from everlearn.train.vit import ViT
 
         first_use = self._engine is None

@@ -18,14 +18,12 @@ from everlearn.recipes.task import Task
 from everlearn.results import Answers
 from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan
-from everlearn.train.cuda_graphs import Graphed
-from everlearn.train.engine import Engine
+from everlearn.train.engine import Engine, Workload, in_lanes
+from everlearn.train.gpu import Graphed
 from everlearn.train.heads import LinearHead, ProjectionHead
-from everlearn.train.lanes import in_lanes
 from everlearn.train.network import Network
-from everlearn.train.plans import Workload
 from everlearn.train.prompts import SharedPrompts, frozen
-from everlearn.train.timm import OtherNetwork
+from everlearn.train.timm_network import OtherNetwork
 from everlearn.train.vit import ViT, counting_multiply_adds
 
 LARGEST_BATCH = 64

@@ -21,10 +21,9 @@ from everlearn.runtime.iterators import chunks, stacked
 from everlearn.runtime.random import Key
 from everlearn.runtime.runtime import Plan
 from everlearn.train.encoder import TorchEncoder
-from everlearn.train.lanes import in_lanes
+from everlearn.train.engine import in_lanes
 from everlearn.train.losses import Examples, build_objective
 from everlearn.train.optimisers import Optimiser
-from everlearn.train.tensors import is_finite
 from everlearn.train.vit import ViT
 
 HIGHEST_SAFE_RATE = 5e-6
@@ -226,9 +225,14 @@ class Trainer:
                 log.warning(message, training.epochs, part, extra=CAVEAT)
 
     def _require_finite(self, epoch: int) -> None:
-        finite = all(map(is_finite, [self._loss_sum, *self.optimiser.states]))
+        finite = all(map(_is_finite, [self._loss_sum, *self.optimiser.states]))
         if not all(self.group.all_gather(finite)):
             raise EverlearnError(
                 f"Training broke down in epoch {epoch + 1}: the loss or weights are not finite. "
                 "Nothing was changed. Check the backbone's weights and the learning rate."
             )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """By its sum, since `isfinite` makes copies as large as the tensor."""
+    return not tensor.is_floating_point() or bool(tensor.sum().isfinite())

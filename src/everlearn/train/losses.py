@@ -17,7 +17,7 @@ from everlearn.train.heads import FixedHead, LinearHead
 from everlearn.train.network import Input, Pass
 from everlearn.train.pools import CodaPool, TaskTokens
 from everlearn.train.prompts import CURRENT
-from everlearn.train.timm import OtherNetwork
+from everlearn.train.timm_network import OtherNetwork
 from everlearn.train.vit import ViT
 
 

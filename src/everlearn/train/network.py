@@ -18,9 +18,8 @@ from everlearn.train.heads import Head, build_head
 from everlearn.train.pools import POOLS
 from everlearn.train.prompts import Prompts, Queries, SharedPrompts, frozen
 from everlearn.train.replay import StoredImages
-from everlearn.train.timm import OtherNetwork
-from everlearn.train.token_merging import BlockMerge
-from everlearn.train.vit import Encoding, ViT
+from everlearn.train.timm_network import OtherNetwork
+from everlearn.train.vit import BlockMerge, Encoding, ViT
 
 ALL_PATCHES = AllPatches()
 

@@ -1,15 +1,18 @@
 """What a task's stages will take, for the engine to plan them by."""
 
-from collections.abc import Callable
+import os
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from everlearn.recipes.parts import AllPatches
 from everlearn.recipes.recipe import Stage
 from everlearn.runtime.runtime import FLOAT, Plan
+from everlearn.train.engine import Workload
 from everlearn.train.loop import Trainer
-from everlearn.train.plans import Workload
-from everlearn.train.tensors import saved_bytes
 from everlearn.train.vit import ViT
 
 FEATURES = Stage("features", range(1), AllPatches(), ())
@@ -79,3 +82,36 @@ def _warm_up(trainer: Trainer, stage: Stage, vit: ViT) -> None:
 
 def _saved_bytes(trainer: Trainer, forward: Callable[[], object]) -> int:
     return saved_bytes(forward, [*trainer.vit.parameters(), *trainer.network.parameters()])
+
+
+def saved_bytes(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
+    """What a forward pass would keep for its backward, weights aside. It keeps none of it."""
+    counted = weakref.WeakSet(weight.untyped_storage() for weight in weights)
+    total = 0
+
+    def count(tensor: Tensor) -> None:
+        nonlocal total
+        storage = tensor.untyped_storage()
+        if storage not in counted:
+            counted.add(storage)
+            total += storage.nbytes()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+        forward()
+    return total
+
+
+def live_peak_bytes(work: Callable[[], object], device: str) -> int:
+    """The most that tensors made during `work` take at one time, by the allocator's own record."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler otherwise writes to stderr
+    with torch.autograd.profiler.profile(profile_memory=True) as record:
+        work()
+    assert record.kineto_results is not None
+    events = [event for event in record.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))

@@ -1,16 +1,13 @@
-"""Blocks that keep only their input, and run again during the backward pass.
+"""Other ways to run a ViT's blocks in training: recomputed, or on ONNX Runtime."""
 
-`torch.utils.checkpoint` does the same, but imports torch's compiler, which takes more memory than
-recomputing saves.
-"""
-
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from everlearn.train.vit import Merge, ViT
+from everlearn.train.vit import Block, Merge, ViT
 
 
 def recomputing(vit: ViT) -> ViT:
@@ -54,3 +51,32 @@ class _Recompute(torch.autograd.Function):
             product = (ctx.block(*inputs, ctx.merge) * gradient).sum()
         found = iter(torch.autograd.grad(product, list(compress([*inputs, *ctx.trained], needs))))
         return None, None, *(next(found) if needed else None for needed in needs)
+
+
+class OnnxBlock(Block):
+    """A block's twin, which shares its layers for the passes that it leaves to torch."""
+
+    session: Any
+
+    def __init__(self, block: Block, session: Any) -> None:
+        vars(self).update(vars(block), session=session)
+
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
+        halves = (tokens[:, :0] if prefix is None else prefix).unflatten(1, (2, -1))
+        if merge is not None or (
+            torch.is_grad_enabled() and (tokens.requires_grad or halves.requires_grad)
+        ):
+            return super().forward(tokens, prefix, merge)
+        outputs = torch.empty_like(tokens)
+        images = zip(tokens.detach().numpy(), halves.detach().numpy(), outputs.numpy(), strict=True)
+        for own, own_halves, output in images:
+            [output[:]] = self.session.run(None, {"tokens": own[None], "prefix": own_halves})
+        return outputs
+
+
+def on_onnx(vit: ViT, sessions: Sequence[Any]) -> ViT:
+    """There is a session for each block from the second on."""
+    twins = dict(zip(vit.blocks[1:], sessions, strict=True))
+    return vit.with_blocks(
+        lambda block: OnnxBlock(block, twins[block]) if block in twins else block
+    )
