@@ -203,7 +203,7 @@ def on_trial_or_frozen(
         return Frozen(Classifier(backbone.frozen_encoder(recipe), head, PLAIN))
     may_train = not has_prompts or prompts.later_share > 0
     plain = Classifier(backbone.frozen_encoder(recipe, may_train=may_train), head, PLAIN)
-    shape = (min(prompts.blocks, backbone.depth), prompts.length, head.width)
+    shape = backbone.prefix_shape(prompts)
     return OnTrial(plain, Trial.restored(plain, arrays, shape) if has_prompts else None, backbone)
 
 
