@@ -186,12 +186,12 @@ class Broker:
 @contextmanager
 def watched(model, source, monkeypatch, **options):
     """Gives what waits for the latest event to have a label, or None for an error."""
-    events, done, looks = [], threading.Event(), watching.open_source
+    events, done, open_source = [], threading.Event(), watching.open_source
 
     def until_done(*given):
-        with closing(looks(*given)) as feed:
-            while not done.is_set() and (look := next(feed, None)):
-                yield look
+        with closing(open_source(*given)) as feed:
+            while not done.is_set() and (frame := next(feed, None)):
+                yield frame
 
     def comes(label):
         return until(lambda: events and events[-1].label == label and events[-1])

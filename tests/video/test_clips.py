@@ -212,7 +212,7 @@ def test_hdr_matches_the_still(transfer, tmp_path):
     tags = "-color_trc", transfer, "-color_primaries", "bt2020", "-colorspace", "bt2020nc"
     clip = from_still(tmp_path / "a.mp4", "-vf", convert, *tags)
     [frame] = clip_frames(clip)
-    unmapped = abs(seen(frame.decoded.to_ndarray(format="rgb24")) - seen(STILL)).mean()
+    unmapped = abs(seen(frame.av_frame.to_ndarray(format="rgb24")) - seen(STILL)).mean()
     assert error_of(clip) < 6 < unmapped / 2
 
 

@@ -27,7 +27,7 @@ from everlearn import EverlearnError, Learner
 from everlearn.names import without_secrets
 from everlearn.results import Event
 from everlearn.video import cameras, mqtt, sources, watching
-from everlearn.video.frames import picture
+from everlearn.video.frames import frame_pixels
 from everlearn.video.mqtt import Sensor, identifier_of
 
 CONFIG = "homeassistant/sensor/everlearn_door/config"
@@ -38,7 +38,11 @@ RED = Event(0, "red", 1, False)
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, caplog):
     """With short waits, and no password in any log."""
-    for name, seconds in {"GRACE_SECONDS": 0.3, "FIRST_WAIT": 0.05, "LONGEST_WAIT": 0.2}.items():
+    for name, seconds in {
+        "GRACE_SECONDS": 0.3,
+        "FIRST_RETRY_SECONDS": 0.05,
+        "LONGEST_RETRY_SECONDS": 0.2,
+    }.items():
         monkeypatch.setattr(cameras, name, seconds)
     monkeypatch.setenv("no_proxy", "*")
     caplog.set_level(logging.DEBUG)
@@ -101,18 +105,20 @@ def test_a_still_or_dark_scene_is_not_called_frozen(camera, light, model, monkey
 
 
 def test_the_newest_frame_wins_and_a_dead_cameras_last_is_not_given(camera, caplog):
-    with closing(sources.open_source(camera.url)) as looks:
-        next(looks)
+    with closing(sources.open_source(camera.url)) as frames:
+        next(frames)
         [reader] = [at for at in threading.enumerate() if camera.host in repr(vars(at))]
         start = camera.sent
         until(lambda: camera.sent > start + 10)
         camera.colour = "green"
-        until(lambda: reader._frame and picture(reader._frame, 56, None)[..., 1].mean() > 150)
-        assert picture(next(looks).frame, 56, None)[..., 1].mean() > 150
-        until(lambda: reader._frame)
+        until(
+            lambda: reader._held and frame_pixels(reader._held.image, 56, None)[..., 1].mean() > 150
+        )
+        assert frame_pixels(next(frames).image, 56, None)[..., 1].mean() > 150
+        until(lambda: reader._held)
         camera.state = "down"
         until(lambda: caplog.text.count("in 0.2 s") > 2)
-        assert next(looks).fault
+        assert next(frames).fault
 
 
 def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
@@ -130,7 +136,7 @@ def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
             return server
 
         # It serves one client only, so a probe would use it up. The watch itself tries again.
-        opened = sources.opened
+        opened = sources.open_container
 
         def once_it_listens(*given, **options):
             with ExitStack() as inner:
@@ -142,10 +148,10 @@ def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
                         return None
 
                 [container] = until(attempt)
-                monkeypatch.setattr(sources, "opened", opened)
+                monkeypatch.setattr(sources, "open_container", opened)
                 yield container
 
-        monkeypatch.setattr(sources, "opened", contextmanager(once_it_listens))
+        monkeypatch.setattr(sources, "open_container", contextmanager(once_it_listens))
         first = serve("red")
         with watched(model, url, monkeypatch) as comes:
             comes("red")
@@ -179,13 +185,13 @@ def test_a_source_that_never_gives_a_frame_is_told(monkeypatch):
     monkeypatch.setattr(cameras, "OPEN_SECONDS", 0)
     monkeypatch.setattr(cameras, "SILENT_SECONDS", 0.1)
     read, write = os.pipe()
-    looks = cameras.camera_frames(
-        cameras.Camera("the pipe", partial(sources.opened, f"pipe:{read}"), reconnects=False)
+    frames = cameras.camera_frames(
+        cameras.Camera("the pipe", partial(sources.open_container, f"pipe:{read}"), piped=True)
     )
-    assert next(looks).fault == "the camera sends no frames"
+    assert next(frames).fault == "the camera sends no frames"
     os.close(write)
     with pytest.raises(EverlearnError, match="Cannot watch the pipe"):
-        list(looks)
+        list(frames)
     os.close(read)
 
 
@@ -236,7 +242,7 @@ def test_an_unforeseen_failure_is_no_ordinary_end(model, run, monkeypatch):
     def fail(address, **_):
         raise ValueError(address)
 
-    monkeypatch.setattr(sources, "opened", fail)
+    monkeypatch.setattr(sources, "open_container", fail)
     assert "ValueError" in refused(run, model, f"rtsp://a:{PASSWORD}@127.0.0.1:{free_port()}")
 
 

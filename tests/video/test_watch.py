@@ -102,13 +102,13 @@ def test_a_glimpse_is_no_change(model, tmp_path):
 
 
 def events_for(answers):
-    """For looks a tenth of a second apart: the score of "a" against "b", or None for unknown."""
-    steady, events = Debouncer(), []
+    """For frames a tenth of a second apart: the score of "a" against "b", or None for unknown."""
+    debouncer, events = Debouncer(), []
     for number, score in enumerate(answers):
         top = [Candidate("a", score or 0), Candidate("b", 1 - (score or 0))]
         top.sort(key=lambda each: -each.score)
         found = Prediction(None, top[0].label, top[0].score, unknown=score is None, top=top)
-        events.append(steady.after(Frame(number / 10, None), found))
+        events.append(debouncer.update(Frame(number / 10, None), found))
     return list(filter(None, events))
 
 
@@ -238,7 +238,7 @@ def test_a_thing_that_comes_to_rest_is_saved_once(model, tmp_path):
 def test_a_full_disk_loses_no_frame_and_a_moved_folder_comes_back(
     model, caplog, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(saving, "SECONDS_APART", 0)
+    monkeypatch.setattr(saving, "SAVE_INTERVAL", 0)
     folder, held = tmp_path / "unsure", []
 
     def full(path, content):

@@ -13,12 +13,13 @@ TLS_PORTS = {"https": 443, "rtsps": 322, "rtmps": 443}
 
 
 class Trust:
-    """The system's authorities, or else the certificates in a PEM file."""
+    """The certificates to trust: those in the user's PEM file, or else the system's authorities."""
 
     def __init__(self, file: Path | None) -> None:
-        self._own, self._file = file is not None, file or _systems_file()
+        self._users_own = file is not None
+        self._file = file or _system_authorities()
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._context.check_hostname = not self._own
+        self._context.check_hostname = not self._users_own
         self._context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         try:
             self._context.load_verify_locations(self._file)
@@ -27,22 +28,24 @@ class Trust:
                 f"Cannot trust {self._file}: {cause_of(error)}. Give a certificate as a PEM file."
             ) from error
 
-    def options(self, url: str, seconds: float) -> dict[str, str]:
-        """Those with which FFmpeg verifies. A plain address needs them too, as it may redirect.
+    def ffmpeg_options(self, url: str, timeout: float) -> dict[str, str]:
+        """The options that make FFmpeg verify the server. A plain address may redirect to TLS.
 
         FFmpeg calls any refusal an "input/output error", so the certificate is looked at first.
         """
         options = {"tls_verify": "1", "ca_file": str(self._file)}
-        if not (usual_port := TLS_PORTS.get(url.partition(":")[0])):
+        scheme = url.partition(":")[0]
+        if scheme not in TLS_PORTS:
             return options
         try:
             parts = urlsplit(url)
-            place = parts.hostname, parts.port or usual_port
+            address = (parts.hostname, parts.port or TLS_PORTS[scheme])
             with (
-                socket.create_connection(place, seconds) as plain,
+                socket.create_connection(address, timeout) as plain,
                 self._context.wrap_socket(plain, server_hostname=parts.hostname) as secure,
             ):
-                certificate, encoded = secure.getpeercert(), secure.getpeercert(binary_form=True)
+                certificate = secure.getpeercert()
+                der = secure.getpeercert(binary_form=True)
         except ssl.SSLCertVerificationError as error:
             raise VideoFault(
                 f"its certificate is not trusted ({error.verify_message.rstrip('.')}). If it is "
@@ -51,26 +54,31 @@ class Trust:
         except (OSError, ValueError):  # FFmpeg meets the same fault, and names it
             return options
         # A camera's own certificate is made before it has an address, so it bears another name.
-        if self._own and encoded and self._holds(encoded):
-            options["verifyhost"] = _name_in(certificate)
+        if self._users_own and der and self._file_contains(der):
+            options["verifyhost"] = _host_named_in(certificate)
         return options
 
-    def _holds(self, encoded: bytes) -> bool:
-        text = ssl.DER_cert_to_PEM_cert(encoded).encode()
-        return b"".join(text.split()) in b"".join(self._file.read_bytes().split())
+    def _file_contains(self, der: bytes) -> bool:
+        """Whether this very certificate is in the file, however its lines are broken."""
+        pem = ssl.DER_cert_to_PEM_cert(der).encode()
+        return b"".join(pem.split()) in b"".join(self._file.read_bytes().split())
 
 
-def _systems_file() -> Path:
-    """The GnuTLS in PyAV's wheels would look in a place that only Red Hat's systems have."""
-    if found := ssl.get_default_verify_paths().cafile:
-        return Path(found)
+def _system_authorities() -> Path:
+    """Their PEM file. The GnuTLS in PyAV's wheels would look only where Red Hat keeps it."""
+    if file := ssl.get_default_verify_paths().cafile:
+        return Path(file)
     with needing("video", "A stream"):
         import certifi
     return Path(certifi.where())
 
 
-def _name_in(certificate: Any) -> str:
-    others = certificate.get("subjectAltName", ())
-    names = [name for kind, name in others if kind in ("DNS", "IP Address")]
-    names += [name for part in certificate["subject"] for key, name in part if key == "commonName"]
-    return names[0] if names else ""
+def _host_named_in(certificate: Any) -> str:
+    for kind, name in certificate.get("subjectAltName", ()):
+        if kind in ("DNS", "IP Address"):
+            return name
+    for part in certificate["subject"]:
+        for key, name in part:
+            if key == "commonName":
+                return name
+    return ""

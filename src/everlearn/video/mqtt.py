@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from everlearn.errors import EverlearnError, SettingError, cause_of, needing
 from everlearn.names import without_secrets
@@ -22,7 +22,7 @@ PORTS = {"mqtt": 1883, "mqtts": 8883}
 WAIT_SECONDS = 10
 LONGEST_STATE = 255
 UNKNOWN = "not recognised"
-# Home Assistant takes the last three to mean that there is no reading.
+# No class may have these as its state. Home Assistant takes the last three for no reading.
 RESERVED = (UNKNOWN, "unknown", "unavailable", "None")
 HOME_ASSISTANT = "homeassistant"
 # A board's serial number comes first, since the cards of a fleet are often copies of one.
@@ -32,76 +32,77 @@ log = logging.getLogger(__name__)
 
 
 class Sensor:
-    """Only the latest of each message is kept, and sent again whenever someone may have lost it."""
+    """A connection to a broker, to which events are published.
+
+    It keeps the latest message of each topic, and sends them all again whenever the broker or Home
+    Assistant may have lost them.
+    """
 
     def __init__(self, url: str, name: str) -> None:
         with needing("video", "MQTT"):
             from paho.mqtt.client import Client
             from paho.mqtt.enums import CallbackAPIVersion
         url = url if "://" in url else f"mqtt://{url}"
-        self._shown = without_secrets(url)
-        self._lock, self._answered = threading.Lock(), threading.Event()
+        self._shown_url = without_secrets(url)
+        self._lock = threading.RLock()
+        self._answered = threading.Event()
         self._refusal: str | None = "it did not answer"
-        self._topic = f"everlearn/{(identifier := identifier_of(name))}"
-        config = {
+        """Why the broker has not accepted the connection. None once it has."""
+
+        identifier = identifier_of(name)
+        unique_id = f"everlearn_{identifier}"
+        topic = f"everlearn/{identifier}"
+        self._state_topic = f"{topic}/state"
+        self._event_topic = f"{topic}/event"
+        self._availability_topic = f"{topic}/availability"
+        discovery = {
             "name": name,
-            "unique_id": f"everlearn_{identifier}",
-            "state_topic": f"{self._topic}/state",
-            "json_attributes_topic": f"{self._topic}/event",
-            "availability_topic": f"{self._topic}/availability",
+            "unique_id": unique_id,
+            "state_topic": self._state_topic,
+            "json_attributes_topic": self._event_topic,
+            "availability_topic": self._availability_topic,
         }
         self._latest = {
-            f"{HOME_ASSISTANT}/sensor/everlearn_{identifier}/config": json.dumps(config),
-            f"{self._topic}/availability": "offline",
+            f"{HOME_ASSISTANT}/sensor/{unique_id}/config": json.dumps(discovery),
+            self._availability_topic: "offline",
         }
-        # By its name the broker ends a dead connection at once. Otherwise that one's will would
-        # come a minute later, and mark a working sensor as offline.
-        self._client = client = Client(CallbackAPIVersion.VERSION2, f"everlearn_{identifier}")
-        client.on_connect, client.on_message = self._on_connect, self._on_message
-        client.on_disconnect = self._on_disconnect
-        client.will_set(f"{self._topic}/availability", "offline", retain=True)
-        client.reconnect_delay_set(1, 30)
+
+        # Given the same client id, the broker ends a dead connection at once. Otherwise that one's
+        # will would come a minute later, and mark a working sensor as offline.
+        self._client = Client(CallbackAPIVersion.VERSION2, client_id=unique_id)
+        self._client.on_connect = self._on_connect
+        self._client.on_message = self._on_message
+        self._client.on_disconnect = self._on_disconnect
+        self._client.will_set(self._availability_topic, "offline", retain=True)
+        self._client.reconnect_delay_set(min_delay=1, max_delay=30)
         self._connect(url)
-        log.info("Publishing to %s at %s.", self._topic, self._shown)
+        log.info("Publishing to %s at %s.", topic, self._shown_url)
 
     def publish(self, event: Event) -> None:
-        messages = {"event": json.dumps(asdict(event))}
+        messages = {self._event_topic: json.dumps(asdict(event))}
         if event.label is not None:
-            messages["state"] = UNKNOWN if event.unknown else state_of(event.label)
+            messages[self._state_topic] = UNKNOWN if event.unknown else _state_of(event.label)
         # Last, so that an old state is never shown as a current one.
-        messages["availability"] = "offline" if event.error else "online"
-        self._send({f"{self._topic}/{topic}": text for topic, text in messages.items()})
+        messages[self._availability_topic] = "offline" if event.error else "online"
+        self._send(messages)
 
     def close(self) -> None:
-        """The will covers only an unexpected end."""
+        """Mark the sensor as offline, and disconnect. The will covers only an unexpected end."""
         self._client.on_disconnect = None
         with suppress(RuntimeError, ValueError):  # the broker is away
-            last = self._client.publish(f"{self._topic}/availability", "offline", retain=True)
+            last = self._client.publish(self._availability_topic, "offline", retain=True)
             last.wait_for_publish(WAIT_SECONDS)
         self._client.disconnect()
         self._client.loop_stop()
 
     def _connect(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            host, port = parts.hostname or "", parts.port or PORTS[parts.scheme]
-        except (ValueError, KeyError):
-            host = ""
-        if (
-            not host
-            or parts.scheme not in PORTS
-            or "@" in parts.path + parts.query + parts.fragment
-        ):
-            raise SettingError(
-                "Give the broker as mqtt://USER:PASSWORD@HOST:PORT, or with mqtts. Write /, ? "
-                "and # in a password as %2F, %3F and %23."
-            )
+        parts = _split_broker_url(url)
         if parts.username:
             self._client.username_pw_set(unquote(parts.username), unquote(parts.password or ""))
         if parts.scheme == "mqtts":
             self._client.tls_set()
         try:
-            self._client.connect(host, port)
+            self._client.connect(str(parts.hostname), parts.port or PORTS[parts.scheme])
         except (OSError, ValueError) as error:
             self._refusal = cause_of(error)
         else:
@@ -109,45 +110,68 @@ class Sensor:
             self._answered.wait(WAIT_SECONDS)
         if refusal := self._refusal:
             self.close()
-            raise EverlearnError(f"Cannot use the MQTT broker at {self._shown}: {refusal}.")
+            raise EverlearnError(f"Cannot use the MQTT broker at {self._shown_url}: {refusal}.")
 
-    def _send(self, messages: dict[str, str] | None = None) -> None:
-        """These, or all again. At QoS 0, as paho queues others without bound while offline."""
+    def _send(self, messages: dict[str, str]) -> None:
+        """At QoS 0, since paho queues other messages without bound while it is offline."""
         with self._lock:
-            for topic, text in list((messages or self._latest).items()):
+            for topic, text in messages.items():
                 self._latest.pop(topic, None)  # which keeps them in the order that they were sent
                 self._latest[topic] = text
                 self._client.publish(topic, text, retain=True)
+
+    def _send_all_again(self) -> None:
+        with self._lock:
+            self._send(self._latest.copy())
 
     def _on_connect(self, client: Any, _: Any, flags: Any, reason: Any, properties: Any) -> None:
         self._refusal = str(reason) if reason.is_failure else None
         self._answered.set()
         if not reason.is_failure:
             client.subscribe(f"{HOME_ASSISTANT}/status")
-            self._send()
+            self._send_all_again()
 
     def _on_message(self, client: Any, _: Any, message: Any) -> None:
         if message.payload == b"online":
-            self._send()
+            self._send_all_again()
 
     def _on_disconnect(self, *_: Any) -> None:
         if self._refusal is None:
-            log.warning("Lost the MQTT broker at %s. Trying again.", self._shown)
+            log.warning("Lost the MQTT broker at %s. Trying again.", self._shown_url)
+
+
+def _split_broker_url(url: str) -> SplitResult:
+    """The parts of a URL, which is refused unless its scheme, host and port can be used."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        _ = parts.port  # which raises unless it is a port's number
+        # A password's /, ? or # ends the host early, and leaves the @ in a later part.
+        password_is_split = "@" in parts.path + parts.query + parts.fragment
+        if parts.scheme in PORTS and parts.hostname and not password_is_split:
+            return parts
+    raise SettingError(
+        "Give the broker as mqtt://USER:PASSWORD@HOST:PORT, or with mqtts. Write /, ? "
+        "and # in a password as %2F, %3F and %23."
+    )
 
 
 def default_name(model: Path) -> str:
-    """It differs between devices, whose models and even hosts may have one name, and folders."""
-    device = next((file.read_bytes() for file in DEVICE_IDS if os.access(file, os.R_OK)), b"")
-    digest = hashlib.sha256(device + os.fsencode(os.path.abspath(model)))  # noqa: PTH100 (keeps links)
-    return f"{model.stem}-{socket.gethostname().partition('.')[0]}-{digest.hexdigest()[:6]}"
+    """A sensor's name for this file on this device. Models, and even hosts, may share a name."""
+    device_id = next((file.read_bytes() for file in DEVICE_IDS if os.access(file, os.R_OK)), b"")
+    location = os.fsencode(os.path.abspath(model))  # noqa: PTH100 (keeps links)
+    digest = hashlib.sha256(device_id + location).hexdigest()
+    host = socket.gethostname().partition(".")[0]
+    return f"{model.stem}-{host}-{digest[:6]}"
 
 
 def identifier_of(name: str) -> str:
-    """Safe in a topic. Names that had to change stay apart by a checksum."""
+    """A form of the name that is safe in a topic. Names that change stay apart by a checksum."""
     safe = re.sub(r"[^a-zA-Z0-9_-]+", "_", name)[:64]
+    if name and safe == name:
+        return name
     checksum = zlib.crc32(name.encode(errors="backslashreplace"))
-    return safe if name and safe == name else f"{safe}_{checksum:08x}"
+    return f"{safe}_{checksum:08x}"
 
 
-def state_of(label: str) -> str:
+def _state_of(label: str) -> str:
     return f"{label} (class)" if label in RESERVED else label[:LONGEST_STATE]

@@ -11,48 +11,62 @@ from everlearn.images.decode import decode_upright
 from everlearn.images.sources import ImageSource, direct_source
 from everlearn.results import Prediction
 from everlearn.runtime.files import write_atomically
-from everlearn.video.frames import jpeg_of
+from everlearn.video.frames import encode_jpeg
 
 MOST_KEPT = 200
-SURE = 0.7
-SECONDS_APART = 2
-OWN = re.compile(r"unsure-\d{8}-\d{6}-\d{6}\.jpg")
+# A prediction that scores less is unsure.
+SURE_SCORE = 0.7
+# The fewest seconds between two saved frames.
+SAVE_INTERVAL = 2
+SAVED_NAME = re.compile(r"unsure-\d{8}-\d{6}-\d{6}\.jpg")
 
 log = logging.getLogger(__name__)
 
 
 class UnsureFrames:
-    """Its oldest frames make room for new ones. It touches no other file, and no folder within."""
+    """A folder of the latest `most` unsure frames. No other file or folder in it is touched."""
 
     def __init__(self, folder: Path, most: int) -> None:
-        self._folder, self._most = folder, whole_number("The frames to keep", most, 1, 100_000)
-        self._last, self._failing = -math.inf, False
-        self._saved: Prediction | None = None
+        self._folder = folder
+        self._most = whole_number("The frames to keep", most, 1, 100_000)
+        self._last_try = -math.inf
+        self._last_saved: Prediction | None = None
+        self._failing = False
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise EverlearnError(f"Cannot keep frames in {folder}: {cause_of(error)}.") from error
 
-    def consider(self, image: ImageSource, found: Prediction, time: float) -> None:
-        """A scene that has not changed comes with the very same prediction, and is saved once."""
-        unsure = found.unknown or (found.score is not None and found.score < SURE)
-        if not unsure or found is self._saved or time - self._last < SECONDS_APART:
+    def offer(self, image: ImageSource, prediction: Prediction, time: float) -> None:
+        """Save the image if its prediction is unsure, and it is not too soon after the last."""
+        if not _is_unsure(prediction) or time - self._last_try < SAVE_INTERVAL:
             return
-        self._last, jpeg = time, jpeg_of(decode_upright(direct_source(image)))
+        # A scene that has not changed comes with the very same prediction, and is saved once.
+        if prediction is self._last_saved:
+            return
+        self._last_try = time
+        jpeg = encode_jpeg(decode_upright(direct_source(image)))
         file = self._folder / f"unsure-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}.jpg"
         try:
-            # This makes the folder again if it was moved away. Old frames go only afterwards.
+            # This makes the folder again if it was moved away.
             write_atomically(file, lambda draft: draft.write_bytes(jpeg))
-            self._saved, self._failing = found, False
-            self._make_room_for(file)
+            self._last_saved = prediction
+            self._failing = False
+            self._remove_oldest(newest=file)  # only now, so that a failed save loses no frame
         except (OSError, EverlearnError) as error:  # a full disk is no reason to stop watching
             if not self._failing:
                 cause = cause_of(error.__cause__ or error)
                 log.warning("Cannot save a frame in %s: %s.", self._folder, cause)
             self._failing = True
 
-    def _make_room_for(self, new: Path) -> None:
-        """It stays even if its name is the oldest, as after a board has lost the time."""
-        others = sorted(at for at in self._folder.iterdir() if OWN.fullmatch(at.name) and at != new)
-        for old in others[: max(0, len(others) + 1 - self._most)]:
-            old.unlink(missing_ok=True)
+    def _remove_oldest(self, newest: Path) -> None:
+        """`newest` stays even if its name is the oldest, as after a board has lost the time."""
+        saved = (file for file in self._folder.iterdir() if SAVED_NAME.fullmatch(file.name))
+        others = sorted(file for file in saved if file != newest)
+        surplus = max(0, len(others) + 1 - self._most)
+        for file in others[:surplus]:
+            file.unlink(missing_ok=True)
+
+
+def _is_unsure(prediction: Prediction) -> bool:
+    return prediction.unknown or (prediction.score is not None and prediction.score < SURE_SCORE)

@@ -1,4 +1,4 @@
-"""Steady answers from a camera: one event for each change."""
+"""Watching a source: classify each frame, and give an event when the answer has really changed."""
 
 import math
 import zlib
@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,27 +18,28 @@ from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME
 from everlearn.results import Event, Prediction
-from everlearn.video.decoding import SECONDS_APART, DecodedFrame, VideoFault
-from everlearn.video.frames import SIDE, Frame, picture, thumbnail
+from everlearn.video.decoding import FRAME_INTERVAL, DecodedFrame, VideoFault
+from everlearn.video.frames import THUMBNAIL_SIDE, Frame, frame_pixels, thumbnail
 from everlearn.video.saving import UnsureFrames
 from everlearn.video.sources import Watchable, open_source
 
 # The scene has changed once any pixel of its thumbnail is this many levels off.
-CHANGED = 6
-# Another answer must last so many looks and seconds. A thing that is only half in view looks
-# unknown, so a change to or from "unknown" takes longer.
-LOOKS, SECONDS, UNKNOWN_SLOWER = 3, 0.4, 2.5
-# Where frames are few, as when a phone records only what changes, this long is enough alone.
-LONG_SECONDS = 1
-# While the shown answer still scores this much, the other's lead in score, times the seconds that
-# it lasts, must add up as well. So a near tie does not flicker, and a steady lead wins in the end.
-STILL_LIKELY, LEAD_SECONDS = 0.3, 0.25
+CHANGED_LEVELS = 6
 # A real sensor's noise changes some pixel within this time.
 FROZEN_SECONDS = 60
 FROZEN = "the picture has frozen"
 
-State = tuple[bool, str | None]
-"""Whether an answer is unknown, and otherwise its label."""
+# A new answer must last for this many frames, and for this many seconds too.
+DEBOUNCE_FRAMES = 3
+DEBOUNCE_SECONDS = 0.4
+# Where frames are few, as when a phone records only what changes, this long is enough alone.
+SPARSE_DEBOUNCE_SECONDS = 1
+# A thing that is half in view looks unknown, so a change to or from "unknown" is this much slower.
+UNKNOWN_SLOWDOWN = 2.5
+# While the shown answer still scores STILL_LIKELY, the new one's lead in score times the seconds
+# that it lasts must reach LEAD_SECONDS. So a near tie does not flicker, and a steady lead wins.
+STILL_LIKELY = 0.3
+LEAD_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -57,147 +57,207 @@ def watch(
     unsure: UnsureFrames | None = None,
     trust: Path | None = None,
 ) -> Generator[Event, None, None]:
-    """`current_model` gives the very same object for as long as the model has not changed."""
-    return _events(open_source(source, trust), FrameClassifier(current_model, unsure))
+    """An event for each change in what the source shows.
+
+    `current_model` is called for every frame. It must give the very same object for as long as the
+    model has not changed.
+    """
+    frames = open_source(source, trust)  # outside the generator, so that a wrong call fails at once
+    classifier = FrameClassifier(current_model, unsure)
+    debouncer = Debouncer()
+
+    def events() -> Generator[Event, None, None]:
+        with closing(frames):
+            for frame in frames:
+                prediction = classifier.classify(frame)
+                if event := debouncer.update(frame, prediction):
+                    yield event
+
+    return events()
 
 
-def _events(
-    feed: Generator[Frame, None, None], eye: "FrameClassifier"
-) -> Generator[Event, None, None]:
-    steady = Debouncer()
-    with closing(feed):
-        for look in feed:
-            if event := steady.after(look, eye.answer(look)):
-                yield event
+@dataclass(frozen=True)
+class _Classified:
+    """A frame that a model was run on."""
+
+    model: FrameModel
+    thumbnail: Pixels
+    prediction: Prediction
+
+    def still_holds(self, model: FrameModel, small: Pixels) -> bool:
+        """Whether its prediction would do for this model, and for a frame with this thumbnail."""
+        if model is not self.model:
+            return False
+        return abs(small.astype(int) - self.thumbnail).max() < CHANGED_LEVELS
 
 
 class FrameClassifier:
-    """Answers for each look, running the backbone only if the scene or the model has changed."""
+    """Predicts each frame. It runs the model only if the model or the scene has changed."""
 
-    def __init__(self, current: Callable[[], FrameModel], unsure: UnsureFrames | None) -> None:
-        self._current, self._unsure = current, unsure
-        self._last: tuple[FrameModel, Pixels, Prediction] | None = None
-        """Of the last frame that was answered. Comparing with that one catches a slow change."""
-        self._checksum, self._since = 0, 0.0
+    def __init__(
+        self, current_model: Callable[[], FrameModel], unsure: UnsureFrames | None
+    ) -> None:
+        self._current_model = current_model
+        self._unsure = unsure
+        self._freeze = _FreezeDetector()
+        self._last: _Classified | None = None
+        """Comparing with this, and not with the frame before, catches a slow change too."""
 
-    def answer(self, look: Frame) -> Prediction:
-        if look.fault:
-            return _fault(look.fault)
-        model = self._current()
+    def classify(self, frame: Frame) -> Prediction:
+        if frame.fault:
+            return _no_answer(frame.fault)
+        model = self._current_model()
         reader = model.reader
-        image = look.frame
+        image = frame.image
         try:
             if isinstance(image, DecodedFrame):
-                image = picture(image, reader.size, reader.region)
-            if look.live and self._is_frozen(look, image):
-                return _fault(FROZEN)
-            small = thumbnail(_thinned(image, reader), reader)
+                image = frame_pixels(image, reader.size, reader.region)
+                if frame.live and self._freeze.is_frozen(frame, image):
+                    return _no_answer(FROZEN)
+            small = thumbnail(_subsampled(image, reader), reader)
         except VideoFault as fault:
-            return _fault(str(fault))
+            return _no_answer(str(fault))
         except UnreadableImage as error:
-            return _fault(error.reason)
-        last = self._last
-        if not last or last[0] is not model or abs(small.astype(int) - last[1]).max() >= CHANGED:
-            self._last = last = model, small, model.predict(image)
-        found = last[2]
-        if self._unsure:  # a still scene too, as it may have settled too soon after the last save
-            self._unsure.consider(image, found, look.time)
-        return found
-
-    def _is_frozen(self, look: Frame, pixels: Pixels) -> bool:
-        """Only frames that are each coded whole keep a sensor's noise, and only with some light.
-
-        Between its keyframes, H.264 gives a still scene the very same pixels as a frozen one.
-        """
-        checksum = zlib.crc32(pixels.data)
-        if checksum != self._checksum or not look.frame.decoded.key_frame or is_blank(pixels):
-            self._checksum, self._since = checksum, look.time
-        return look.time - self._since > FROZEN_SECONDS
+            return _no_answer(error.reason)
+        if self._last is None or not self._last.still_holds(model, small):
+            self._last = _Classified(model, small, model.predict(image))
+        # A still scene is offered again, as it may have settled too soon after the last save.
+        if self._unsure:
+            self._unsure.offer(image, self._last.prediction, frame.time)
+        return self._last.prediction
 
 
-class _Sighting(NamedTuple):
-    time: float
-    seconds: float
-    """How much of the time it speaks for."""
-    state: State
-    lead: float
-
-
-class Debouncer:
-    """Holds an answer until others have taken its place for a while."""
+class _FreezeDetector:
+    """Notices a camera that keeps sending the very same picture, without a sensor's noise."""
 
     def __init__(self) -> None:
-        self._shown: Prediction | None = None
-        self._others: list[_Sighting] = []
-        """The looks since the shown answer was last seen."""
+        self._checksum = 0
+        self._same_since = 0.0
 
-    def after(self, look: Frame, found: Prediction) -> Event | None:
-        shown = self._shown
-        if shown and _state(shown) == _state(found):
-            self._others.clear()
-            return None
-        seconds = max(look.lasts, SECONDS_APART)
-        self._others.append(_Sighting(look.time, seconds, _state(found), _lead(found, shown)))
-        start = look.time
-        # The first answer, and a fault or the end of one, are told at once.
-        if shown and not (found.error or shown.error):
-            slower = UNKNOWN_SLOWER if found.unknown or shown.unknown else 1
-            # The commonest may already be over, as "unknown" is once a thing has come into view.
-            if not self._have_lasted(look, slower) or self._commonest() != _state(found):
-                return None
-            start = self._start_of(_state(found))
-        self._shown, self._others = found, []
-        return Event(round(start, 3), found.label, found.score, found.unknown, found.error)
-
-    def _have_lasted(self, look: Frame, slower: float) -> bool:
-        if sum(each.lead * each.seconds for each in self._others) < LEAD_SECONDS:
-            return False
-        often, seconds = len(self._others) >= LOOKS * slower, look.time - self._others[0].time
-        if not look.timed:
-            return often
-        return (often and seconds >= SECONDS * slower) or (
-            seconds + look.lasts >= LONG_SECONDS * slower
-        )
-
-    def _commonest(self) -> State:
-        seconds = defaultdict[State, float](float)
-        for each in self._others:
-            seconds[each.state] += each.seconds
-        return max(seconds, key=seconds.__getitem__)
-
-    def _start_of(self, state: State) -> float:
-        """The time from which it leads the rest by most, so that an early glimpse is not it."""
-        latest_first = self._others[::-1]
-        leads = accumulate(at.seconds if at.state == state else -at.seconds for at in latest_first)
-        return latest_first[int(np.argmax(list(leads)))].time
+    def is_frozen(self, frame: Frame, pixels: Pixels) -> bool:
+        checksum = zlib.crc32(pixels.data)
+        # Noise shows only with some light, and only in frames that are each coded whole. Between
+        # its keyframes, H.264 gives a still scene the very same pixels as a frozen one.
+        if checksum != self._checksum or not frame.image.av_frame.key_frame or is_blank(pixels):
+            self._checksum = checksum
+            self._same_since = frame.time
+        return frame.time - self._same_since > FROZEN_SECONDS
 
 
-def _state(found: Prediction) -> State:
-    return found.unknown, None if found.unknown else found.label
+def _no_answer(reason: str) -> Prediction:
+    return Prediction(path=None, label=None, score=None, error=reason)
 
 
-def _lead(found: Prediction, shown: Prediction | None) -> float:
-    """Over the shown answer, if that is a close second, and otherwise 1."""
-    if shown and not (shown.unknown or found.unknown) and found.top:
-        best, second = found.top[0], found.top[-1]
-        if second.label == shown.label and second.score >= STILL_LIKELY:
-            return best.score - second.score
-    return 1
-
-
-def _fault(reason: str) -> Prediction:
-    return Prediction(None, None, None, error=reason)
-
-
-def _thinned(image: Any, reader: Reader) -> Any:
-    """A large frame with most pixels left out, as reading it all would cost a tenth of a pass."""
-    if not isinstance(image, np.ndarray | Image.Image):
+def _subsampled(image: Any, reader: Reader) -> Any:
+    """A large image with most pixels left out, as reading them all would cost a tenth of a pass."""
+    if isinstance(image, np.ndarray):
+        height, width = image.shape[:2]
+    elif isinstance(image, Image.Image) and not image.format:  # a file's may have yet to be turned
+        width, height = image.size
+    else:
         return image
     left, top, right, bottom = reader.region or WHOLE_FRAME
-    height, width = np.shape(image)[:2] if isinstance(image, np.ndarray) else image.size[::-1]
-    step = math.floor(min(width * (right - left), height * (bottom - top)) / (6 * SIDE))
-    if step < 2 or getattr(image, "format", None):  # one from a file may have yet to be turned
+    shorter_side = min(width * (right - left), height * (bottom - top))
+    # Six by six pixels are left for each of the thumbnail's, to average out their noise.
+    step = math.floor(shorter_side / (6 * THUMBNAIL_SIDE))
+    if step < 2:
         return image
     if isinstance(image, np.ndarray):
         return image[::step, ::step]
     return image.resize((width // step, height // step), Image.Resampling.NEAREST)
+
+
+class _Answer(NamedTuple):
+    """The part of a prediction whose change is an event. All unknowns are one answer."""
+
+    unknown: bool
+    label: str | None
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> "_Answer":
+        return cls(prediction.unknown, None if prediction.unknown else prediction.label)
+
+
+class _Vote(NamedTuple):
+    """A frame whose answer is not the shown one."""
+
+    answer: _Answer
+    time: float
+    seconds: float
+    """How much time the frame stands for."""
+    lead: float
+    """Its score less the shown answer's, if that was a close second, and otherwise 1."""
+
+
+class Debouncer:
+    """Holds the shown answer until others have taken its place for a while."""
+
+    def __init__(self) -> None:
+        self._shown: Prediction | None = None
+        self._votes: list[_Vote] = []
+        """One for each frame since the shown answer was last seen."""
+
+    def update(self, frame: Frame, prediction: Prediction) -> Event | None:
+        """Take in a frame's prediction. Returns an event if that becomes the shown answer."""
+        shown = self._shown
+        answer = _Answer.of(prediction)
+        if shown is None:
+            return self._show(prediction, frame.time)
+        if answer == _Answer.of(shown):
+            self._votes.clear()
+            return None
+        if prediction.error or shown.error:  # a fault, and the end of one, are told at once
+            return self._show(prediction, frame.time)
+
+        seconds = max(frame.duration, FRAME_INTERVAL)
+        self._votes.append(_Vote(answer, frame.time, seconds, _lead(prediction, shown)))
+        slowdown = UNKNOWN_SLOWDOWN if prediction.unknown or shown.unknown else 1
+        if not self._votes_have_lasted(frame, slowdown):
+            return None
+        # The commonest answer may be over already, as "unknown" is once a thing has come into view.
+        if self._commonest_answer() != answer:
+            return None
+        return self._show(prediction, self._start_of(answer))
+
+    def _show(self, prediction: Prediction, start: float) -> Event:
+        self._shown = prediction
+        self._votes.clear()
+        return Event(
+            time=round(start, 3),
+            label=prediction.label,
+            score=prediction.score,
+            unknown=prediction.unknown,
+            error=prediction.error,
+        )
+
+    def _votes_have_lasted(self, frame: Frame, slowdown: float) -> bool:
+        if sum(vote.lead * vote.seconds for vote in self._votes) < LEAD_SECONDS:
+            return False
+        enough_frames = len(self._votes) >= DEBOUNCE_FRAMES * slowdown
+        if not frame.timed:
+            return enough_frames
+        seconds = frame.time - self._votes[0].time
+        if enough_frames and seconds >= DEBOUNCE_SECONDS * slowdown:
+            return True
+        return seconds + frame.duration >= SPARSE_DEBOUNCE_SECONDS * slowdown
+
+    def _commonest_answer(self) -> _Answer:
+        seconds: defaultdict[_Answer, float] = defaultdict(float)
+        for vote in self._votes:
+            seconds[vote.answer] += vote.seconds
+        return max(seconds, key=lambda answer: seconds[answer])
+
+    def _start_of(self, answer: _Answer) -> float:
+        """The time since which this answer leads the others by most. A glimpse is no start."""
+        latest_first = self._votes[::-1]
+        gains = [vote.seconds if vote.answer == answer else -vote.seconds for vote in latest_first]
+        return latest_first[int(np.cumsum(gains).argmax())].time
+
+
+def _lead(prediction: Prediction, shown: Prediction) -> float:
+    if prediction.unknown or shown.unknown or not prediction.top:
+        return 1
+    best, second = prediction.top[0], prediction.top[-1]
+    if second.label == shown.label and second.score >= STILL_LIKELY:
+        return best.score - second.score
+    return 1
