@@ -4,7 +4,7 @@ import pytest
 from helpers.pictures import tinted
 
 from everlearn import EverlearnError, Learner
-from everlearn.names import gist
+from everlearn.names import spelling_key
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,4 @@ def test_two_spellings_of_one_name_are_refused_wherever_they_meet(first, second,
 def test_names_that_differ_are_no_twins():
     names = ["Screw 1-12", "Screw 11-2", "Screw 112", "1", "-1", "10", "1.1", "1.10", "1,000"]
     names += ["A", "A-", "A+", "at 5", "at -5", "pâte", "pâté", "a (other)"]
-    assert len(set(map(gist, names))) == len(names)
+    assert len(set(map(spelling_key, names))) == len(names)

@@ -24,7 +24,7 @@ from everlearn.images.formats import is_image_or_clip, suffix_of
 from everlearn.images.list_formats import TABLE_SUFFIXES
 from everlearn.images.lists import has_label_heading, read_list
 from everlearn.images.sources import LabelledImages
-from everlearn.names import class_name, gist
+from everlearn.names import class_name, spelling_key
 from everlearn.results import Skipped
 
 CLASS = "{class}"
@@ -289,7 +289,7 @@ def _refuse_classes_under_one_label(folder: Path, files: Sequence[Path], label: 
 
 def _is_named_for(folder: Path, label: str) -> bool:
     name = folder.absolute().name
-    return gist(label) in map(gist, [name, *conventions.words(name)])
+    return spelling_key(label) in map(spelling_key, [name, *conventions.words(name)])
 
 
 def _differ_only_in_number(names: Iterable[str]) -> bool:

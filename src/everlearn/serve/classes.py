@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.model.history import TaskEntry
 from everlearn.model.model import Model
-from everlearn.names import gist, new_name
+from everlearn.names import new_name, spelling_key
 
 # Each is compared with every class, which for tens of thousands would take minutes.
 MOST_COMPARED = 1000
@@ -50,10 +50,12 @@ class Spelling:
     def of(cls, typed: str, classes: list[str]) -> "Spelling":
         if (name := new_name(typed)) in classes:
             return cls(name, name, [])
-        gists = {gist(each): each for each in classes}
-        if same := gists.get(gist(name)):
+        gists = {spelling_key(each): each for each in classes}
+        if same := gists.get(spelling_key(name)):
             return cls(name, same, [])
-        return cls(name, None, [gists[at] for at in get_close_matches(gist(name), gists, 3, NEAR)])
+        return cls(
+            name, None, [gists[at] for at in get_close_matches(spelling_key(name), gists, 3, NEAR)]
+        )
 
 
 @dataclass(frozen=True)
