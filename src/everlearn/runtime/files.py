@@ -1,4 +1,4 @@
-"""Replacing a file so that a reader, or a power cut, finds the old one or the new one whole."""
+"""Locking a file, and replacing it so that a reader or a power cut finds one version whole."""
 
 import logging
 import os
@@ -14,7 +14,8 @@ from everlearn.runtime.processes import is_main
 
 # On Windows a reader or a virus scanner that has the file open holds up its replacement.
 WINDOWS = sys.platform == "win32"
-REPLACE_TRIES, REPLACE_PAUSE = 50, 0.1
+REPLACE_TRIES = 50
+REPLACE_PAUSE_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +25,15 @@ class Busy(EverlearnError):
 
 
 def beside(path: Path, suffix: str) -> Path:
-    """A hidden file that belongs to this one, by whichever link it was named."""
-    target = _real(path)
+    """The hidden file `.NAME.suffix` beside this one, whichever link it was named by."""
+    target = _resolved(path)
     return target.with_name(f".{target.name.removeprefix('.')}.{suffix}")
 
 
 def check_writable(path: Path) -> None:
-    """Fail now rather than after a long task."""
-    with _explained(path):
-        target = _real(path)
+    """Raise if the file could not be written, so as to fail before a long task and not after."""
+    with _explaining_errors(path):
+        target = _resolved(path)
         if target.is_dir():
             raise EverlearnError(f"{path} is a folder. Name the model file first, then the data.")
         nearest = next(folder for folder in target.parents if folder.exists())
@@ -46,31 +47,33 @@ def check_writable(path: Path) -> None:
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:
-    """It changes whenever the file does."""
+    """A value that changes whenever the file does. It is empty if there is no file."""
     try:
-        found = path.stat()
+        stat = path.stat()
     except OSError:
         return ()
-    return found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size
+    return stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size
 
 
 def holds_nothing(path: Path) -> bool:
-    """Whether it is absent or empty. A file that cannot be read may hold anything."""
+    """Whether the file is absent or empty. One that cannot be read may hold anything."""
     return not path.exists() or (path.is_file() and path.stat().st_size == 0)
 
 
 @contextmanager
 def locked(path: Path, patience: float = -1) -> Iterator[None]:
-    """Be its only writer. A thread may lock it again, and a process that dies lets go.
+    """Be the file's only writer. A thread may lock it again, and a process that dies lets go.
 
-    It waits for so many seconds, and by default for ever.
+    It waits for another writer for `patience` seconds and then raises `Busy`, or by default for
+    ever.
     """
     from filelock import FileLock, Timeout  # here, as it is slow to import and `--help` needs none
 
     check_writable(path)
-    with _explained(path):
+    with _explaining_errors(path):
+        file = beside(path, "lock")
         # The empty file stays, so anyone may open it: one `sudo` must not shut the owner out.
-        lock = FileLock(file := beside(path, "lock"), mode=0o666, is_singleton=True)
+        lock = FileLock(file, mode=0o666, is_singleton=True)
         try:
             lock.acquire(timeout=max(patience, 0))
         except Timeout as error:
@@ -92,39 +95,37 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
 
 
 def locked_by_main(path: Path) -> AbstractContextManager[None]:
-    """Under `torchrun` one process writes, and the others must not wait for it."""
+    """Lock in the main process only. Under `torchrun`, the others must not wait for it."""
     return locked(path) if is_main() else nullcontext()
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """`write` makes the new file, in a folder of its own that also takes its temporary files.
+    """Replace a file with the one that `write` makes at the path that it is given.
 
-    The caller holds the model's lock.
+    That draft has a folder of its own, which takes any temporary files of `write` too. The caller
+    must be the only writer.
     """
-    with _explained(path):
-        target, drafts = _real(path), beside(path, "tmp")
+    with _explaining_errors(path):
+        target = _resolved(path)
+        drafts = beside(path, "tmp")
+        draft = drafts / "draft"
         shutil.rmtree(drafts, ignore_errors=True)  # what a killed writer left
         drafts.mkdir(parents=True)
         try:
-            write(draft := drafts / "draft")
+            write(draft)
             with draft.open("r+b") as file:
                 # A new file gets the permissions that the umask gave the new folder.
-                _inherit(draft, (target if target.is_file() else drafts).stat())
+                _copy_permissions(target if target.is_file() else drafts, draft)
                 _flush(file.fileno())
             _replace(draft, target)
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
-    # The new name is durable only once its folder is. Windows and some shares cannot do that.
-    with suppress(OSError):
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            _flush(folder)
-        finally:
-            os.close(folder)
+    _flush_folder(target.parent)
 
 
-def _inherit(draft: Path, old: os.stat_result) -> None:
-    """As far as it can: FAT has no permissions, and only root may give a file away."""
+def _copy_permissions(source: Path, draft: Path) -> None:
+    """With the owner, as far as it can. FAT has neither, and only root may give a file away."""
+    old = source.stat()
     with suppress(OSError):
         draft.chmod(old.st_mode & 0o666)
     if sys.platform != "win32":
@@ -141,24 +142,35 @@ def _flush(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
+def _flush_folder(folder: Path) -> None:
+    """A new name is durable only once its folder is. Windows and some shares cannot flush one."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _flush(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def _replace(draft: Path, target: Path) -> None:
-    for _ in range(REPLACE_TRIES if WINDOWS else 0):
-        with suppress(PermissionError):
-            draft.replace(target)
-            return
-        time.sleep(REPLACE_PAUSE)
+    if WINDOWS:
+        for _ in range(REPLACE_TRIES):
+            with suppress(PermissionError):
+                draft.replace(target)
+                return
+            time.sleep(REPLACE_PAUSE_SECONDS)
     draft.replace(target)
 
 
-def _real(path: Path) -> Path:
-    """Where links lead, so that they keep pointing at the model."""
+def _resolved(path: Path) -> Path:
+    """The path with its links followed, so that replacing the file leaves them in place."""
     with suppress(FileNotFoundError):
         path.stat()  # a loop of links is an OSError here, in every Python
     return path.resolve()
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What a measurement was made on, and how fast that is."""
+"""Describing the machine that a measurement was made on, and timing work on it."""
 
 import platform
 import re
@@ -17,10 +17,9 @@ from everlearn.runtime.runtime import Runtime
 
 
 def hardware(runtime: Runtime) -> dict[str, str | int | None]:
-    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
     return {
         "processor": _processor(),
-        "instructions": ["none", *extensions.get("baseline", []), *extensions.get("found", [])][-1],
+        "instructions": _newest_simd_extension(),
         "threads": runtime.threads,
         "memory_bytes": psutil.virtual_memory().total,
         "gpu": runtime.device.gpu_name,
@@ -29,6 +28,7 @@ def hardware(runtime: Runtime) -> dict[str, str | int | None]:
 
 
 def versions() -> dict[str, str]:
+    """The versions of Python, and of the installed packages that affect a measurement."""
     found = {}
     for package in ("everlearn", "torch", "onnxruntime", "numpy", "pillow"):
         with suppress(PackageNotFoundError):
@@ -49,12 +49,20 @@ def median_seconds(work: Callable[[], object], device: Device, repeats: int) -> 
 
 def matmul_gflops(device: Device) -> float:
     """The float32 rate of a square matrix product, in 10⁹ operations a second."""
-    square = device.ones(side := 768 if device.gpu_name is None else 2048)
-    return 2 * side**3 / median_seconds(lambda: square @ square, device, repeats=30) / 1e9
+    side = 768 if device.gpu_name is None else 2048
+    square = device.ones(side)
+    seconds = median_seconds(lambda: square @ square, device, repeats=30)
+    return 2 * side**3 / seconds / 1e9
+
+
+def _newest_simd_extension() -> str:
+    extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+    oldest_first = [*extensions.get("baseline", []), *extensions.get("found", [])]
+    return oldest_first[-1] if oldest_first else "none"
 
 
 def _processor() -> str:
-    """A board's own name says more than its processor's."""
+    """The processor's name, or a board's own, which says more."""
     with suppress(OSError):
         return Path("/proc/device-tree/model").read_text().rstrip("\0")
     with suppress(OSError):

@@ -18,15 +18,18 @@ Item = TypeVar("Item")
 
 
 def world_size() -> int:
+    """How many processes there are."""
     # Schedulers set WORLD_SIZE too, for processes that never mean to work together.
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 
 
 def rank() -> int:
+    """This process's number among them all."""
     return int(os.environ["RANK"]) if world_size() > 1 else 0
 
 
 def local_rank() -> int:
+    """This process's number among those on its machine."""
     return int(os.environ["LOCAL_RANK"]) if world_size() > 1 else 0
 
 
@@ -35,10 +38,15 @@ def is_main() -> bool:
 
 
 class ProcessGroup:
+    """Divides work among the processes, and gathers what they make of it."""
+
     def __init__(self, device: str) -> None:
-        self.device, self.rank, self.size = device, rank(), world_size()
+        self.device = device
+        self.rank = rank()
+        self.size = world_size()
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """The items that this process works on."""
         return items[self.rank :: self.size]
 
     def joined(self, own: Iterator[Item], count: int) -> Iterator[Item]:
@@ -46,10 +54,13 @@ class ProcessGroup:
         if self.size == 1:
             yield from own
             return
-        for start in range(0, count, step := ROWS_AT_A_TIME * self.size):
-            places = range(min(step, count - start))
-            shares = self.all_gather(list(islice(own, len(self.share(places)))))
-            yield from (shares[at % self.size][at // self.size] for at in places)
+        step = ROWS_AT_A_TIME * self.size
+        for start in range(0, count, step):
+            indices = range(min(step, count - start))
+            own_rows = list(islice(own, len(self.share(indices))))
+            rows_by_rank = self.all_gather(own_rows)
+            for index in indices:
+                yield rows_by_rank[index % self.size][index // self.size]
 
     def all_reduce(self, tensor: Any) -> None:
         """Sum a torch tensor over the processes, in place."""
@@ -57,6 +68,7 @@ class ProcessGroup:
             dist.all_reduce(tensor)
 
     def all_gather(self, own: Item) -> list[Item]:
+        """Every process's value, in the order of their ranks."""
         items = [own] * self.size
         if self.size > 1:
             with self._distributed() as dist:
@@ -64,7 +76,7 @@ class ProcessGroup:
         return items
 
     def broadcast(self, own: Item) -> Item:
-        """The main process's, in every process."""
+        """The main process's value, in every process."""
         return self.all_gather(own if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def require_same(self, fingerprint: str) -> None:
@@ -76,7 +88,7 @@ class ProcessGroup:
 
     @contextmanager
     def _distributed(self) -> Iterator[Any]:
-        """Joined when first needed, so that predicting waits for no one."""
+        """`torch.distributed`, joined only when first needed, so that predicting never waits."""
         import torch.distributed  # torchrun is part of torch
 
         try:

@@ -13,9 +13,12 @@ LARGEST_SEED = 2**32 - 1
 
 @dataclass(frozen=True)
 class Key:
+    """The source of one task's random draws."""
+
     seed: int
     task: int
 
     def rng(self, purpose: str, epoch: int = 0, image: int = 0) -> np.random.Generator:
-        place = (zlib.crc32(purpose.encode()), self.task, epoch, image)
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=place))
+        """A generator that is the same whenever these arguments are, and otherwise independent."""
+        spawn_key = (zlib.crc32(purpose.encode()), self.task, epoch, image)
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=spawn_key))

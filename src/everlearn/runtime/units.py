@@ -5,7 +5,7 @@ import re
 from everlearn.errors import SettingError
 
 MIB = 2**20
-AMOUNT = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(I?)B?")
+AMOUNT = re.compile(r"(?P<number>\d+(?:\.\d+)?) *(?P<prefix>[KMGT])(?P<binary>I?)B?")
 
 
 def parse_bytes(amount: int | str) -> int:
@@ -13,8 +13,9 @@ def parse_bytes(amount: int | str) -> int:
     if isinstance(amount, int) and amount > 0:
         return amount
     if match := AMOUNT.fullmatch(str(amount).strip().upper()):
-        base: int = 1024 if match[3] else 1000
-        return int(float(match[1]) * base ** ("KMGT".index(match[2]) + 1))
+        base: int = 1024 if match["binary"] else 1000
+        power = "KMGT".index(match["prefix"]) + 1
+        return int(float(match["number"]) * base**power)
     raise SettingError(f"Cannot read {amount!r} as memory. Write it like 900MB, 850MiB or 2GB.")
 
 
@@ -24,4 +25,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_joules(joules: float | None) -> str:
-    return "not available" if joules is None else f"{joules:,.{0 if joules >= 100 else 2}f} J"
+    if joules is None:
+        return "not available"
+    decimals = 0 if joules >= 100 else 2
+    return f"{joules:,.{decimals}f} J"
