@@ -8,23 +8,25 @@ from fastapi import HTTPException
 
 from everlearn.runtime.device import release_freed_memory
 
-SHARED_BYTES, SHARED_BYTES_UNDER_CAP = 64 * 10**6, 4 * 10**6
+SHARED_BYTES = 64 * 10**6
+SHARED_BYTES_UNDER_CAP = 4 * 10**6
 WAIT_SECONDS = 60
 
 
 class Allowance:
-    """Requests share some bytes, and one at a time that does not fit in them is let in as well.
+    """A budget of bytes that requests share, and one extra slot for a request that does not fit.
 
     So any request gets its turn, and a large one on a slow link holds up no camera's small frames.
     """
 
     def __init__(self, *, capped: bool) -> None:
-        self._left = SHARED_BYTES_UNDER_CAP if capped else SHARED_BYTES
-        self._extra_taken = False
+        self._free_bytes = SHARED_BYTES_UNDER_CAP if capped else SHARED_BYTES
+        self._slot_taken = False
         self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def holding(self, size: int) -> AsyncIterator[None]:
+        """Hold room for a body of that size, waiting for it if need be."""
         try:
             shared = await asyncio.wait_for(self._take(size), WAIT_SECONDS)
         except asyncio.TimeoutError as error:
@@ -35,19 +37,19 @@ class Allowance:
             yield
         finally:
             if shared:
-                self._left += size
+                self._free_bytes += size
             else:
                 release_freed_memory()
-                self._extra_taken = False
+                self._slot_taken = False
             self._freed.set()
 
     async def _take(self, size: int) -> bool:
-        """Whether it was taken from the shared bytes."""
-        while size > self._left and self._extra_taken:
+        """Wait for room and take it. True if that is in the shared bytes, False in the slot."""
+        while size > self._free_bytes and self._slot_taken:
             self._freed.clear()
             await self._freed.wait()
-        if size <= self._left:
-            self._left -= size
+        if size <= self._free_bytes:
+            self._free_bytes -= size
             return True
-        self._extra_taken = True
+        self._slot_taken = True
         return False

@@ -1,4 +1,7 @@
-"""What the service tells of a model's classes."""
+"""The service's answers about a model's classes: `/classes`, `/spelling` and `/lookalikes`.
+
+Their names are part of /openapi.json, and a docstring on one would become part of it too.
+"""
 
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -8,9 +11,11 @@ from everlearn.model.history import TaskEntry
 from everlearn.model.model import Model
 from everlearn.names import new_name, spelling_key
 
-# Each is compared with every class, which for tens of thousands would take minutes.
+# Lookalikes are sought for the newest classes only. For tens of thousands it would take minutes.
 MOST_COMPARED = 1000
-NEAR = 0.8
+# A class is offered for a slip of typing if difflib finds the two names this alike.
+NEAR_RATIO = 0.8
+MOST_NEAR = 3
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Known:
     version: str
     classes: list[str]
     images: dict[str, int]
-    """How many each class was taught."""
+    """How many images each class was taught."""
     undo: str | None
     """What `/undo` would take back."""
     undo_images: dict[str, int]
@@ -26,21 +31,25 @@ class Known:
 
     @classmethod
     def of(cls, model: Model) -> "Known":
-        card, change, taught = model.card, model.last_change, {}
-        if model.undo and model.undo.card(card).tasks < card.tasks:
-            task = card.history[-1]
-            assert isinstance(task, TaskEntry)
-            pairs = zip(card.classes, card.origins, strict=True)
-            taught = {
-                name: task.images[key] for name, at in pairs if (key := at.keys[0]) in task.images
-            }
-        return cls(card.version, card.classes, card.images, change, taught)
+        card = model.card
+        return cls(card.version, card.classes, card.images, model.last_change, _undo_images(model))
+
+
+def _undo_images(model: Model) -> dict[str, int]:
+    card = model.card
+    if not model.undo or model.undo.card(card).tasks >= card.tasks:
+        return {}
+    task = card.history[-1]
+    assert isinstance(task, TaskEntry)
+    # A task counts its images by each class's key, which no rename changes.
+    keys = {name: origin.keys[0] for name, origin in zip(card.classes, card.origins, strict=True)}
+    return {name: task.images[key] for name, key in keys.items() if key in task.images}
 
 
 @dataclass(frozen=True)
 class Spelling:
     name: str
-    """As it would be stored."""
+    """The typed name as it would be stored."""
     same: str | None
     """The class that has this name, or another spelling of it."""
     near: list[str]
@@ -48,14 +57,15 @@ class Spelling:
 
     @classmethod
     def of(cls, typed: str, classes: list[str]) -> "Spelling":
-        if (name := new_name(typed)) in classes:
-            return cls(name, name, [])
-        gists = {spelling_key(each): each for each in classes}
-        if same := gists.get(spelling_key(name)):
-            return cls(name, same, [])
-        return cls(
-            name, None, [gists[at] for at in get_close_matches(spelling_key(name), gists, 3, NEAR)]
-        )
+        name = new_name(typed)
+        if name in classes:
+            return cls(name, same=name, near=[])
+        key = spelling_key(name)
+        by_key = {spelling_key(known): known for known in classes}
+        if same := by_key.get(key):
+            return cls(name, same=same, near=[])
+        near_keys = get_close_matches(key, by_key, MOST_NEAR, NEAR_RATIO)
+        return cls(name, same=None, near=[by_key[near] for near in near_keys])
 
 
 @dataclass(frozen=True)
@@ -66,8 +76,13 @@ class Lookalikes:
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> "Lookalikes":
-        classes, found = loaded.classes, {}
-        for classifier in list(loaded.method.calibrated.values())[:1]:
-            pairs = classifier.head.lookalikes(range(len(classes))[-MOST_COMPARED:])
-            found = {classes[own]: classes[other] for own, other in pairs}
-        return cls(loaded.version, {other: own for own, other in found.items()} | found)
+        classifiers = list(loaded.method.calibrated.values())
+        if not classifiers:  # only a head of statistics can tell
+            return cls(loaded.version, {})
+        classes = loaded.classes
+        newest = range(len(classes))[-MOST_COMPARED:]
+        pairs = classifiers[0].head.lookalikes(newest)
+        nearest = {classes[own]: classes[other] for own, other in pairs}
+        # A pair holds both ways, unless the other class has a lookalike of its own.
+        reverse = {other: own for own, other in nearest.items()}
+        return cls(loaded.version, reverse | nearest)

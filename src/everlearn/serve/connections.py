@@ -12,30 +12,26 @@ HEADER_SECONDS = 10
 
 
 class DeadlineProtocol(H11Protocol):
-    """It is closed unless each request's headers have all come within a deadline."""
+    """A connection that is closed unless each request's headers come within a deadline."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._wait()
-        # Connections that say nothing must not keep out one that has something to say.
+        self._start_header_timer()
         if len(self.connections) >= MOST_CONNECTIONS:
-            others = (
-                at for at in self.connections if isinstance(at, DeadlineProtocol) and at is not self
-            )
-            if idle := [each for each in others if each.idle]:
-                min(idle, key=lambda each: each.timer.when()).drop_if_idle()
+            self._drop_longest_idle()
 
     def on_response_complete(self) -> None:
-        self.timer.cancel()
-        self._wait()
+        self.header_timer.cancel()
+        self._start_header_timer()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.timer.cancel()
+        self.header_timer.cancel()
         super().connection_lost(exc)
 
     @property
     def idle(self) -> bool:
+        """Whether it is between requests, or still waits for the headers of one."""
         return self.cycle is None or self.cycle.response_complete
 
     def drop_if_idle(self) -> None:
@@ -43,12 +39,22 @@ class DeadlineProtocol(H11Protocol):
             self.connections.discard(self)
             self.transport.close()
 
-    def _wait(self) -> None:
-        self.timer = self.loop.call_later(HEADER_SECONDS, self.drop_if_idle)
+    def _start_header_timer(self) -> None:
+        self.header_timer = self.loop.call_later(HEADER_SECONDS, self.drop_if_idle)
+
+    def _drop_longest_idle(self) -> None:
+        """Connections that say nothing must not keep out one that has something to say."""
+        idle = [
+            other
+            for other in self.connections
+            if isinstance(other, DeadlineProtocol) and other is not self and other.idle
+        ]
+        if idle:
+            min(idle, key=lambda other: other.header_timer.when()).drop_if_idle()
 
 
 def server_of(app: ASGIApp, certificate: Path | None = None) -> uvicorn.Server:
-    """Raises OSError if the certificate cannot be used."""
+    """A server that is ready to run. Raises OSError if the certificate cannot be used."""
     config = uvicorn.Config(
         app,
         http=DeadlineProtocol,

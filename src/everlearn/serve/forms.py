@@ -19,10 +19,10 @@ MOST_TEXT_BYTES = 2 * 10**6
 
 @dataclass(frozen=True)
 class Upload:
-    """A file of a form. They come in the order of their places."""
+    """A form's field that was a file. The nth of them was written to `open_file(n)`."""
 
     name: str
-    """The client's, which is only ever reported back."""
+    """The client's name for the file, which is only ever reported back."""
 
 
 def is_form(content_type: str) -> bool:
@@ -30,20 +30,32 @@ def is_form(content_type: str) -> bool:
 
 
 class FormReader:
-    def __init__(self, content_type: str, file_at: Callable[[int], IO[bytes]]) -> None:
-        """`file_at` gives the file to write for a place. It may close the one before."""
-        if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+    """Parses a multipart body, chunk by chunk. It keeps the texts, and passes the files on."""
+
+    def __init__(self, content_type: str, open_file: Callable[[int], IO[bytes]]) -> None:
+        """`open_file(n)` gives where to write the nth file. It may close the one before."""
+        _, options = parse_options_header(content_type)
+        boundary = options.get(b"boundary")
+        if not boundary:
             raise HTTPException(400, "The form's Content-Type names no boundary. Add it.")
-        self._file_at, self._files, self._text_bytes = file_at, 0, 0
+        self._open_file = open_file
         self._fields: list[tuple[str, Upload | BytesIO]] = []
-        self._header, self._value, self._disposition = bytearray(), bytearray(), b""
+        self._file_count = 0
+        self._text_bytes = 0
+        self._ended = False
+
+        # Of the part that is being read. Its content goes to the file, or else to the text.
+        self._header_name = bytearray()
+        self._header_value = bytearray()
+        self._disposition = b""
         self._file: IO[bytes] | None = None
-        self._text, self._ended = BytesIO(), False
+        self._text = BytesIO()
+
         self._parser = MultipartParser(
             boundary,
             {
-                "on_header_field": lambda *piece: self._header.extend(self._counted(*piece)),
-                "on_header_value": lambda *piece: self._value.extend(self._counted(*piece)),
+                "on_header_field": self._add_header_name,
+                "on_header_value": self._add_header_value,
                 "on_header_end": self._end_header,
                 "on_headers_finished": self._begin_content,
                 "on_part_data": self._add_content,
@@ -58,7 +70,7 @@ class FormReader:
             raise HTTPException(400, "The form is malformed. Send multipart/form-data.") from error
 
     def fields(self) -> list[tuple[str, Upload | str]]:
-        """Once all of it has been written."""
+        """Each field's name and value, in order, once the whole body has been written."""
         if not self._ended:
             raise HTTPException(400, "The form is cut short. Send all of it.")
         return [
@@ -66,26 +78,34 @@ class FormReader:
             for name, value in self._fields
         ]
 
+    def _add_header_name(self, data: bytes, start: int, end: int) -> None:
+        self._header_name += self._counted(data, start, end)
+
+    def _add_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._header_value += self._counted(data, start, end)
+
     def _end_header(self) -> None:
-        if self._header.lower() == b"content-disposition":
-            self._disposition = bytes(self._value)
-        self._header.clear()
-        self._value.clear()
+        if self._header_name.lower() == b"content-disposition":
+            self._disposition = bytes(self._header_value)
+        self._header_name.clear()
+        self._header_value.clear()
 
     def _begin_content(self) -> None:
-        options, self._disposition = parse_options_header(self._disposition)[1], b""
+        _, options = parse_options_header(self._disposition)
+        self._disposition = b""
         if b"name" not in options:
             raise HTTPException(400, "A part of the form has no name. Give each one.")
         name = _decoded(options[b"name"])
         if b"filename" not in options:
-            self._file, self._text = None, BytesIO()
+            self._file = None
+            self._text = BytesIO()
             self._fields.append((name, self._text))
             return
-        if self._files == MOST_FILES:
+        if self._file_count == MOST_FILES:
             raise HTTPException(400, f"Send at most {MOST_FILES:,} files at a time.")
         self._fields.append((name, Upload(_decoded(options[b"filename"]))))
-        self._file = self._file_at(self._files)
-        self._files += 1
+        self._file = self._open_file(self._file_count)
+        self._file_count += 1
 
     def _add_content(self, data: bytes, start: int, end: int) -> None:
         if self._file is None:
@@ -94,7 +114,7 @@ class FormReader:
             self._file.write(data[start:end])
 
     def _counted(self, data: bytes, start: int, end: int) -> bytes:
-        """Whatever is not a file's content stays in memory, and so has a limit of its own."""
+        """A piece that is no file's content. It stays in memory, and so counts towards a limit."""
         self._text_bytes += end - start
         if self._text_bytes > MOST_TEXT_BYTES:
             raise HTTPException(400, "The form has too much text. Send each image as a file.")

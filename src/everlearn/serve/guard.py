@@ -17,16 +17,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
 class Limit(NamedTuple):
+    """The largest body for a route, and how many of its requests may be under way."""
+
     bytes: int
     at_once: int
 
 
 LIMITS = {"/predict": Limit(32 * 10**6, 32), "/learn": Limit(250 * 10**6, 1)}
+# All other routes share this one.
 OTHER_LIMIT = Limit(10**6, 32)
 SILENCE_SECONDS = 20
-POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
-HEADERS = [
-    (b"content-security-policy", POLICY.encode()),
+CONTENT_POLICY = (
+    "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
+)
+SECURITY_HEADERS = [
+    (b"content-security-policy", CONTENT_POLICY.encode()),
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-store"),
 ]
@@ -41,64 +46,71 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Guard:
+    """Middleware that refuses what is not allowed, limits bodies, and adds security headers."""
+
     def __init__(self, app: ASGIApp, token: str | None, public: Collection[str]) -> None:
         """`public` paths need no token: the page must load before it can ask for one."""
-        self.app, self.token, self.public = app, token, public
-        self.under_way = Counter[str]()
+        self._app = app
+        self._token = token
+        self._public = public
+        self._under_way: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
+            return await self._app(scope, receive, send)
 
-        async def marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *HEADERS]
+                message["headers"] = [*message["headers"], *SECURITY_HEADERS]
             await send(message)
 
-        kind, headers = scope["path"] if scope["path"] in LIMITS else "", Headers(scope=scope)
-        limit = LIMITS.get(kind, OTHER_LIMIT)
+        headers = Headers(scope=scope)
+        route = scope["path"] if scope["path"] in LIMITS else "other"
+        limit = LIMITS.get(route, OTHER_LIMIT)
         try:
             self._require_allowed(scope["path"], headers)
             _require_within(int(headers.get("content-length", 0)), limit)
-            if self.under_way[kind] >= limit.at_once:
+            if self._under_way[route] >= limit.at_once:
                 raise HTTPException(
                     429, "Too many requests at once. Try again.", {"Retry-After": "1"}
                 )
         except HTTPException as refusal:
             answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
-            return await answer(scope, receive, marked)
-        body = _Body(scope, receive, limit)
+            return await answer(scope, receive, send_with_headers)
+        body = _LimitedBody(scope, receive, limit)
 
-        async def answering(message: Message) -> None:
+        async def send_answer(message: Message) -> None:
             if message.get("status", 0) >= 400:
-                await body.discard()
-            await marked(message)
+                await body.discard_rest()
+            await send_with_headers(message)
 
-        self.under_way[kind] += 1
+        self._under_way[route] += 1
         try:
-            await self.app(scope, body.receive, answering)
+            await self._app(scope, body.receive, send_answer)
         finally:
-            self.under_way[kind] -= 1
+            self._under_way[route] -= 1
 
     def _require_allowed(self, path: str, headers: Headers) -> None:
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             raise HTTPException(403, "Pages from elsewhere may not call this service.")
-        if self.token is None:
+        if self._token is None:
             # Another site can point its own name at this machine, and so be the same origin.
-            if not is_loopback(_name_in(host)):
+            if not is_loopback(_without_port(host)):
                 raise HTTPException(
                     403, "Call this service as localhost, or start it with --token."
                 )
-        elif path not in self.public:
+        elif path not in self._public:
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            right = secrets.compare_digest(given.strip().encode(), self.token.encode())
-            if scheme.lower() != "bearer" or not right:
+            matches = secrets.compare_digest(given.strip().encode(), self._token.encode())
+            if scheme.lower() != "bearer" or not matches:
                 advice = "Send the token, as `Authorization: Bearer TOKEN`."
                 raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
 
-def _name_in(host: str) -> str | None:
+def _without_port(host: str) -> str | None:
+    """The name in a Host header, or None if that is malformed."""
     with suppress(ValueError):
         return None if "@" in host else urlsplit(f"//{host}").hostname
     return None
@@ -109,31 +121,35 @@ def _require_within(size: int, limit: Limit) -> None:
         raise HTTPException(413, f"That is over {limit.bytes // 10**6} MB. Send less at a time.")
 
 
-class _Body:
-    """It need not declare its length, nor ever come, and its sender may leave at any time."""
+class _LimitedBody:
+    """A request's body, which is refused as soon as it grows too large, stalls or is cut off."""
 
     def __init__(self, scope: Scope, receive: Receive, limit: Limit) -> None:
-        self._path, self._receive, self._limit, self._size = scope["path"], receive, limit, 0
-        self._coming = "expect" not in Headers(scope=scope)  # such a client waits to be asked
-        self._whole = False
+        self._path = scope["path"]
+        self._receive = receive
+        self._limit = limit
+        self._size = 0
+        # A client that sends `Expect` waits to be asked for its body.
+        self._more_is_coming = "expect" not in Headers(scope=scope)
+        self._complete = False
 
     async def receive(self) -> Message:
-        self._coming = False
+        self._more_is_coming = False  # which stands if this raises, so that no more is awaited
         try:
             message = await asyncio.wait_for(self._receive(), SILENCE_SECONDS)
         except asyncio.TimeoutError as error:
             raise HTTPException(408, "The upload stalled. Send it again.") from error
-        if message["type"] == "http.disconnect" and not self._whole:
+        if message["type"] == "http.disconnect" and not self._complete:
             log.warning("A client left in the middle of its request to %r.", self._path[:100])
             raise HTTPException(400, "The upload was cut off. Send it again.")
         self._size += len(message.get("body", b""))
         _require_within(self._size, self._limit)
-        self._coming = message.get("more_body", False)
-        self._whole = not self._coming
+        self._more_is_coming = message.get("more_body", False)
+        self._complete = not self._more_is_coming
         return message
 
-    async def discard(self) -> None:
+    async def discard_rest(self) -> None:
         """Many clients read no answer until they have sent it all, and would only see a reset."""
         with suppress(HTTPException):
-            while self._coming:
+            while self._more_is_coming:
                 await self.receive()

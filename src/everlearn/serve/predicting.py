@@ -1,4 +1,4 @@
-"""Predictions for uploaded images, with where the model looked."""
+"""Answering `/predict`: in batches, within the memory cap, and with where the model looked."""
 
 import asyncio
 import logging
@@ -27,22 +27,24 @@ from everlearn.serve.served import Served
 
 MOST_DECODING_BYTES = 512 * MIB
 MOST_IMAGE_BYTES = 32 * 10**6
-MOST_TOGETHER = 16
+# Waiting requests are taken until they have this many images.
+BATCH_IMAGES = 16
 # How far ahead room is found for a body that does not declare its length.
 STEP_BYTES = MIB
 
 log = logging.getLogger(__name__)
 
 Images = list[tuple[str | None, bytes]]
-"""Each with the client's name for it."""
+"""The client's name for each image, and its file's bytes."""
 
 
+# These three names are part of /openapi.json, and their docstrings would be too.
 @dataclass(frozen=True)
 class Attention:
     box: list[float]
     """Left, top, right and bottom of what the model sees, as shares of the upright image."""
     patches: list[list[float]]
-    """Rows of patches within it, from 0 to 1."""
+    """The attention on each patch of the box, row by row, from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,12 @@ class Seen(Prediction):
 class Predictions:
     predictions: list[Seen]
     version: str
-    """Of the model that gave them all."""
+    """The version of the model that gave them all."""
 
 
 class Question(NamedTuple):
+    """A request's options. Only requests with the same ones can share a batch."""
+
     top: int | None
     among: tuple[str, ...] | None
     region: Region | None
@@ -71,22 +75,23 @@ class _Request(NamedTuple):
 
 
 class PredictionBatcher:
-    """Requests that wait with one question are answered together, which uses the cores better."""
+    """Answers requests on one thread. Those that wait go together, which uses the cores better."""
 
     def __init__(self, served: Served) -> None:
+        self._served = served
         # One thread, since each that has run a pass keeps buffers of its own.
-        self._served, self._worker = served, ThreadPoolExecutor(1, "everlearn-predict")
-        self._waiting = deque[_Request]()
+        self._worker = ThreadPoolExecutor(1, "everlearn-predict")
+        self._waiting: deque[_Request] = deque()
         self._promised: dict[object, int] = {}
         """For each body on its way, the bytes that were allowed and have not come yet."""
         self._problem: str | None = None
 
     async def check(self) -> None:
         """Find out whether there is the memory to answer at all."""
-        await self._between_passes(self._check)
+        await self._between_passes(self._check_memory)
 
     async def problem(self) -> str | None:
-        """Why it cannot answer for any image. It is found at the start, and by a refusal."""
+        """Why no image at all can be answered. It is found at the start, or by a refusal."""
         if self._problem:
             await self.check()
         return self._problem
@@ -94,29 +99,32 @@ class PredictionBatcher:
     async def within_cap(
         self, chunks: AsyncIterator[bytes], declared: int
     ) -> AsyncGenerator[bytes, None]:
-        """A body, which is refused before it would take the process over its cap."""
-        key, received, allowed = object(), 0, 0
+        """A body's chunks, which are refused before they would take the process over its cap."""
+        key = object()
+        received = allowed = 0
         try:
             async for chunk in chunks:
                 received += len(chunk)
                 if received > allowed:
                     allowed = declared or received + STEP_BYTES
                     self._promised[key] = allowed - received
-                    await self._between_passes(partial(self._require_room, allowed, 0))
+                    await self._between_passes(partial(self._require_room, allowed))
                 self._promised[key] = allowed - received
                 yield chunk
         finally:
             self._promised.pop(key, None)
 
     def submit(self, images: Images, question: Question) -> "Future[Predictions]":
-        self._waiting.append(request := _Request(images, question, Future()))
+        request = _Request(images, question, Future())
+        self._waiting.append(request)
         self._worker.submit(self._answer_waiting)
         return request.future
 
     async def _between_passes(self, work: Callable[[], None]) -> None:
+        """Run it on the worker, where no pass of the model distorts the memory in use."""
         await asyncio.wrap_future(self._worker.submit(work))
 
-    def _check(self) -> None:
+    def _check_memory(self) -> None:
         loaded = self._served.current()
         try:
             with computing():
@@ -127,13 +135,15 @@ class PredictionBatcher:
                 log.warning("This server cannot answer. %s", error)
             self._problem = f"The server cannot answer. {error}"
 
-    def _require_room(self, bodies: int, decoding: int) -> None:
-        """For bodies that are held or promised, and to decode their images."""
+    def _require_room(self, body_bytes: int, decoder_bytes: int = 0) -> None:
+        """Refuse with 413 what could never fit the cap, and with 429 what does not fit now."""
         runtime = self._served.current().runtime
         if runtime.memory.cap is None:
             return
-        if (needed := bodies + decoding) > (room := runtime.memory.idle_room()):
-            self._check()
+        needed = body_bytes + decoder_bytes
+        room = runtime.memory.idle_room()
+        if needed > room:
+            self._check_memory()
             if self._problem:
                 raise EverlearnError(self._problem)
             raise HTTPException(
@@ -141,58 +151,63 @@ class PredictionBatcher:
                 f"That needs {format_bytes(needed)} or more, and the server's --memory leaves "
                 f"{format_bytes(room)}. Send smaller or fewer images, or raise the cap.",
             )
+        promised = sum(self._promised.copy().values())  # a copy, as the event loop changes it
         try:
-            runtime.memory.require_room(decoding + sum(self._promised.copy().values()))
+            runtime.memory.require_room(decoder_bytes + promised)
         except EverlearnError as error:
-            self._check()
+            self._check_memory()
             raise ShortOfMemory(
                 self._problem or "The server is short of memory for now. Try again."
             ) from error
 
     def _answer_waiting(self) -> None:
-        alike, images = defaultdict[Question, list[_Request]](list), 0
-        while self._waiting and images < MOST_TOGETHER:
-            if (request := self._waiting.popleft()).future.set_running_or_notify_cancel():
-                alike[request.question].append(request)
-                images += len(request.images)
-        for question, requests in alike.items():
-            self._answer(requests, question)
+        batches: defaultdict[Question, list[_Request]] = defaultdict(list)
+        image_count = 0
+        while self._waiting and image_count < BATCH_IMAGES:
+            request = self._waiting.popleft()
+            if request.future.set_running_or_notify_cancel():
+                batches[request.question].append(request)
+                image_count += len(request.images)
+        for question, requests in batches.items():
+            self._answer_batch(requests, question)
 
-    def _answer(self, requests: list[_Request], question: Question) -> None:
+    def _answer_batch(self, requests: list[_Request], question: Question) -> None:
         try:
             loaded = self._served.current().within(question.region)
-            found = iter(
-                self._seen(loaded, [at for each in requests for at in each.images], question)
-            )
+            predictions = iter(self._predict(loaded, requests, question))
         except Exception as error:
-            if len(requests) == 1:
-                if isinstance(error, ShortOfMemory):
-                    self._check()
-                requests[0].future.set_exception(error)
+            if len(requests) > 1:
+                for request in requests:  # each alone, so that one's fault is not the others'
+                    self._answer_batch([request], question)
                 return
-            for each in requests:  # so that one's fault is not the others'
-                self._answer([each], question)
+            if isinstance(error, ShortOfMemory):
+                self._check_memory()
+            requests[0].future.set_exception(error)
             return
-        for each in requests:
-            seen = [replace(next(found), path=name) for name, _ in each.images]
-            each.future.set_result(Predictions(seen, loaded.version))
+        for request in requests:
+            named = [replace(next(predictions), path=name) for name, _ in request.images]
+            request.future.set_result(Predictions(named, loaded.version))
 
-    def _seen(self, loaded: LoadedModel, images: Images, question: Question) -> list[Seen]:
+    def _predict(
+        self, loaded: LoadedModel, requests: list[_Request], question: Question
+    ) -> list[Seen]:
+        images = [image for request in requests for image in request.images]
         for name, data in images:
             require_decodable(name, data)
         if not loaded.classes:
             raise EverlearnError("The model knows no classes yet. Teach it one first.")
-        files, (top, among, _, attention) = [data for _, data in images], question
+        files = [data for _, data in images]
         if loaded.runtime.memory.cap is not None:
             self._require_room(sum(map(len, files)), loaded.reader.memory(files, training=False))
-        if attention:
-            choice = Choice(loaded.classes, top=top, among=among)
-            return [_attending(loaded, data, choice) for data in files]
-        return [Seen(**vars(each)) for each in predict(loaded, files, top=top, among=among)]
+        if question.attention:
+            choice = Choice(loaded.classes, top=question.top, among=question.among)
+            return [_predict_with_attention(loaded, data, choice) for data in files]
+        predictions = predict(loaded, files, top=question.top, among=question.among)
+        return [Seen(**vars(prediction)) for prediction in predictions]
 
 
 def require_decodable(name: str | None, source: bytes | Path) -> None:
-    """A small file can hold a vast picture. One that cannot be read is reported in its turn."""
+    """Refuse an image that would take too much memory to decode, as a small file may."""
     too_large = HTTPException(413, f"{name or 'That'} is too large a picture. Make it smaller.")
     # Some decoders read an image's file whole. A clip is read a frame at a time.
     if isinstance(source, Path) and source.stat().st_size > MOST_IMAGE_BYTES and is_still(source):
@@ -200,29 +215,33 @@ def require_decodable(name: str | None, source: bytes | Path) -> None:
     try:
         needed = decoding_bytes(source, Views(), 224, training=True)
     except UnreadableImage:
-        needed = 0
+        return  # which is reported in its turn
     if needed > MOST_DECODING_BYTES:
         raise too_large
 
 
 @computing()
-def _attending(loaded: LoadedModel, data: bytes, choice: Choice) -> Seen:
-    classifier, reader, box = loaded.method.classifier, loaded.reader, list[float]()
+def _predict_with_attention(loaded: LoadedModel, data: bytes, choice: Choice) -> Seen:
+    classifier = loaded.method.classifier
+    reader = loaded.reader
+    test_view = view_of_region(reader.region, partial(reader.views.for_testing, reader.size))
+    box: list[float] = []
 
     def view(width: int, height: int) -> Crop:
-        crop = view_of_region(reader.region, partial(reader.views.for_testing, reader.size))(
-            width, height
-        )
-        box.extend(edge / side for edge, side in zip(crop.box, (width, height) * 2, strict=True))
+        """The test view. Its box is noted here, as only the decoder knows the upright size."""
+        crop = test_view(width, height)
+        left, top, right, bottom = crop.box
+        box.extend([left / width, top / height, right / width, bottom / height])
         return crop
 
     classifier.plan(1, reader.memory([data], training=False))  # refuses what would not fit
     try:
-        tokens, scores = classifier.encoder.attend(decode(data, view, reader.size, reader.levels))
+        pixels = decode(data, view, reader.size, reader.levels)
+        tokens, scores = classifier.encoder.attend(pixels)
     except UnreadableImage as error:
-        return Seen(None, None, None, error=error.reason)
+        return Seen(path=None, label=None, score=None, error=error.reason)
     [prediction] = choice.predictions(classifier.head.answer(tokens))
-    if scores is None:  # merged patches have no place
+    if scores is None:  # patches that were merged have no one place in the image
         return Seen(**vars(prediction))
     shares = (scores / max(scores.max(), 1e-30)).reshape(math.isqrt(len(scores)), -1)
     return Seen(**vars(prediction), attention=Attention(box, shares.tolist()))

@@ -19,7 +19,7 @@ from everlearn.images.views import Region
 from everlearn.results import TaskReport
 from everlearn.runtime.files import write_atomically
 
-ORDER = "order.json"
+ORDER_FILE = "order.json"
 CHUNK_BYTES = 2**18
 
 log = logging.getLogger(__name__)
@@ -27,25 +27,25 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Order:
-    """What a client asked for, and how far that has come."""
+    """What a client asked to be learned, and how far that has come. It is stored as JSON."""
 
     id: str
     names: list[str]
-    """The client's for its images, which are only ever reported back."""
+    """The client's names for its images, which are only ever reported back."""
     labels: list[str]
     epochs: int | None
     seed: int
     region: Region | None
     version: str
-    """Of the model whose classes the labels name. They follow any rename since."""
+    """The version of the model whose classes the labels name. They follow any rename since."""
     digest: str = ""
-    """Of the images and labels."""
+    """A hash of the images and labels, which tells a resent task from another with its id."""
     place: int = 0
-    """In the queue."""
+    """Its place in the queue."""
     crashes: int = 0
     """How often a server began it and was not heard of again."""
     result: tuple[str, TaskReport] | None = None
-    """The version that it makes, noted before that is saved, so that it is never learned twice."""
+    """The new version and its report. They are noted before the save, so it is learned once."""
 
 
 class IncomingTask:
@@ -53,23 +53,24 @@ class IncomingTask:
 
     def __init__(self, spool: Path) -> None:
         self.folder = spool / secrets.token_hex(8)
-        self._open: IO[bytes] | None = None
+        self._file: IO[bytes] | None = None
 
     def file_at(self, place: int) -> IO[bytes]:
+        """Open the file for the upload with this number, and close the one before."""
         self.close()
         self.folder.parent.mkdir(mode=0o700, exist_ok=True)
         self.folder.mkdir(exist_ok=True)
-        self._open = (self.folder / str(place)).open("wb")
-        return self._open
+        self._file = (self.folder / str(place)).open("wb")
+        return self._file
 
     def close(self) -> None:
-        if self._open:
-            self._open.close()
+        if self._file:
+            self._file.close()
 
 
 @contextmanager
 def arriving(spool: Path) -> Iterator[IncomingTask]:
-    """Its files are removed at the end, unless they have become a task."""
+    """A place for a task's uploads. They are removed at the end, unless the task was accepted."""
     task = IncomingTask(spool)
     try:
         yield task
@@ -80,23 +81,25 @@ def arriving(spool: Path) -> Iterator[IncomingTask]:
     finally:
         with suppress(OSError):
             task.close()
-        if not (task.folder / ORDER).exists():
+        if not (task.folder / ORDER_FILE).exists():
             shutil.rmtree(task.folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)
 class SpooledTask:
+    """A task whose files have all arrived."""
+
     folder: Path
     order: Order
 
     @property
     def files(self) -> list[Path]:
-        """A clip keeps its suffix, by which it is known if it cannot be decoded."""
+        """The uploads, by number. A clip keeps its suffix, which names it if it is damaged."""
         suffixes = (suffix_of(name) if looks_like_clip(name) else "" for name in self.order.names)
         return [self.folder / f"{place}{suffix}" for place, suffix in enumerate(suffixes)]
 
     def name_files(self) -> None:
-        """They arrived under their numbers."""
+        """Give the clips their suffixes, as every file arrived under its number alone."""
         for place, file in enumerate(self.files):
             (self.folder / str(place)).rename(file)
 
@@ -111,13 +114,14 @@ class SpooledTask:
         self.order.digest = digest.hexdigest()
 
     def write_order(self) -> None:
-        """A folder counts as a task only while it has one."""
+        """Accept the task, or note its progress. A folder is a task only while it has an order."""
         text = msgspec.json.encode(self.order)
-        write_atomically(self.folder / ORDER, lambda draft: draft.write_bytes(text))
+        write_atomically(self.folder / ORDER_FILE, lambda draft: draft.write_bytes(text))
 
     def withdraw(self) -> None:
+        """Keep it from being taken up at the next start, but leave its files for now."""
         with suppress(OSError):
-            (self.folder / ORDER).unlink()
+            (self.folder / ORDER_FILE).unlink()
 
     def remove(self) -> None:
         self.withdraw()
@@ -126,14 +130,13 @@ class SpooledTask:
 
 def unfinished_tasks(spool: Path) -> list[SpooledTask]:
     """The unfinished tasks, oldest first. Uploads that were never accepted are removed."""
-    found = []
+    tasks = []
     for folder in spool.glob("*"):
         try:
-            found.append(
-                SpooledTask(folder, msgspec.json.decode((folder / ORDER).read_bytes(), type=Order))
-            )
+            order = msgspec.json.decode((folder / ORDER_FILE).read_bytes(), type=Order)
+            tasks.append(SpooledTask(folder, order))
         except (OSError, msgspec.DecodeError) as error:
             if not isinstance(error, FileNotFoundError):
                 log.warning("A task in %s is damaged, and lost: %s.", folder, cause_of(error))
             shutil.rmtree(folder, ignore_errors=True)
-    return sorted(found, key=lambda each: each.order.place)
+    return sorted(tasks, key=lambda task: task.order.place)
