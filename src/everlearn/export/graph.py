@@ -15,42 +15,53 @@ BATCH = "batch"
 
 
 def whole_graph(loaded: LoadedModel, opset: int, *, int8: bool) -> onnx.ModelProto:
-    """A frozen encoder is written as it is for running. One in torch is traced."""
-    graph, classifier, backbone = Graph(opset), loaded.method.classifier, loaded.backbone
-    encoder, head = classifier.encoder, classifier.head
-    if isinstance(encoder, OnnxEncoder):
+    """The encoder and the head in one graph. Whichever of them runs on torch is traced."""
+    graph = Graph(opset)
+    classifier = loaded.method.classifier
+    head = classifier.head
+    backbone = loaded.backbone
+
+    if isinstance(classifier.encoder, OnnxEncoder):
         images = graph.input(INPUT, np.uint8, [BATCH, backbone.image_size, backbone.image_size, 3])
-        outputs = [encoder.exported(images, int8=int8)]
+        tokens = classifier.encoder.exported(images, int8=int8)
+        answers: list[Value] = []
     else:
         from everlearn.export.tracing import trace  # which imports torch
 
-        outputs = trace(graph, classifier, int8=int8)
-    tokens, *answers = outputs
+        tokens, *answers = trace(graph, classifier, int8=int8)
+
     if isinstance(head, StatisticsHead):
-        width, count = backbone.feature_count, head.count
-        features = read_features(tokens, head.lengths, width=width, count=count)
-        answers = list(_statistics(head, features))
-    else:
-        features, count = tokens[:, :1].reshape(0, backbone.width), backbone.width
-    one, each = [BATCH], [BATCH, len(loaded.classes)]
-    kinds = Answers(
-        label=(np.int64, one),
-        scores=(np.float32, each),
-        similarity=(np.float32, one),
-        unknown=(np.bool_, one),
-        logits=(np.float32, each),
-        unlike=(np.bool_, each),
-    )
-    for name, value, kind in zip(Answers._fields, answers, kinds, strict=True):
-        graph.output(name, value, *kind)
-    graph.output(FEATURES, features, np.float32, [BATCH, count])
+        features = read_features(
+            tokens, head.lengths, width=backbone.feature_count, count=head.count
+        )
+        feature_count = head.count
+        answers = list(_statistics_answers(head, features))
+    else:  # the head was traced with the encoder, and reads the class token
+        features = tokens[:, :1].reshape(0, backbone.width)
+        feature_count = backbone.width
+
+    _declare_answers(graph, Answers(*answers), len(loaded.classes))
+    graph.output(FEATURES, features, np.float32, [BATCH, feature_count])
     return graph.model
 
 
-def _statistics(head: StatisticsHead, features: Value) -> Answers:
+def _declare_answers(graph: Graph, answers: Answers, class_count: int) -> None:
+    per_image = [BATCH]
+    per_class: list[int | str] = [BATCH, class_count]
+    graph.output("label", answers.label, np.int64, per_image)
+    graph.output("scores", answers.scores, np.float32, per_class)
+    graph.output("similarity", answers.similarity, np.float32, per_image)
+    graph.output("unknown", answers.unknown, np.bool_, per_image)
+    graph.output("logits", answers.logits, np.float32, per_class)
+    graph.output("unlike", answers.unlike, np.bool_, per_class)
+
+
+def _statistics_answers(head: StatisticsHead, features: Value) -> Answers:
+    """What `StatisticsHead.answer` works out, as nodes of the graph."""
     scores = head.scorer(features)
     logits = scores.logits * FACTORS[head.calibration.best_factor()]
-    best, similarities = logits.op("ArgMax", axis=1, keepdims=1), head.similarities(scores)
+    best = logits.op("ArgMax", axis=1, keepdims=1)
+    similarities = head.similarities(scores)
     similarity = similarities.op("GatherElements", best, axis=1).reshape(-1)
     return Answers(
         label=best.reshape(-1),

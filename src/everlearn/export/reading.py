@@ -8,10 +8,10 @@ from typing import BinaryIO
 from everlearn.errors import EverlearnError
 from everlearn.model.export_metadata import Metadata
 
-# The numbers of fields in onnx.proto: a model's `metadata_props`, and the halves of each.
+# The numbers of fields in onnx.proto: a model's `metadata_props`, and each one's key and value.
 PROPERTY, KEY, VALUE = 14, 1, 2
 # The two of protobuf's wire types that those messages use.
-VARINT, SIZED = 0, 2
+VARINT, LENGTH_DELIMITED = 0, 2
 
 
 def read_metadata(path: Path) -> Metadata:
@@ -27,36 +27,39 @@ def read_metadata(path: Path) -> Metadata:
 
 
 def read_properties(path: Path) -> dict[str, str]:
-    """Of any ONNX file. Raises ValueError if it is cut short, or is something else."""
+    """Any ONNX file's `metadata_props`. Raises ValueError if it is cut short, or no ONNX file."""
     with path.open("rb") as file:
-        entries = [entry for _, entry in _fields(file, {PROPERTY})]
-    pairs = (dict(_fields(io.BytesIO(entry), {KEY, VALUE})) for entry in entries)
+        entries = [entry for _, entry in _read_fields(file, {PROPERTY})]
+    pairs = (dict(_read_fields(io.BytesIO(entry), {KEY, VALUE})) for entry in entries)
     return {pair.get(KEY, b"").decode(): pair.get(VALUE, b"").decode() for pair in pairs}
 
 
-def _fields(message: BinaryIO, wanted: Collection[int]) -> Iterator[tuple[int, bytes]]:
+def _read_fields(message: BinaryIO, wanted: Collection[int]) -> Iterator[tuple[int, bytes]]:
     """The number and content of each wanted field. The others are passed over unread."""
     end = message.seek(0, io.SEEK_END)
     message.seek(0)
     while message.tell() < end:
-        number, wire_type = divmod(_varint(message), 8)
-        if number == 0 or wire_type not in (VARINT, SIZED):
+        number, wire_type = divmod(_read_varint(message), 8)
+        if number == 0 or wire_type not in (VARINT, LENGTH_DELIMITED):
             raise ValueError("it has a field that no ONNX file has")
         if wire_type == VARINT:
-            _varint(message)
-        elif (size := _varint(message)) > end - message.tell():
+            _read_varint(message)
+            continue
+        size = _read_varint(message)
+        if size > end - message.tell():
             raise ValueError("it is cut short")
-        elif number in wanted:
+        if number in wanted:
             yield number, message.read(size)
         else:
             message.seek(size, io.SEEK_CUR)
 
 
-def _varint(message: BinaryIO) -> int:
-    """Seven bits in each byte, lowest first. The eighth says that another byte follows."""
+def _read_varint(message: BinaryIO) -> int:
+    """Read a number with seven bits a byte, lowest first. The eighth is set if more follow."""
     number = 0
     for shift in range(0, 64, 7):
-        if not (byte := message.read(1)):
+        byte = message.read(1)
+        if not byte:
             break
         number |= (byte[0] & 0x7F) << shift
         if byte[0] < 0x80:

@@ -25,18 +25,18 @@ from everlearn.train.linear import NarrowLinear, quantised, token_peaks
 @torch.no_grad()
 def trace(graph: Graph, classifier: Classifier[Head], *, int8: bool) -> list[Value]:
     """Fill an empty graph. Gives the pooled tokens, and then the answers of a head in torch."""
-    encoder, head, file = classifier.encoder, classifier.head, io.BytesIO()
+    encoder = classifier.encoder
     assert isinstance(encoder, TorchEncoder)
     if int8:
-        shared = {id(weight): weight for weight in encoder.vit.parameters()}
-        vit = quantised(copy.deepcopy(encoder.vit, shared), _TracedInt8Linear)
-        encoder = replace(encoder, vit=vit)
+        encoder = _in_int8(encoder)
+    head = classifier.head if isinstance(classifier.head, NetworkHead) else None
     blank = torch.zeros(2, *encoder.blank_view().shape, dtype=torch.uint8)
+    file = io.BytesIO()
     # The tracer, since torch 2.5 has no other whole exporter, and the newer starts at opset 18.
-    with warnings.catch_warnings(), _translating(graph.opset):
+    with warnings.catch_warnings(), _custom_translations(graph.opset):
         warnings.simplefilter("ignore")  # of what tracing may miss, which the check would find
         torch.onnx.export(
-            _Whole(encoder, head if isinstance(head, NetworkHead) else None),
+            _EncoderAndHead(encoder, head),
             (blank,),
             file,  # type: ignore[arg-type]
             input_names=[INPUT],
@@ -47,27 +47,39 @@ def trace(graph: Graph, classifier: Classifier[Head], *, int8: bool) -> list[Val
     graph.model = onnx.load_from_string(file.getvalue())
     for node in graph.model.graph.node:
         for names in (node.input, node.output):
-            names[:] = [_inner(name) for name in names]
-    outputs = [Value(graph, _inner(each.name)) for each in graph.model.graph.output]
+            names[:] = [_inner_name(name) for name in names]
+    outputs = [Value(graph, _inner_name(each.name)) for each in graph.model.graph.output]
     del graph.model.graph.output[:]
     return outputs
 
 
-def _inner(name: str) -> str:
-    """The tracer names values after variables, and so may take a name that an output needs."""
+def _in_int8(encoder: TorchEncoder) -> TorchEncoder:
+    """A copy whose linear layers are swapped. The other weights are shared, to save memory."""
+    shared = {id(weight): weight for weight in encoder.vit.parameters()}
+    vit = copy.deepcopy(encoder.vit, memo=shared)
+    return replace(encoder, vit=quantised(vit, _TracedInt8Linear))
+
+
+def _inner_name(name: str) -> str:
+    """A value's name, changed if an output needs it. The tracer names values after variables."""
     return f"traced.{name}" if name in (*Answers._fields, FEATURES) else name
 
 
-class _Whole(nn.Module):
+class _EncoderAndHead(nn.Module):
+    """The module that is traced: from pixels to tokens, and to answers if it has a head."""
+
     def __init__(self, encoder: TorchEncoder, head: NetworkHead | None) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, head
+        self.encoder = encoder
+        self.head = head
         self.vit = encoder.vit  # so that its weights are stored once, under their names
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         # Cast first, since TensorRT allows bytes only as a graph's input or output.
         tokens = self.encoder.tokens(self.encoder.normalised(images.float()))
-        return tokens, *(() if self.head is None else self.head.module.answer(tokens[:, 0]))
+        if self.head is None:
+            return (tokens,)
+        return (tokens, *self.head.module.answer(tokens[:, 0]))
 
 
 class _TracedInt8Linear(NarrowLinear):
@@ -89,12 +101,12 @@ class _TracedInt8Linear(NarrowLinear):
         peaks = token_peaks(rows, self.zero)
         if self.zero == ZERO:  # the only case in which a peak can be 0
             peaks = peaks.clamp(min=1e-30)
-        sums = _Product.apply(rows * peaks.reciprocal(), self.levels, self.zero)
+        sums = _Int8Product.apply(rows * peaks.reciprocal(), self.levels, self.zero)
         return sums * self.scales * peaks + self.bias
 
 
-class _Product(torch.autograd.Function):
-    """Of rows whose peak is 1."""
+class _Int8Product(torch.autograd.Function):
+    """Quantises rows whose peak is 1, and multiplies them by int8 weights."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, levels: Tensor, zero: int) -> Tensor:
@@ -111,8 +123,8 @@ class _Product(torch.autograd.Function):
 
 
 @contextmanager
-def _translating(opset: int) -> Iterator[None]:
-    """The operators that the parts use, and that the tracer translates wrongly or not at all."""
+def _custom_translations(opset: int) -> Iterator[None]:
+    """Our own translations of the operators that the tracer translates wrongly or not at all."""
     operators: dict[str, Any] = {
         "aten::mT": _transposed,
         "aten::argsort": _stable_argsort,
@@ -133,28 +145,32 @@ def _transposed(graph: Any, matrices: Any) -> Any:
 
 
 def _stable_argsort(graph: Any, values: Any, stable: Any, dim: Any, descending: Any) -> Any:
-    """ONNX's TopK breaks ties by place."""
-    axis, largest = _number(dim), _number(descending)
+    """ONNX has no sort, but a TopK of the whole axis is one, and it breaks ties by index."""
+    axis = _constant_value(dim)
+    largest = _constant_value(descending)
     length = _lengths(graph, values, [axis])
-    return graph.op("TopK", values, length, axis_i=axis, largest_i=largest, outputs=2)[1]
+    _, indices = graph.op("TopK", values, length, axis_i=axis, largest_i=largest, outputs=2)
+    return indices
 
 
 def _unflatten(graph: Any, tensor: Any, dim: Any, sizes: Any) -> Any:
-    """After torch's own, the batch keeps the size that was traced. A 0 here keeps an axis free."""
+    """torch's translation fixes the batch at the size that was traced, and this leaves it free."""
     axes = list(range(tensor.type().dim()))
-    axis = axes[_number(dim)]
+    axis = axes[_constant_value(dim)]
     if symbolic_helper._is_packed_list(sizes):
         sizes = graph.op(
             "Concat",
             *(graph.op("Reshape", each, _constant(graph, [1])) for each in sizes.node().inputs()),
             axis_i=0,
         )
-    parts = [_constant(graph, [0] * axis), sizes]
-    parts += [_lengths(graph, tensor, axes[axis + 1 :])] if axes[axis + 1 :] else []
+    parts = [_constant(graph, [0] * axis), sizes]  # to Reshape, a 0 means "as it is"
+    if later_axes := axes[axis + 1 :]:
+        parts.append(_lengths(graph, tensor, later_axes))
     return graph.op("Reshape", tensor, graph.op("Concat", *parts, axis_i=0))
 
 
 def _lengths(graph: Any, tensor: Any, axes: list[int]) -> Any:
+    """The lengths of these axes: a constant if the tracer knows them, or else read at run time."""
     known = [tensor.type().varyingSizes()[axis] for axis in axes]
     if None in known:
         return graph.op("Gather", graph.op("Shape", tensor), _constant(graph, axes))
@@ -165,5 +181,5 @@ def _constant(graph: Any, numbers: list[int]) -> Any:
     return graph.op("Constant", value_t=torch.tensor(numbers, dtype=torch.long))
 
 
-def _number(constant: Any) -> int:
+def _constant_value(constant: Any) -> int:
     return symbolic_helper._parse_arg(constant, "i")
