@@ -1,42 +1,23 @@
-import re
+"""The fixtures that several folders use."""
+
 import sys
 from functools import cache
-from importlib.util import find_spec
 
 import pytest
+from helpers.marks import HAS_TORCH
 from helpers.models import KNOWN_ANSWERS, QUICK, write_backbone
 from helpers.pictures import COLOURS, scenes, tinted, write_colours
 from safetensors.numpy import load, load_file
 
-from everlearn import EverlearnError, Learner
+from everlearn import Learner
 from everlearn.bench.datasets import write_images
 from everlearn.cli import app
 from everlearn.encoders.cache import CACHE_VARIABLE
 from everlearn.encoders.weights import load_weights
 from everlearn.runtime.machine import median_seconds
 
-TRAINING_IMPORT = re.compile(r"^(import|from) (torch|sklearn|everlearn\.bench(?!\.digits))", re.M)
-
-
-def pytest_ignore_collect(collection_path):
-    """Where torch is not installed, leave out the files that are all about training."""
-    if collection_path.match("test_*.py") and not find_spec("torch"):
-        return bool(TRAINING_IMPORT.search(collection_path.read_text("utf-8"))) or None
-    return None
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """There, also skip a case whose method asks for torch. `test_core.py` says which may not."""
-    try:
-        return (yield)
-    except EverlearnError as error:
-        if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "torch":
-            pytest.skip("needs torch")
-        raise
-
-
-pytest_runtest_setup = pytest_runtest_call
+# These folders test packages that need torch throughout. Elsewhere, a test says so itself.
+collect_ignore = [] if HAS_TORCH else ["bench", "train"]
 
 
 def pytest_addoption(parser):
@@ -49,11 +30,6 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(CACHE_VARIABLE, str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-@pytest.fixture(scope="session")
-def known():
-    return pytest.importorskip("safetensors.torch").load_file(KNOWN_ANSWERS)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,9 @@ from typing import ClassVar
 from unittest.mock import patch
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from helpers.commands import everlearn
 from helpers.paths import ROOT

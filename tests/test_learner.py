@@ -3,20 +3,16 @@
 import copy
 import pickle
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from helpers.marks import torch_case
 from helpers.models import same
 from helpers.pictures import tinted, write_colours
 from PIL import Image
 
 from everlearn import EverlearnError, Learner, SettingError
-from everlearn.images.find import find_labelled
-from everlearn.images.sources import direct_source
-from everlearn.recipes.catalogue import METHODS
 
 
 @pytest.fixture(params=["model", "cps_model"])
@@ -36,36 +32,6 @@ def test_a_score_does_not_depend_on_the_images_form(any_model, photos):
                     expected.label,
                     pytest.approx(expected.score, abs=1e-5),
                 )
-
-
-@contextmanager
-def hosts_modes():
-    torch = pytest.importorskip("torch")
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-            yield
-            assert torch.is_autocast_enabled("cpu")
-            assert (torch.ones(1).dtype, torch.ones(1).is_meta) == (torch.float64, True)
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-@pytest.mark.parametrize(
-    ("method", "precision"), [*((name, "float32") for name in METHODS), ("cps", "int8")]
-)
-def test_the_callers_modes_of_torch_do_not_matter(method, precision, backbone, tmp_path):
-    def run(path):
-        settings = {"head.width": 50} if method == "ranpac" else {}
-        Learner(backbone, method=method, settings=settings).save(path)
-        learner = Learner.load(path, memory="60GB", precision=precision)
-        for classes in [[0, 1], [2, 3]][: 1 if method == "joint" else 2]:
-            learner.learn(tinted(classes, 2), epochs=3, save_to=path)
-        return learner.predict(tinted(range(4), 1)[0])
-
-    with hosts_modes():
-        inside = run(tmp_path / "inside")
-    assert inside == run(tmp_path / "outside")
 
 
 def test_numpys_whole_numbers_serve_and_booleans_do_not(backbone, photos, tmp_path):
@@ -131,77 +97,6 @@ def test_an_evaluation_says_how_many_are_called_unknown(backbone):
     learner.learn(tinted(range(3), 8))
     unknown = sum(each.unknown for each in learner.predict(field[0]))
     assert 0 < learner.evaluate(field).unknown == unknown / 30
-
-
-@pytest.mark.parametrize("method", ["auto", "cps"])
-def test_a_data_set_is_read_lazily_and_learned_as_its_images_are(
-    method, backbone, tensors_of, monkeypatch
-):
-    torch = pytest.importorskip("torch")
-    images, labels = tinted([1, 2], 60)
-    alive, counts = weakref.WeakValueDictionary(), []
-
-    def counted(source):
-        image = direct_source(source)
-        alive[id(image)] = image
-        counts.append(len(alive))
-        return image
-
-    class Pairs(torch.utils.data.Dataset):
-        def __len__(self):
-            return len(images)
-
-        def __getitem__(self, place):
-            tensor = torch.tensor(images[place]).permute(2, 0, 1) / 255
-            return tensor, torch.tensor(int(labels[place]))
-
-    lazy, held = (Learner(backbone, method=method) for _ in range(2))
-    given = find_labelled(Pairs())
-    assert not any(isinstance(image, np.ndarray) for image in given.images)
-    monkeypatch.setattr("everlearn.images.reader.direct_source", counted)
-    lazy.learn(Pairs(), epochs=3)
-    assert max(counts) < 20
-    held.learn(images, labels, epochs=3)
-    assert same(tensors_of(lazy), tensors_of(held))
-    assert lazy.evaluate(Pairs()) == held.evaluate(images, labels)
-
-
-def test_a_data_set_that_can_only_be_iterated_may_have_a_length():
-    torch = pytest.importorskip("torch")
-    images, labels = tinted([1, 2], 2)
-
-    class Stream(torch.utils.data.IterableDataset):
-        def __len__(self):
-            return len(images)
-
-        def __iter__(self):
-            return zip(images, labels, strict=True)
-
-    assert find_labelled(Stream()).labels == list(labels)
-
-
-@pytest.mark.parametrize("batch", [1, 2, 3])
-def test_a_data_loader_is_pointed_to_its_data_set(batch):
-    torch = pytest.importorskip("torch")
-    pairs = torch.utils.data.TensorDataset(torch.zeros(6, 3, 8, 8), torch.arange(6) // 3)
-    loader = torch.utils.data.DataLoader(pairs, batch_size=batch)
-    with pytest.raises(SettingError, match="DataLoader's `dataset`"):
-        find_labelled(loader)
-    assert find_labelled(loader.dataset).labels == list("000111")
-
-
-def test_a_data_sets_own_error_reaches_its_author():
-    torch = pytest.importorskip("torch")
-
-    class Holed(torch.utils.data.Dataset):
-        def __len__(self):
-            return 2
-
-        def __getitem__(self, place):
-            return {0: (np.zeros((8, 8, 3), np.uint8), "black")}[place]
-
-    with pytest.raises(KeyError, match="1"):
-        find_labelled(Holed())
 
 
 @pytest.fixture
@@ -274,7 +169,7 @@ def test_a_change_from_inside_another_is_refused_and_not_lost(learner):
     assert learner.classes == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("method", ["auto", "cps", "ft"])
+@pytest.mark.parametrize("method", ["auto", torch_case("cps"), torch_case("ft")])
 @pytest.mark.parametrize(
     "copied",
     [copy.copy, copy.deepcopy, lambda learner: pickle.loads(pickle.dumps(learner))],

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers.marks import needs_torch
+from helpers.marks import needs_torch, torch_case
 from helpers.pictures import write_colours
 
 from everlearn import Learner
@@ -109,16 +109,16 @@ def test_a_bad_file_is_counted_or_with_strict_an_error(run, command, backbone, t
         ("learn MODEL junk", 1, "no images"),
         ("learn MODEL DATA --method coda", 2, "--method auto"),
         ("learn MODEL DATA --size 16", 2, "--size 32"),
-        ("learn CPS DATA --set tokens.drop=0.5", 2, "tokens.drop 0.4"),
-        ("learn CPS DATA --set tokens=uniform", 2, "tokens critical"),
+        torch_case("learn CPS DATA --set tokens.drop=0.5", 2, "tokens.drop 0.4"),
+        torch_case("learn CPS DATA --set tokens=uniform", 2, "tokens critical"),
         ("learn MODEL DATA --set tokens", 2, "NAME=VALUE"),
         ("learn MODEL DATA --epochs 0", 2, "epochs"),
         ("learn MODEL DATA --seed -1", 2, "seed"),
         ("learn MODEL DATA --memory 900", 2, "900MB"),
         ("learn MODEL DATA --memory 1MB --device cpu", 1, "smallest that would do"),
-        ("learn CPS DATA --memory 1MB --device cpu", 1, "smallest that would do"),
+        torch_case("learn CPS DATA --memory 1MB --device cpu", 1, "smallest that would do"),
         ("learn MODEL DATA --device tpu", 2, "cuda"),
-        ("learn MODEL DATA --device cuda:99", 1, "no GPU"),
+        torch_case("learn MODEL DATA --device cuda:99", 1, "no GPU"),
         ("learn MODEL DATA --precision int3", 2, "float32"),
         ("learn MODEL DATA --backbone ./gone", 1, "no backbone"),
         ("learn new DATA --backbone VIT --size 30", 2, "24 or 32"),
@@ -134,12 +134,12 @@ def test_a_bad_file_is_counted_or_with_strict_an_error(run, command, backbone, t
         ("eval MODEL DATA", 1, "none of these classes"),
         ("forget MODEL gren", 1, "Did you mean 'green'"),
         ("forget MODEL red blue", 1, "no class 'blue'"),
-        ("forget CPS gren", 1, "Did you mean 'green'"),
+        torch_case("forget CPS gren", 1, "Did you mean 'green'"),
         ("forget MODEL", 2, "at least one"),
         ("rename MODEL red green", 1, "already"),
         ("rename MODEL blue azure", 1, "no class"),
         ("undo new", 1, "no model file"),
-        ("calibrate CPS DATA", 1, "head=statistics"),
+        torch_case("calibrate CPS DATA", 1, "head=statistics"),
         ("calibrate MODEL DATA --rate 5", 2, "such as 0.05"),
         ("calibrate MODEL DATA --rate nan", 2, "such as 0.05"),
         ("info junk/a/1.jpg", 1, "not a model file"),
@@ -148,7 +148,7 @@ def test_a_bad_file_is_counted_or_with_strict_an_error(run, command, backbone, t
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(
-    run, words, status, cause, model, cps_model, backbone, photos, tmp_path, monkeypatch
+    run, words, status, cause, model, backbone, photos, tmp_path, monkeypatch, request
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
@@ -162,8 +162,10 @@ def test_bad_input_gets_one_line_and_changes_nothing(
         paths = (path for path in tmp_path.rglob("*") if path.suffix != ".lock")
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
+    places = {"MODEL": model, "DATA": photos / "second", "VIT": backbone}
+    if "CPS" in words:
+        places["CPS"] = request.getfixturevalue("cps_model")
     before = files()
-    places = {"MODEL": model, "CPS": cps_model, "DATA": photos / "second", "VIT": backbone}
     code, out, err = run(*(places.get(word, word) for word in words.split()))
     [line] = err.splitlines()
     assert (code, out, line.startswith("Error: ")) == (status, "", True)

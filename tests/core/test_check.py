@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from helpers.marks import torch_case
 from helpers.models import saved, taught
 from helpers.pictures import scenes
 
@@ -24,7 +25,7 @@ def test_a_mislabelled_task_is_kept_out(backbone, field, tmp_path, run):
     assert "beet" in Learner.load(path).classes
 
 
-@pytest.mark.parametrize("method", ["auto", "ranpac"])
+@pytest.mark.parametrize("method", ["auto", torch_case("ranpac")])
 def test_check_images_that_are_taught_do_not_count(method, backbone, field):
     settings = {"head.width": 200} if method == "ranpac" else {}
     learner = taught(backbone, [0, 1], method=method, settings=settings)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from helpers.faults import visible
+from helpers.marks import needs_torch
 from helpers.models import contents, write_backbone
 from helpers.pictures import picture, scenes, thumbnails, tinted
 from PIL import Image
@@ -67,6 +68,7 @@ def test_a_photo_under_another_label_is_no_repeat(learner):
     assert learner.learn(IMAGES[:2], "other").images == 2
 
 
+@needs_torch
 def test_a_method_without_statistics_learns_a_repeat(backbone, tensors_of):
     learner = Learner(backbone, method="cps")
     for _ in range(2):

@@ -13,6 +13,7 @@ from collections import Counter
 import pytest
 from helpers.commands import COMMAND
 from helpers.faults import visible
+from helpers.marks import torch_case
 from helpers.models import same
 from helpers.pictures import tinted
 from safetensors.numpy import load
@@ -28,7 +29,7 @@ CALLS = 70
 
 
 @posix
-@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
     method, taught_once, photos, tmp_path, request
 ):

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from helpers.marks import torch_case
 from helpers.models import QUICK
 from helpers.pictures import tinted
 from helpers.stored import FORMAT_1
@@ -17,7 +18,7 @@ from everlearn.predictor import Export
 from everlearn.results import Answers
 
 OLD = "export of format 1"
-KINDS = ["auto", "cps", "ranpac", "export of auto", "export of cps", OLD]
+KINDS = ["auto", "export of auto", OLD, *map(torch_case, ["cps", "ranpac", "export of cps"])]
 SETTINGS = {"auto": {}, "cps": QUICK, "ranpac": {"head.width": 50}}
 IMAGES, LABELS = tinted(range(4), 2, seed=1, spread=30)
 
@@ -139,7 +140,7 @@ def test_an_array_needs_an_image(each_model):
             call([])
 
 
-@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 def test_an_export_embeds_and_scores_as_its_learner_does(model_of, method):
     learner, exported = model_of(method), model_of(f"export of {method}")
     assert_allclose(exported.embed(IMAGES), learner.embed(IMAGES), atol=1e-4)
@@ -151,7 +152,9 @@ def test_an_export_of_format_1_has_no_features(model_of):
         model_of(OLD).embed(IMAGES)
 
 
-@pytest.mark.parametrize(("method", "count"), [("auto", 128), ("cps", 32), ("ranpac", 32)])
+@pytest.mark.parametrize(
+    ("method", "count"), [("auto", 128), torch_case("cps", 32), torch_case("ranpac", 32)]
+)
 def test_features_need_no_task_and_scores_do(backbone, model_of, method, count):
     new = Learner(backbone, method=method, settings=SETTINGS[method], device="cpu")
     before, after = new.embed(IMAGES), model_of(method).embed(IMAGES)

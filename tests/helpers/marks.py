@@ -1,7 +1,21 @@
-"""Marks for the tests that need something which may be absent."""
+"""Marking the tests that need torch. Any other test must pass without it.
+
+A whole file is marked by `pytest.importorskip("torch")`, above the imports that need it.
+"""
 
 from importlib.util import find_spec
 
 import pytest
 
-needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+HAS_TORCH = find_spec("torch") is not None
+needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="needs torch")
+
+
+def torch_case(*values, **options):
+    """One case of a parametrised test, which is skipped without torch."""
+    return pytest.param(*values, marks=needs_torch, **options)
+
+
+def torch_cases(names, *, but):
+    """A case for each name. All need torch but those that are listed."""
+    return [name if name in but else torch_case(name) for name in names]

@@ -11,6 +11,15 @@ MODELS = [name for name in LIVES if not name.endswith(".onnx")]
 FORMAT_2 = FORMAT_1.with_name("format-2")
 LIVES_2 = json.loads((FORMAT_2 / "lives.json").read_text())
 MODELS_2 = [name for name in LIVES_2 if not name.endswith(".onnx")]
+# The models that open and learn on without torch. Of the other two of `auto`, one still trains
+# prompts in its next task, and one has a head of torch's.
+FROZEN = [
+    name
+    for name in MODELS
+    if name.startswith(("auto", "slda", "ncm"))
+    and name not in ("auto-later-share", "auto-projection")
+]
+FROZEN_2 = [name for name in MODELS_2 if name != "cps"]
 
 
 def weights_of(name, backbone):

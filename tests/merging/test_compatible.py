@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from helpers.marks import needs_torch
+from helpers.marks import torch_case
 from helpers.models import QUICK, taught
 from helpers.pictures import scenes
 from helpers.stored import FORMAT_1, stored
@@ -18,10 +18,8 @@ from everlearn import EverlearnError
         ({"method": "slda"}, "method: auto and slda"),
         ({"settings": {"head.features": "class"}}, "features: class token \\+"),
         ({"settings": {"images.test": "centre"}}, "images.test: whole and centre"),
-        pytest.param({"method": "cps", "settings": QUICK}, "method cps", marks=needs_torch),
-        pytest.param(
-            {"method": "ranpac", "settings": {"head.width": 50}}, "method ranpac", marks=needs_torch
-        ),
+        torch_case({"method": "cps", "settings": QUICK}, "method cps"),
+        torch_case({"method": "ranpac", "settings": {"head.width": 50}}, "method ranpac"),
     ],
 )
 def test_what_differs_is_named(backbone, options, named):

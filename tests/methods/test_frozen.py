@@ -6,6 +6,7 @@ from helpers.pictures import tinted
 from numpy.testing import assert_allclose
 
 from everlearn import Learner
+from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.images.reader import Reader
 
 
@@ -85,3 +86,12 @@ def test_a_thing_at_one_end_of_a_wide_frame_is_seen(backbone, end):
         learner.learn(framed(0))
         accuracy.append(learner.evaluate(framed(1)).accuracy)
     assert accuracy[0] > 0.9 > 0.5 > accuracy[1]
+
+
+def test_by_default_no_prompts_are_tried_even_where_they_could_help(backbone, tensors_of):
+    learner = Learner(backbone)
+    report = learner.learn(tinted([1, 2], 24, spread=75))
+    assert (report.prompts, report.held_out_images) == (None, 48)
+    assert report.held_out_accuracy < 1
+    assert all(name.startswith(("head.", "taught.")) for name in tensors_of(learner))
+    assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)

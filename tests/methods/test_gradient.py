@@ -2,8 +2,11 @@
 
 import shutil
 
-import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
+import numpy as np
 import torch
 from helpers.models import same, task_of
 from helpers.paths import DATA

@@ -13,6 +13,8 @@ from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.methods.backbone import Backbone
 from everlearn.stats.calibration import Calibration
 
+pytestmark = needs_torch
+
 HARD = 45
 """A spread at which plain features make mistakes."""
 TRIAL = {"prompts": "shared"}
@@ -55,15 +57,6 @@ def test_no_prompts_are_trained_unless_they_can_be_seen_to_help(
     assert learner.learn(tinted([3, 4], 30, spread=HARD)).prompts is None
     plain.learn(tinted([3, 4], 30, spread=HARD))
     assert same(tensors_of(learner), tensors_of(plain))
-
-
-def test_by_default_no_prompts_are_tried_even_where_they_could_help(backbone, tensors_of):
-    learner = Learner(backbone)
-    report = learner.learn(tinted([1, 2], 24, spread=HARD + 30))
-    assert (report.prompts, report.held_out_images) == (None, 48)
-    assert report.held_out_accuracy < 1
-    assert all(name.startswith(("head.", "taught.")) for name in tensors_of(learner))
-    assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)
 
 
 def test_prompts_stay_fixed_while_they_lead_and_then_go_without_trace(
@@ -138,7 +131,6 @@ def test_prompts_never_see_the_images_that_judge_them(backbone, judge, tensors_o
     assert not np.array_equal(prefixes(18), prefixes(17))
 
 
-@needs_torch
 def test_real_prompts_win_where_images_are_strange_to_the_backbone():
     # The verdict is close, and the order decides which images each epoch draws.
     named = list(digit_images().items())

@@ -2,10 +2,13 @@
 
 import pytest
 from helpers.faults import visible
+from helpers.marks import needs_torch
 from helpers.models import QUICK, same
 from helpers.pictures import tinted
 
 from everlearn import Learner
+
+pytestmark = needs_torch
 
 TASK = tinted([1, 2], 8)
 

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers.faults import traced_peak_bytes
+from helpers.marks import torch_case
 from helpers.models import write_backbone
 from safetensors import safe_open
 
@@ -143,7 +144,7 @@ def test_a_damaged_undo_copy_spoils_only_undo(cps_model):
     assert learner.classes == ["green", "red"]
 
 
-@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 @pytest.mark.parametrize("rest", [np.zeros(7, np.float32), np.full(2, np.nan, np.float32)])
 def test_the_command_does_not_save_what_a_damaged_undo_copy_gives(
     method, rest, taught_once, run, tmp_path

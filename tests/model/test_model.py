@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from helpers.marks import torch_case
 from helpers.models import same, saved, taught
 from helpers.pictures import tinted
 
@@ -12,7 +13,7 @@ from everlearn.model.file_format import ModelFiles
 TASK = tinted([1, 2], 8)
 
 
-@pytest.mark.parametrize("method", ["auto", "cps"])
+@pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_sequence_of_changes_keeps_names_and_undo_exact(
     backbone, method, seed, tensors_of, tmp_path

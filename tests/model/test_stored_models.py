@@ -4,8 +4,19 @@ import json
 
 import numpy as np
 import pytest
+from helpers.marks import torch_cases
 from helpers.pictures import tinted
-from helpers.stored import FORMAT_1, FORMAT_2, LIVES, LIVES_2, MODELS, MODELS_2, weights_of
+from helpers.stored import (
+    FORMAT_1,
+    FORMAT_2,
+    FROZEN,
+    FROZEN_2,
+    LIVES,
+    LIVES_2,
+    MODELS,
+    MODELS_2,
+    weights_of,
+)
 
 from everlearn import Learner, Predictor
 
@@ -29,7 +40,7 @@ def assert_answers(model, expected, columns=3, tolerance=TOLERANCE):
     ]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", torch_cases(MODELS, but=FROZEN))
 def test_a_model_answers_undoes_and_learns_on_as_it_did(name, backbone, tmp_path):
     life, path = LIVES[name], tmp_path / "model"
     weights = weights_of(name, backbone)
@@ -44,7 +55,7 @@ def test_a_model_answers_undoes_and_learns_on_as_it_did(name, backbone, tmp_path
     assert_answers(learner, life["taught"], columns=2)
 
 
-@pytest.mark.parametrize("name", MODELS_2)
+@pytest.mark.parametrize("name", torch_cases(MODELS_2, but=FROZEN_2))
 def test_a_model_of_format_2_answers_undoes_and_learns_on_as_it_did(name, tmp_path):
     life, learner = LIVES_2[name], of_format_2(name)
     assert (learner.version, learner.info().images) == (life["version"], life["images"])

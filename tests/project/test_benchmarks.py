@@ -5,6 +5,10 @@ import subprocess
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 
+import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from helpers.models import task_of, write_backbone
 from helpers.paths import ROOT

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from helpers.commands import COMMAND, everlearn
-from helpers.marks import needs_torch
+from helpers.marks import needs_torch, torch_case
 from PIL import Image
 
 from everlearn.bench.datasets import digit_images, write_images
@@ -58,7 +58,7 @@ def assert_the_named_cap_is_met(model, *words, slack):
 
 
 @on_glibc
-@pytest.mark.parametrize("method", ["auto", pytest.param("cps", marks=needs_torch)])
+@pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 def test_the_smallest_cap_is_named_and_then_met(method, tmp_path):
     rng = np.random.default_rng(0)
     for number in range(4):

@@ -8,6 +8,10 @@ import json
 import re
 from dataclasses import fields
 
+import pytest
+
+pytest.importorskip("torch")
+
 import msgspec
 import typer
 from helpers.paths import DATA, ROOT

@@ -6,21 +6,18 @@ import socket
 import subprocess
 import sys
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
+from helpers.marks import HAS_TORCH
 from helpers.pictures import COLOURS, tinted
-from helpers.stored import FORMAT_1, LIVES, MODELS, weights_of
+from helpers.stored import FORMAT_1, FROZEN, LIVES, MODELS, weights_of
 
 from everlearn.bench.datasets import write_images
 
-PYTHON = Path(sys.prefix, "core/bin/python") if find_spec("torch") else sys.executable
-# These stored models still train prompts in their next task, or have a head of torch's.
-NEED_TORCH = ("auto-later-share", "auto-projection")
-FROZEN = [at for at in MODELS if at.startswith(("auto", "slda", "ncm")) and at not in NEED_TORCH]
+PYTHON = Path(sys.prefix, "core/bin/python") if HAS_TORCH else sys.executable
 
 
 def core(*words):

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers.features import WIDTH, assert_close, draw, empty, fitted, noise_of
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from everlearn.methods.trial import PromptedHead
 from everlearn.recipes.catalogue import recipe_of
@@ -19,6 +18,7 @@ def log_softmax(logits):
 
 
 def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
+    sklearn = pytest.importorskip("sklearn.discriminant_analysis")
     features, labels = draw([15] * 4)
     tests, _ = draw([20] * 4, seed=1)
 
@@ -27,7 +27,7 @@ def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
             covariance = np.cov(rows.T, bias=True)
             self.covariance_ = 0.9 * covariance + 0.1 * covariance.trace() / WIDTH * np.eye(WIDTH)
 
-    oracle = LinearDiscriminantAnalysis("lsqr", covariance_estimator=Shrunk())
+    oracle = sklearn.LinearDiscriminantAnalysis("lsqr", covariance_estimator=Shrunk())
     oracle.fit(features[:, 0].astype(float), labels)
     ours = fitted(features, labels, recipe_of("slda").head).scorer(tests[:, 0]).logits
     theirs = oracle.decision_function(tests[:, 0].astype(float))
