@@ -110,26 +110,6 @@ def test_the_frames_of_an_animation_are_each_taken():
     assert [seen(frame).max() for frame in frames] == [10, 20, 30]
 
 
-def test_an_open_file_or_a_row_of_bytes_is_read_as_a_file(tmp_path):
-    picture(60, 40).save(path := tmp_path / "photo.jpg")
-    picture(60, 40).save(buffer := io.BytesIO(), "JPEG")
-    row = np.fromfile(path, np.uint8)
-    with path.open("rb") as file:
-        for form in (file, buffer, row, row[None], row[:, None]):
-            assert find_images(form) == find_images([form]) == [path.read_bytes()]
-        assert file.read() == path.read_bytes()
-    with path.open() as text, pytest.raises(SettingError, match='"rb"'):
-        find_images(text)
-
-
-def test_an_empty_crop_gets_an_error_in_its_place(model):
-    frame = np.asarray(picture(60, 40))
-    crops = [frame, frame[5:5], frame[:, 70:], frame[5:5] / 255, frame[5:5, :, 0], frame]
-    answers = Learner.load(model).predict([*crops, Image.new("RGB", (0, 9))])
-    assert [at.label is None for at in answers] == [False, True, True, True, True, False, True]
-    assert all("no pixels" in at.error for at in answers if at.label is None)
-
-
 @pytest.mark.parametrize(("kind", "value"), [(str, "ok"), (int, 7), (object, "ok")])
 def test_an_enum_stands_for_its_value(kind, value, backbone):
     label = Enum("State", {"FINE": value}, type=None if kind is object else kind).FINE

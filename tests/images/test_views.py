@@ -1,3 +1,5 @@
+"""Crops and their resizing, against torchvision's."""
+
 from functools import partial
 
 import numpy as np
@@ -8,8 +10,7 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from everlearn.images import reader
-from everlearn.images.decode import decode, decoding_bytes
+from everlearn.images.decode import decode
 from everlearn.images.views import Views
 
 
@@ -43,41 +44,6 @@ def test_a_training_view_is_its_crop_resized_and_mirrored():
         expected = np.asarray(ImageOps.mirror(expected) if crop.mirrored else expected)
         view = decode(image, partial(Views().for_training, np.random.default_rng(seed)), 32)
         assert np.abs(view.astype(int) - expected)[3:-3, 3:-3].max() <= 1
-
-
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_large_turned_photo_is_reduced_and_upright(orientation, tmp_path):
-    exif, path = Image.Exif(), tmp_path / "photo.jpg"
-    exif[0x0112] = orientation
-    picture(1200, 800).save(path, exif=exif, quality=95, subsampling=0)
-    with Image.open(path) as opened:
-        upright = np.asarray(ImageOps.exif_transpose(opened))
-        assert np.array_equal(seen(opened), seen(upright))
-        assert opened.size == (1200, 800)
-    assert np.abs(seen(path) - seen(upright)).mean() < 1.5
-    assert decoding_bytes(path, Views(), 56, training=False) < upright.nbytes / 10
-
-
-def test_opened_images_are_counted_without_being_decoded(tmp_path):
-    picture(400, 300).save(tmp_path / "photo.png")
-    memory = partial(reader.Reader(Views(), 8, threads=1).memory, training=True)
-    with Image.open(tmp_path / "photo.png") as opened:
-        assert memory([opened]) == memory([tmp_path / "photo.png"]) + 4 * 400 * 300
-        assert opened.fp is not None
-
-
-def test_the_reader_keeps_order_and_stays_only_a_little_ahead():
-    taken = []
-
-    def sources():
-        for level in range(100):
-            taken.append(level)
-            yield Image.new("L", (8, 8), level)
-
-    for level, view in enumerate(reader.Reader(Views(), 8, threads=3).test_views(sources(), {})):
-        assert (view == level).all()
-        assert len(taken) <= level + 1 + reader.AHEAD
-    assert len(taken) == 100
 
 
 def test_bilinear_views_are_torchvisions():

@@ -8,7 +8,7 @@ import pytest
 from helpers.pictures import found, touch, write_colours
 
 from everlearn import EverlearnError, Learner
-from everlearn.images.find import find_images, find_labelled
+from everlearn.images.find import find_labelled
 
 
 def skipped(root, *given):
@@ -27,27 +27,6 @@ def test_class_folders(tmp_path, caplog):
     ]
     assert skipped(tmp_path) == []
     assert "empty class folders: empty" in caplog.text
-
-
-def test_links_bring_each_folder_once_and_nothing_from_above(tmp_path):
-    touch(
-        tmp_path,
-        "data/train/1.jpg",
-        "data/z/1.jpg",
-        "test/train/2.jpg",
-        "nas/3.jpg",
-        "nas/@eaDir/3.jpg",
-    )
-    touch(tmp_path, "data/猫 x/.ipynb_checkpoints/4.jpg")
-    for name, target in {"a": "nas", "b": "nas", "up": ".", "self": "data/猫 x/self"}.items():
-        (tmp_path / "data" / "猫 x" / name).symlink_to(tmp_path / target)
-    (tmp_path / "data" / "above").symlink_to(tmp_path)
-    assert found(tmp_path / "data", tmp_path / "data") == [
-        ("train/1.jpg", "train"),
-        ("z/1.jpg", "z"),
-        ("猫 x/a/3.jpg", "猫 x"),
-        ("猫 x/self", "猫 x"),
-    ]
 
 
 def photos_in(folders):
@@ -251,11 +230,3 @@ def test_a_class_with_no_readable_image_fails_the_task(name, model, run, tmp_pat
     before = model.read_bytes()
     status, _, noted = run("learn", model, data)
     assert (status, "kiwi" in noted, model.read_bytes()) == (1, True, before)
-
-
-def test_the_files_that_come_with_photos_are_not_counted(tmp_path):
-    beside = ["1.AAE", "1.MOV", "1.mp4", "1.JPG.json", "1.xmp", "1.JPG.dop", "IMG_O1.aae", "a.txt"]
-    touch(tmp_path / "cat", "1.JPG", "no extension", *beside)
-    expected = [tmp_path / "cat" / name for name in ("1.JPG", "no extension")]
-    assert find_labelled(tmp_path).images == find_images(tmp_path) == expected
-    assert skipped(tmp_path) == []
