@@ -46,6 +46,13 @@ def test_lists_as_spreadsheets_save_them(text, encoding, tmp_path):
     assert find_labelled(tmp_path / "list.csv").skipped == []
 
 
+def test_a_fault_in_json_lines_is_named_by_its_line_in_the_file(tmp_path):
+    lines = ['{"file_name": "1.jpg", "label": 7}', "", "", '{"file_name": "2.jpg", "label": null}']
+    (tmp_path / "metadata.jsonl").write_text("\n".join(lines))
+    with pytest.raises(EverlearnError, match="Line 4 of"):
+        find_labelled(tmp_path / "metadata.jsonl")
+
+
 def test_a_code_page_is_named_or_else_assumed_aloud(tmp_path, caplog):
     (path := tmp_path / "list.csv").write_bytes("1.jpg,kočka\n".encode("cp1250"))
     assert (found(tmp_path, path, encoding="cp1250"), caplog.text) == ([("1.jpg", "kočka")], "")

@@ -143,20 +143,30 @@ def _path_and_label(words: list[str]) -> list[str]:
 
 def _json_lines_tables(path: Path, text: str) -> list[Table]:
     """A flat record on each line, as in Hugging Face's metadata.jsonl. Its keys are the header."""
+    lines = enumerate(text.split("\n"), start=1)
     try:
-        records = [json.loads(line) for line in text.split("\n") if line.strip()]
-        if any(isinstance(value, list | dict) for each in records for value in each.values()):
-            raise ValueError("nested")
-    except (ValueError, AttributeError, RecursionError) as error:
+        records = {number: _flat_record(line) for number, line in lines if line.strip()}
+    except (ValueError, RecursionError) as error:
         raise EverlearnError(
             f"{path} is JSON, but not one flat record on each line. Save it as {USUAL_FORM}."
         ) from error
-    headings = list(dict.fromkeys(key for each in records for key in each))
-    table = io.StringIO()
-    writer = csv.DictWriter(table, headings)
-    writer.writeheader()
-    writer.writerows(records)
-    return _delimited_tables(path, table.getvalue())
+    headings = list(dict.fromkeys(key for record in records.values() for key in record))
+
+    def read_lines() -> Iterator[tuple[int, list[str]]]:
+        yield 1, headings
+        for number, record in records.items():
+            yield number, [record.get(heading, "") for heading in headings]
+
+    return [Table(read_lines)]
+
+
+def _flat_record(line: str) -> dict[str, str]:
+    record = json.loads(line)
+    if not isinstance(record, dict) or any(
+        isinstance(each, list | dict) for each in record.values()
+    ):
+        raise ValueError("not a flat record")
+    return {key: "" if value is None else str(value) for key, value in record.items()}
 
 
 def peek_headings(path: Path) -> list[str]:
