@@ -20,7 +20,7 @@ import numpy as np
 from field import Photos
 
 from everlearn import Learner
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import write_model
 from everlearn.model.history import next_header
 from everlearn.model.model import Model
 
@@ -84,7 +84,7 @@ def cost(name, *words):
 def costs(photos, blank, folder):
     """On made-up means, under a real scatter."""
     (learner := copy.copy(blank)).learn(photos.of("train", photos.classes[:2]))
-    real, rng, files = learner._loaded.model, np.random.default_rng(0), ModelFiles()
+    real, rng = learner._loaded.model, np.random.default_rng(0)
     empty, names = blank._loaded.model, [f"class {number}" for number in range(1000)]
 
     def thousand():
@@ -98,7 +98,7 @@ def costs(photos, blank, folder):
 
     paths = [folder / f"{number}.safetensors" for number in range(40)]
     for path in paths:
-        files.write(path, replace(thousand(), undo=None))
+        write_model(path, replace(thousand(), undo=None))
     print(f"a model of 1,000 classes is {paths[0].stat().st_size / 2**20:.0f} MiB")
     cost("info", "info", paths[0])
     for count in (3, 40):
@@ -109,7 +109,7 @@ def costs(photos, blank, folder):
     for number in range(10_000 - 1):
         stamp, some = next_header(card.history, f"{number:016x}"), names[number % 990 :][:10]
         card = card.taught(stamp, dict.fromkeys(some, 20), **FACTS)
-    files.write(long, Model(card, model.arrays))
+    write_model(long, Model(card, model.arrays))
     for name, path in (("1 task", paths[0]), ("10,000 tasks", long)):
         cost(f"{name}: predict", "predict", path, photo)
         cost(f"{name}: learn", "learn", path, photo, "--label", "new")

@@ -22,7 +22,7 @@ from everlearn import Learner
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.export import writing
 from everlearn.methods.backbone import choose_device
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 from everlearn.runtime.machine import matmul_gflops
 from everlearn.runtime.runtime import Runtime
 
@@ -93,9 +93,7 @@ def contenders(args, folder):
         one[precision], many[precision] = (partial(auto.predict, at) for at in (files[0], files))
     if args.openvino:
         auto.save(saved := folder / "auto.safetensors")
-        loaded = LoadedModel.of(
-            ModelFiles().read(saved), Runtime.of(precision="float32"), path=saved
-        )
+        loaded = LoadedModel.of(read_model(saved), Runtime.of(precision="float32"), path=saved)
         for precision in writing.PRECISIONS:
             writing.export(loaded, file := folder / "auto.onnx", opset=17, precision=precision)
             name = f"OpenVINO {precision}"

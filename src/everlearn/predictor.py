@@ -1,94 +1,118 @@
-"""The public object for an exported model."""
+"""The public objects that answer: `Predictor`, and what it shares with `Learner`."""
 
-import copy
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Generator
 from pathlib import Path
 
-import numpy as np
-
-from everlearn.core.predict import Predicting
-from everlearn.encoders.session import open_session
-from everlearn.encoders.weights import finite
-from everlearn.errors import EverlearnError, cause_of
-from everlearn.images.reader import Reader
-from everlearn.images.sources import ImageSource, Pixels
-from everlearn.images.views import Views, parse_region
-from everlearn.model.export_metadata import FEATURES, INPUT, Metadata
+from everlearn.core.exported_model import ExportedModel
+from everlearn.core.predict import PredictingModel, all_features, all_scores, evaluate, predict
+from everlearn.images.find import Data, Images, Labels, find_images, find_labelled
+from everlearn.images.views import RegionLike
 from everlearn.model.model import Floats
-from everlearn.names import without_secrets
-from everlearn.results import Answers, Skipped
-from everlearn.runtime.files import stamp_of
+from everlearn.results import Evaluation, Event, OnProgress, Prediction, no_progress
+from everlearn.runtime.files import Stamp, stamp_of
+from everlearn.video.saving import MOST_KEPT, UnsureFrames
+from everlearn.video.sources import Watchable
+from everlearn.video.watching import watch
 
 
-class Predictor(Predicting):
+class BasePredictor:
+    """Predicting, evaluating and watching, alike for a learner and for an exported model."""
+
+    def __init__(
+        self, loaded: PredictingModel, path: Path | None = None, stamp: Stamp = ()
+    ) -> None:
+        # Each call takes the model once, since another thread may put a new one in its place.
+        self._loaded = loaded
+        # The file that it came from, as it was when last read or written here. A watch follows it.
+        self._path = path and path.absolute()
+        self._stamp = stamp
+
+    @property
+    def classes(self) -> list[str]:
+        """The known classes, in the order that they were first taught."""
+        return list(self._loaded.classes)
+
+    @property
+    def version(self) -> str | None:
+        """Names the model's state. Only an export of format 1 has none."""
+        return self._loaded.version
+
+    def predict(
+        self,
+        images: Images,
+        *,
+        top: int | None = None,
+        among: Labels | None = None,
+        region: RegionLike | None = None,
+        progress: OnProgress = no_progress,
+    ) -> list[Prediction]:
+        """A prediction for each path, bytes, PIL image, array or tensor, and each file in a folder.
+
+        `top` adds that many of the best classes. `among` names the only classes to answer with.
+        An image that cannot be read keeps its place, with `error` set and no label.
+        """
+        return predict(
+            self._loaded.within(region),
+            find_images(images),
+            top=top,
+            among=among,
+            progress=progress,
+        )
+
+    def scores(self, images: Images, *, region: RegionLike | None = None) -> Floats:
+        """An array with a row for each image, and a column for each of `classes`."""
+        return all_scores(self._loaded.within(region), find_images(images))
+
+    def embed(self, images: Images, *, region: RegionLike | None = None) -> Floats:
+        """An array with a row for each image: the features that the model's head reads."""
+        return all_features(self._loaded.within(region), find_images(images))
+
+    def evaluate(
+        self,
+        data: Data,
+        labels: Labels | None = None,
+        *,
+        top: int | None = None,
+        region: RegionLike | None = None,
+        strict: bool = False,
+        progress: OnProgress = no_progress,
+    ) -> Evaluation:
+        """Accuracy on labelled images, given as to `learn`. Classes are matched by name."""
+        given = find_labelled(data, labels)
+        return evaluate(
+            self._loaded.within(region), given, top=top, strict=strict, progress=progress
+        )
+
+    def watch(
+        self,
+        source: Watchable,
+        *,
+        region: RegionLike | None = None,
+        among: Labels | None = None,
+        save_unsure: str | os.PathLike[str] | None = None,
+        keep: int = MOST_KEPT,
+        trust: str | os.PathLike[str] | None = None,
+    ) -> Generator[Event, None, None]:
+        """An event for each change of the answer, in a clip, a stream, a camera or any frames.
+
+        It takes up a change to the model, or to the file that it was opened from. `save_unsure` is
+        a folder for the latest `keep` frames that were unknown or unsure. `trust` is a PEM file
+        with the certificate of a camera that no authority has signed.
+        """
+        # It brings in all that changes a model, which would slow the start of a mere `predict`.
+        from everlearn.core.watch import WatchedModel
+
+        model = WatchedModel(
+            lambda: self._loaded, self._path, self._stamp, region=region, among=among
+        )
+        unsure = None if save_unsure is None else UnsureFrames(Path(save_unsure), keep)
+        return watch(source, model.current, unsure, None if trust is None else Path(trust))
+
+
+class Predictor(BasePredictor):
     """A file from `everlearn export`, which predicts and evaluates as its learner did."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path, self._stamp = Path(path).absolute(), stamp_of(Path(path))
-        self._loaded = Export(Path(path))
-
-
-class Export:
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            shown = without_secrets(str(path))
-            raise EverlearnError(
-                f"There is no model file at {shown}. `everlearn export` makes one."
-            )
-        try:
-            self._session = open_session(path)
-        except EverlearnError:
-            raise
-        except Exception as error:  # its errors share no base class
-            raise EverlearnError(
-                f"ONNX Runtime cannot open {path} ({cause_of(error)[:300]}). If the file is whole, "
-                "upgrade onnxruntime, or export it with a lower --opset."
-            ) from error
-        metadata = Metadata.of(self._session.get_modelmeta().custom_metadata_map, path)
-        self.classes, images = metadata.classes, metadata.preprocessing
-        self.version = metadata.version
-        self._format, self._rejects = metadata.format, metadata.threshold is not None
-        self.reader = Reader(
-            Views(test=images.view, test_filter=images.filter),
-            images.size,
-            threads=1,
-            levels=images.range,
-            region=images.region,
-        )
-
-    def within(self, region: object) -> "Export":
-        twin = copy.copy(self)
-        twin.reader = replace(self.reader, region=parse_region(region) or self.reader.region)
-        return twin
-
-    def reopened(self, path: Path) -> "Export":
-        return Export(path)
-
-    def run(self, views: Sequence[Pixels]) -> Answers:
-        given = {INPUT: np.stack(views)}
-        if self._format > 1:
-            return Answers(*self._session.run(list(Answers._fields), given))
-        # Format 1 tells the best class's similarity alone, so it vouches for no other.
-        label, scores, similarity, unknown = self._session.run(list(Answers._fields[:4]), given)
-        best = np.arange(len(self.classes)) == label[:, None]
-        unlike = np.where(best, unknown[:, None], self._rejects)
-        logits = np.log(np.maximum(scores, 1e-37)) + best  # which stays first if scores are equal
-        return Answers(label, scores, similarity, unknown, logits=logits, unlike=unlike)
-
-    def features(
-        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
-    ) -> Iterator[Floats]:
-        if self._format == 1:
-            raise EverlearnError("This export is too old to give features. Export its model again.")
-        for view in self.reader.test_views(images, skipped):
-            yield finite(*self._session.run([FEATURES], {INPUT: view[None]}))
-
-    def answers(
-        self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
-    ) -> Iterator[Answers]:
-        # One at a time: on a CPU a batch takes more memory, and hardly less time.
-        for view in self.reader.test_views(images, skipped):
-            finite((answers := self.run([view])).scores)
-            yield answers
+        stamp = stamp_of(Path(path))
+        super().__init__(ExportedModel(Path(path)), Path(path), stamp)

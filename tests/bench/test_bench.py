@@ -19,8 +19,8 @@ from everlearn.bench import launchers, metrics, probes, report
 from everlearn.bench import run as one_run
 from everlearn.bench.experiment import experiment_of
 from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.model_file import ModelFile
 from everlearn.model.epoch_file import EpochFile
-from everlearn.model.file_format import ModelFiles
 from everlearn.recipes.catalogue import recipe_of
 
 MATRIX = [[0.6], [0.9, 0.8], [0.5, 0.7, 0.9]]
@@ -144,7 +144,7 @@ def test_a_stopped_sweep_repeats_nothing_and_ends_the_same(
         monkeypatch.setattr(owner, name, counted)
 
     count(one_run, "learn_task")
-    count(ModelFiles, "write")
+    count(ModelFile, "write")
     status, results, _ = bench(*words)
     assert (status, [run["status"] for run in results["runs"]]) == (130, ["finished", "waiting"])
     for _ in range(2):

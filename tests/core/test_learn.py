@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from everlearn import EverlearnError, Learner
 from everlearn.methods import frozen
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 from everlearn.model.model import HASHES
 
 TASK = tinted([1, 2], 8)
@@ -152,7 +152,7 @@ def test_statistics_that_overflow_are_never_adopted(weights, tmp_path):
 
 def test_a_state_that_would_not_open_is_never_saved(model, monkeypatch):
     def with_no_row_for_new_classes(*given, usual=frozen.result_of):
-        return replace(usual(*given), arrays=ModelFiles().read(model).arrays)
+        return replace(usual(*given), arrays=read_model(model).arrays)
 
     learner, before = Learner.load(model), model.read_bytes()
     monkeypatch.setattr(frozen, "result_of", with_no_row_for_new_classes)

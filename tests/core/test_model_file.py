@@ -19,7 +19,7 @@ from helpers.pictures import tinted
 from safetensors.numpy import load
 
 from everlearn import EverlearnError, Learner
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 from everlearn.runtime.files import locked
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and limits")
@@ -82,7 +82,7 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
         if old:
             assert learn() == 0
             assert visible(model.parent) == [model.name]
-        assert len(ModelFiles().read(model).card.history) == 2
+        assert len(read_model(model).card.history) == 2
         assert same(load(model.read_bytes()), unbroken)
     print(dict(outcomes))
 
@@ -182,5 +182,5 @@ def test_saving_keeps_a_link_and_the_permissions(model, backbone, tmp_path):
     model.chmod(0o640)
     (tmp_path / "link").symlink_to(model)
     Learner(backbone).save(tmp_path / "link", overwrite=True)
-    assert ModelFiles().read(model).card.classes == []
+    assert read_model(model).card.classes == []
     assert model.stat().st_mode & 0o777 == 0o640

@@ -11,10 +11,10 @@ from helpers.stored import FORMAT_1
 from numpy.testing import assert_allclose
 
 from everlearn import EverlearnError, Learner, Predictor
+from everlearn.core.exported_model import ExportedModel
 from everlearn.core.predict import Choice
 from everlearn.export.writing import export
 from everlearn.images.list_formats import read_names
-from everlearn.predictor import Export
 from everlearn.results import Answers
 
 OLD = "export of format 1"
@@ -113,7 +113,7 @@ def test_scores_that_underflow_are_still_ranked_and_shared():
 
 
 def test_an_export_of_format_1_shares_tiny_scores_in_proportion(monkeypatch):
-    old = Export(FORMAT_1 / "auto-kept-float32.onnx")
+    old = ExportedModel(FORMAT_1 / "auto-kept-float32.onnx")
     scores = np.zeros((1, len(old.classes)), np.float32)
     scores[0, :3] = 1, 1e-30, 3e-30
     outputs = np.zeros(1, int), scores, np.ones(1), np.zeros(1, bool)

@@ -23,7 +23,7 @@ from everlearn.encoders.cache import CACHE_VARIABLE
 from everlearn.encoders.encoder import FEWEST_FOR_LANES, OnnxEncoder
 from everlearn.encoders.session import block_sessions
 from everlearn.encoders.weights import load_weights, random_weights
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 from everlearn.runtime import runtime as running
 from everlearn.runtime.device import Device
 from everlearn.runtime.memory import SPARE
@@ -219,7 +219,7 @@ def test_taking_up_another_file_leaves_the_earlier_model_its_precision(wide, tmp
     for name in ("float32", "auto"):
         new(wide, precision=name).save(tmp_path / name)
     path = tmp_path / "float32"
-    earlier = LoadedModel.of(ModelFiles().read(path), Runtime.of(), path=path)
+    earlier = LoadedModel.of(read_model(path), Runtime.of(), path=path)
     later = earlier.reopened(tmp_path / "auto")
     assert (earlier.runtime.precision, later.runtime.precision) == ("float32", "int8")
 

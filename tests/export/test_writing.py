@@ -13,9 +13,9 @@ from helpers.portability import tensorrt_refusals
 from PIL import Image
 
 from everlearn import EverlearnError, Learner, Predictor
+from everlearn.core.exported_model import ExportedModel
 from everlearn.export import writing
 from everlearn.model.tensor_file import read_checked, write_checked
-from everlearn.predictor import Export
 from everlearn.recipes.catalogue import METHODS
 from everlearn.stats.calibration import Calibration
 
@@ -113,7 +113,7 @@ def test_the_metadata_is_enough_for_another_runtime(exported):
         "unlike",
         "features",
     ]
-    _, _, similarity, unknown, *_ = Export(file).run(TESTS + tinted(range(4), 3)[0])
+    _, _, similarity, unknown, *_ = ExportedModel(file).run(TESTS + tinted(range(4), 3)[0])
     assert np.array_equal(unknown, similarity < metadata["everlearn.threshold"])
     assert set(unknown) == {True, False}
 
@@ -146,7 +146,9 @@ def test_int8_reports_its_agreement_and_keeps_images_apart(exported, run, data_s
     assert report["agreement"] == np.mean([ours.label == its.label for ours, its in pairs]) > 0.8
     assert (report["images"], report["made_up"]) == (25, False)
     assert "MatMulInteger" in {node.op_type for node in onnx.load(out).graph.node}
-    assert Export(out).run(TESTS)[1][:1] == pytest.approx(Export(out).run(TESTS[:1])[1], abs=1e-4)
+    assert ExportedModel(out).run(TESTS)[1][:1] == pytest.approx(
+        ExportedModel(out).run(TESTS[:1])[1], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("fault", ["differs", "inexpressible"])

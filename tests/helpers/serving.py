@@ -12,7 +12,7 @@ from everlearn.core.loaded_model import LoadedModel
 from everlearn.runtime.runtime import Runtime
 from everlearn.serve.connections import server_of
 from everlearn.serve.routes import service
-from everlearn.serve.served import Served
+from everlearn.serve.served import ServedModel
 from helpers.loopback import until
 from helpers.pictures import tinted
 
@@ -61,7 +61,7 @@ def serving(path, backbone, token=None, method="auto", settings=None, port=0, me
     new = LoadedModel.new(
         Runtime.of(memory=memory), backbone=str(backbone), method=method, settings=settings
     )
-    app = service(Served(path, new, None), token)
+    app = service(ServedModel(path, new, None), token)
     server = server_of(app)
     with socket.create_server(("127.0.0.1", port)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -10,7 +10,7 @@ import pytest
 from everlearn import EverlearnError, Learner
 from everlearn.merging.joining import renamed
 from everlearn.merging.ledger import combination
-from everlearn.merging.merge import Source, merge
+from everlearn.merging.merge import MergeInput, merge
 from everlearn.model.model import HASHES
 from everlearn.stats.calibration import Calibration
 from everlearn.stats.head import keep_classes, named_arrays, stored_head
@@ -80,7 +80,7 @@ class World:
 
 def merged(*models, bases=()):
     def sources(some):
-        return [Source(f"m{at}", lambda each=each: each) for at, each in enumerate(some)]
+        return [MergeInput(f"m{at}", lambda each=each: each) for at, each in enumerate(some)]
 
     return merge(sources(models), sources(bases))
 
@@ -172,7 +172,7 @@ def test_a_device_that_takes_a_merge_hears_what_it_does_to_its_classes(blank, ca
     other = renamed(forget(world.teach(past, "a"), "d"), "b", "c", merge=True)
     fleet = merged(own, other)
     caplog.clear()
-    merge([Source("incoming", lambda: fleet)], replacing=Source("own", lambda: own))
+    merge([MergeInput("incoming", lambda: fleet)], replacing=MergeInput("own", lambda: own))
     for told in ("'a' was forgotten", "joins 'b', 'c' as 'c'", "forgets 'd'"):
         assert told in caplog.text
     merged(forget(past, "b"), other)

@@ -12,7 +12,7 @@ from helpers.models import write_backbone
 from safetensors import safe_open
 
 from everlearn import EverlearnError, Learner
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.runtime.units import MIB
 
@@ -46,7 +46,7 @@ def test_the_file_holds_a_card_and_the_learned_tensors_alone(cps_model, backbone
 
 def test_normalisation_can_be_left_out_as_in_the_papers(backbone, tmp_path):
     Learner(backbone, settings={"images.normalisation": "none"}).save(tmp_path / "model")
-    stored = ModelFiles().read(tmp_path / "model").card.preprocessing
+    stored = read_model(tmp_path / "model").card.preprocessing
     assert (stored.mean, stored.std) == ((0, 0, 0), (1, 1, 1))
 
 
@@ -170,7 +170,7 @@ def test_any_flipped_bit_cut_or_addition_is_refused(model):
             continue
         model.write_bytes(data)
         with pytest.raises(EverlearnError, match="damaged"):
-            ModelFiles().read(model)
+            read_model(model)
 
 
 @pytest.mark.parametrize(

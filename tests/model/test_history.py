@@ -7,7 +7,7 @@ from helpers.pictures import scenes, tinted
 from helpers.stored import stored
 
 from everlearn import Learner, Predictor
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 
 
 def test_every_change_has_its_version_and_its_place_in_the_history(backbone, tmp_path, run):
@@ -58,7 +58,7 @@ def test_the_history_keeps_what_a_task_taught_until_it_is_purged(backbone, tmp_p
     learner.forget("a")
     learner.learn(tinted([0], 1)[0], "a")
     assert history() == [({"a": 3, "b": 2}, ["a"]), ({"a": 1}, [])]
-    assert ModelFiles().read(path).card.images == {"a": 1, "b": 2}
+    assert read_model(path).card.images == {"a": 1, "b": 2}
     learner.forget("a")
     learner.rename("b", "a")
     assert history() == [({"a (forgotten)": 3, "a": 2}, ["a (forgotten)"]), ({"a": 1}, ["a"])]

@@ -8,7 +8,7 @@ from helpers.models import same, saved, taught
 from helpers.pictures import tinted
 
 from everlearn import EverlearnError, Learner
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 
 TASK = tinted([1, 2], 8)
 
@@ -64,6 +64,6 @@ def test_any_sequence_of_changes_keeps_names_and_undo_exact(
 def test_a_purge_drops_the_copy_of_the_last_merge(backbone, tmp_path):
     (learner := taught(backbone, [0, 1])).merge(taught(backbone, [2]))
     learner.forget("0")
-    assert ModelFiles().read(saved(learner, tmp_path / "model")).base
+    assert read_model(saved(learner, tmp_path / "model")).base
     learner.forget(purge=True)
-    assert not ModelFiles().read(saved(learner, tmp_path / "model")).base
+    assert not read_model(saved(learner, tmp_path / "model")).base

@@ -29,7 +29,7 @@ from everlearn.recipes.catalogue import METHODS
 from everlearn.recipes.settings import CHOSEN, configured, kinds_of, settings_of
 from everlearn.results import TaskRecord
 from everlearn.serve.routes import service
-from everlearn.serve.served import Served
+from everlearn.serve.served import ServedModel
 
 PROMISED = (DATA / "surface.txt").read_text().splitlines()
 REPORTS = (results.TaskReport, results.Prediction, results.Evaluation, results.CalibrationReport)
@@ -116,7 +116,7 @@ def names():
 
 
 def test_all_that_was_promised_is_there(model, run):
-    served = Served(model, Learner.load(model)._loaded, None)
+    served = ServedModel(model, Learner.load(model)._loaded, None)
     info = json.loads(run("info", model, "--json")[1])
     found = {*library(), *command_line(), *routes(served), *other_formats(info), *names()}
     assert [line for line in PROMISED if line not in found] == []

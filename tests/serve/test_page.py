@@ -16,7 +16,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from everlearn import Learner
-from everlearn.serve import jobs, served
+from everlearn.core import draft
+from everlearn.serve import served
 from everlearn.stats.head import StatisticsHead
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
@@ -62,7 +63,7 @@ def client(path, backbone):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds each task after its first image until it is set."""
-    gate, learn = threading.Event(), jobs.learn_task
+    gate, learn = threading.Event(), draft.learn_task
 
     def held(*given, progress, **options):
         def step(*state):
@@ -72,7 +73,7 @@ def gate(monkeypatch):
 
         return learn(*given, progress=step, **options)
 
-    monkeypatch.setattr(jobs, "learn_task", held)
+    monkeypatch.setattr(draft, "learn_task", held)
     yield gate
     gate.set()
 

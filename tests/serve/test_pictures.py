@@ -57,7 +57,7 @@ def test_a_raw_body_is_predicted_with_top_among_and_region(client, path):
 
 
 def test_requests_that_wait_together_each_get_their_own_answer_or_refusal(model):
-    shared = served.Served(model, Learner.load(model)._loaded, None)
+    shared = served.ServedModel(model, Learner.load(model)._loaded, None)
     batcher, question, busy = (
         PredictionBatcher(shared),
         Question(None, None, None, False),

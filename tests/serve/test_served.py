@@ -38,10 +38,11 @@ def test_a_job_does_not_write_over_a_model_that_was_copied_in_meanwhile(client, 
 
 def test_changes_from_several_threads_are_all_kept_while_others_read(model, monkeypatch):
     monkeypatch.setattr(served, "PATIENCE", 60)
-    shared = served.Served(model, Learner.load(model)._loaded, None)
+    shared = served.ServedModel(model, Learner.load(model)._loaded, None)
 
-    def lengthen(loaded):
-        return loaded.changed_to(loaded.model.renamed(name := loaded.classes[0], f"{name}+"))
+    def lengthen(draft):
+        name = draft.model.card.classes[0]
+        draft.rename(name, f"{name}+", merge=False)
 
     with ThreadPoolExecutor(4) as pool:
         changes = [pool.submit(shared.change, lengthen) for _ in range(20)]
@@ -58,7 +59,7 @@ def test_a_reload_that_failed_is_tried_again(client, path, run, monkeypatch):
         raise EverlearnError("Out of memory.")
 
     with monkeypatch.context() as faulty:
-        faulty.setattr(LoadedModel, "reread", fail)
+        faulty.setattr(LoadedModel, "reopened", fail)
         run("forget", path, "one")
         assert client.classes() == ["one", "two"]
     monkeypatch.setattr(served, "RETRY_SECONDS", 0)

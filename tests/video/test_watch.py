@@ -13,7 +13,7 @@ from helpers.pictures import shots
 from PIL import Image
 
 from everlearn import Learner, Predictor, SettingError
-from everlearn.core import predict as predicting
+from everlearn.core import watch
 from everlearn.results import Candidate, Prediction
 from everlearn.video import saving
 from everlearn.video.frames import Frame
@@ -30,13 +30,13 @@ def labels(events):
 @pytest.fixture
 def passes(monkeypatch):
     """The images that the backbone was run on."""
-    images, predict = [], predicting.predict
+    images, predict = [], watch.predict
 
     def counted(model, given, **options):
         images.extend(given)
         return predict(model, given, **options)
 
-    monkeypatch.setattr(predicting, "predict", counted)
+    monkeypatch.setattr(watch, "predict", counted)
     return images
 
 

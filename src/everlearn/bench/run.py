@@ -12,15 +12,15 @@ from everlearn.bench.files import file_digest
 from everlearn.bench.metrics import average_accuracy, chance
 from everlearn.bench.records import RunFolder, RunJob, RunResult, TaskCost
 from everlearn.bench.tasks import read_lists
-from everlearn.core.learn import learn_task
+from everlearn.core.learn import TaskOptions, learn_task
 from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.model_file import ModelFile
 from everlearn.core.predict import evaluate
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import EverlearnError
 from everlearn.images.find import find_labelled
 from everlearn.methods.backbone import choose_device
 from everlearn.model.epoch_file import drop_epoch
-from everlearn.model.file_format import ModelFiles
 from everlearn.recipes.parts import BACKBONE, OWN
 from everlearn.results import CAVEAT, CHECKING, EPOCH, OnProgress, no_progress, without_advice
 from everlearn.runtime.files import locked_by_main
@@ -78,7 +78,7 @@ class _Runner:
         self.runtime = Runtime.of(
             choose_device(self.run.device), self.run.memory, self.run.precision
         )
-        self.files = ModelFiles()
+        self.model_file = ModelFile(folder.model)
         self.loaded, self.result = self._resumed() or self._begun()
 
     def finish(self) -> None:
@@ -96,7 +96,7 @@ class _Runner:
                 self.folder.write_result(
                     result
                 )  # before the model, whose tasks say how much of it counts
-                self.files.write(self.folder.model, self.loaded.model)
+                self.model_file.write(self.loaded.model)
             place = f"{self.job.label}: task {step[-1]} of {len(numbers)}"
             found = (
                 f", and accuracy is {average_accuracy(result.matrix):.1%}" if result.matrix else ""
@@ -129,7 +129,7 @@ class _Runner:
         if (result := self.folder.result(self.job.inputs)) is None:
             return None
         try:
-            model = self.files.read(self.folder.model)
+            model = self.model_file.read()
         except EverlearnError:  # absent or damaged; any other failure must not cost the model
             return None
         done = model.card.tasks
@@ -182,18 +182,15 @@ class _Runner:
             self.progress(activity, done, total)
 
         given, run = find_labelled(read_lists(self.job.lists, "train", *tasks)), self.run
-        file = self.folder.model if is_main() else None
+        options = TaskOptions(
+            seed=run.seed,
+            strict=run.strict,
+            resume_beside=self.folder.model,
+            seconds_between_saves=EPOCHS_APART,
+        )
         self.runtime.device.reset_peak()
         with self.loaded.method.classifier.encoder.counting_multiply_adds() as multiply_adds:
-            self.loaded, report = learn_task(
-                self.loaded,
-                given,
-                seed=run.seed,
-                strict=run.strict,
-                file=file,
-                epochs_apart=EPOCHS_APART,
-                progress=watch,
-            )
+            self.loaded, report = learn_task(self.loaded, given, options, progress=watch)
             own = (multiply_adds() - planned, report.peak_memory_bytes)
         counts, peaks = zip(*self.runtime.group.all_gather(own), strict=True)
         networks = {run.settings.get(name) for name in ("prompts.query", "loss.reference")}

@@ -1,17 +1,13 @@
 """`everlearn forget`, `rename`, `undo` and `calibrate`"""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running, require_not_exported
+from everlearn.cli.opening import open_to_change
 from everlearn.cli.terminal import counted, say, say_json, show_progress
-from everlearn.runtime.files import locked
-from everlearn.runtime.processes import is_main
 
 if TYPE_CHECKING:
     from everlearn.model.model import Model
@@ -30,22 +26,11 @@ def forget(
     json: options.Json = False,
 ) -> None:
     """Remove classes from a model."""
-    from everlearn.methods.trial import keep_classes_in_all_heads
-    from everlearn.recipes.settings import recipe_in
-
-    def change(old: "Model") -> "Model":
-        if classes and not recipe_in(old.card).is_frozen:  # its parts know what is theirs to forget
-            return Running(backbone).load(model, old).without(classes, purge=purge).model
-        return (
-            Running(backbone)
-            .moved(old)
-            .without(classes or (), partial(keep_classes_in_all_heads, old.arrays), purge=purge)
-        )
-
-    _, changed = _amend(model, change)
+    with open_to_change(model, backbone) as draft:
+        draft.forget(classes or (), purge=purge)
     done = [f"Forgot {', '.join(classes)}."] if classes else []
     done.append("The undo copy is gone." if purge else "`everlearn undo` takes that back.")
-    _report(" ".join(done), model, changed, json)
+    _report(" ".join(done), model, draft.model, json)
 
 
 def rename(
@@ -59,19 +44,18 @@ def rename(
     json: options.Json = False,
 ) -> None:
     """Give a class another name, or join two classes."""
-    from everlearn.merging.joining import renamed
-
-    moved = Running(backbone).moved
-    _, changed = _amend(model, lambda stored: renamed(moved(stored), old, new, merge=merge))
-    _report(f"{'Joined' if merge else 'Renamed'} {old} to {new}.", model, changed, json)
+    with open_to_change(model, backbone) as draft:
+        draft.rename(old, new, merge=merge)
+    _report(f"{'Joined' if merge else 'Renamed'} {old} to {new}.", model, draft.model, json)
 
 
 def undo(
     model: options.Model, backbone: options.MovedBackbone = None, json: options.Json = False
 ) -> None:
     """Take back the last learn, forget, rename or calibrate."""
-    before, changed = _amend(model, lambda stored: Running(backbone).moved(stored).undone())
-    _report(f"Took back {before.last_change}.", model, changed, json)
+    with open_to_change(model, backbone) as draft:
+        change = draft.undo()
+    _report(f"Took back {change}.", model, draft.model, json)
 
 
 def calibrate(
@@ -86,34 +70,16 @@ def calibrate(
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     region: options.Region = None,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    *,
+    hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
     """Reset "unknown" and scores from field images that were not learned."""
-    from everlearn.core import calibrate as calibrating
     from everlearn.images.find import find_labelled
 
-    labelled = find_labelled(data, label, encoding)
-    running, reports = (
-        Running(
-            backbone=backbone, device=device, memory=memory, precision=precision, region=region
-        ),
-        [],
-    )
-
-    def change(old: "Model") -> "Model":
-        loaded = running.load(model, old)
-        with show_progress() as bar:
-            loaded, report = calibrating.calibrate(
-                loaded, labelled, rate=rate, strict=strict, progress=bar
-            )
-        reports.append(report)
-        return loaded.model
-
-    _amend(model, change)
-    [report] = reports
+    images = find_labelled(data, label, encoding)
+    with open_to_change(model, backbone, hardware) as draft, show_progress() as progress:
+        report = draft.calibrate(images, rate=rate, region=region, strict=strict, progress=progress)
     if json:
         say_json(report)
         return
@@ -125,20 +91,6 @@ def calibrate(
         say(f"Left out {counted(report.taught, 'image', 'images')}, as taught or repeated.")
     if report.untaught_unknown is not None:
         say(f"Of the other classes' images, {report.untaught_unknown:.1%} are called unknown.")
-
-
-def _amend(path: Path, change: Callable[["Model"], "Model"]) -> tuple["Model", "Model"]:
-    """The model before the change, and after it."""
-    from everlearn.model.file_format import ModelFiles, format_of
-
-    require_not_exported(path)
-    format_of(path)  # a wrong path must not be left with a lock file
-    with locked(path):
-        old = (files := ModelFiles()).read(path)
-        new = change(old)
-        if is_main():
-            files.write(path, new)
-    return old, new
 
 
 def _report(done: str, path: Path, model: "Model", json: bool) -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -22,30 +23,36 @@ from everlearn.cli import (
     serve,
     watch,
 )
+from everlearn.cli.options import with_groups
 from everlearn.cli.terminal import note, show_log
 from everlearn.errors import AmbiguousFolder, EverlearnError, SettingError
 
+COMMANDS: dict[str, Callable[..., None]] = {
+    "learn": learn.learn,
+    "predict": predict.predict,
+    "eval": predict.evaluate,
+    "watch": watch.watch,
+    "info": info.info,
+    "forget": amend.forget,
+    "rename": amend.rename,
+    "undo": amend.undo,
+    "calibrate": amend.calibrate,
+    "merge": merge.merge,
+    "export": export.export,
+    "serve": serve.serve,
+    "methods": methods.methods,
+    "bench": bench.bench,
+    "profile": profile.profile,
+    "demo": demo.demo,
+}
+"""In the order that `--help` lists them."""
 INTERRUPTED = 130
 
 # Plain help: Rich's takes longer to import than everything else here.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(learn.learn)
-app.command()(predict.predict)
-app.command("eval")(predict.evaluate)
-app.command()(watch.watch)
-app.command()(info.info)
-app.command()(amend.forget)
-app.command()(amend.rename)
-app.command()(amend.undo)
-app.command()(amend.calibrate)
-app.command()(merge.merge)
-app.command()(export.export)
-app.command()(serve.serve)
-app.command()(methods.methods)
-app.command()(bench.bench)
+for name, command in COMMANDS.items():
+    app.command(name)(with_groups(command))
 app.command(hidden=True)(bench.bench_run)
-app.command()(profile.profile)
-app.command()(demo.demo)
 
 
 def _print_version(asked: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running, is_exported, require_not_exported
+from everlearn.cli.opening import is_export, require_not_export
 from everlearn.cli.terminal import say, say_json, show_progress
 from everlearn.errors import require
 from everlearn.runtime.units import format_bytes
@@ -28,14 +28,15 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model as one ONNX graph, to predict with here or in another runtime."""
+    from everlearn.core.loaded_model import LoadOptions
     from everlearn.export import writing
     from everlearn.images.files import existing_path
     from everlearn.images.find import find_images
 
-    require_not_exported(model)
-    require(is_exported(out), f"The name of {out} must end in .onnx.")
+    require_not_export(model)
+    require(is_export(out), f"The name of {out} must end in .onnx.")
     images = [] if check is None else find_images(existing_path(check))
-    loaded = Running(backbone, precision="float32", region=region).load(model)
+    loaded = LoadOptions(backbone, precision="float32").load(model).within(region)
     with show_progress() as progress:
         report = writing.export(
             loaded, out, opset=opset, precision=precision, images=images, progress=progress
@@ -44,8 +45,9 @@ def export(
         say_json(report)
         return
     say(f"Wrote {out}: {format_bytes(report.bytes)}, {precision}, opset {opset}.")
+    kind = "made-up images" if report.made_up else "images"
     say(
-        f"On {report.images} {'made-up ' * report.made_up}images, ONNX Runtime gives the learner's "
+        f"On {report.images} {kind}, ONNX Runtime gives the learner's "
         f'label for {report.agreement:.1%} and its "unknown" for {report.unknown_agreement:.1%}. '
         f"Scores differ by at most {report.largest_difference:.1e} from the learner's in float32."
     )

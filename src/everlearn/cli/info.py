@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from everlearn.cli import options
-from everlearn.cli.opening import is_exported
+from everlearn.cli.opening import is_export
 from everlearn.cli.terminal import say, say_json, say_table
 from everlearn.results import TaskRecord
 
@@ -26,7 +26,7 @@ def info(
 
     For an export, show its version, classes and preprocessing.
     """
-    if is_exported(model):
+    if is_export(model):
         _say_export(model, json)
     else:
         _say_model(model, json)
@@ -66,11 +66,12 @@ def _say_export(path: Path, json: bool) -> None:
 
 
 def _say_model(path: Path, json: bool) -> None:
-    from everlearn.model.file_format import ModelFiles, format_of
+    from everlearn.model.file_format import format_of, read_model
 
-    stored, file_format = ModelFiles().read(path), format_of(path)
+    stored = read_model(path)
+    file_format = format_of(path)
     if json:
-        say_json(described(stored, file_format))
+        say_json(info_json(stored, file_format))
         return
     found = stored.info()
     say_table(
@@ -95,10 +96,13 @@ def _say_model(path: Path, json: bool) -> None:
     say()
     say_table([("class", "images"), *((name, str(count)) for name, count in found.images.items())])
     say()
-    say_table([COLUMNS, *(row for at in enumerate(found.history, 1) for row in _rows(*at))])
+    rows: list[tuple[str, ...]] = [COLUMNS]
+    for number, task in enumerate(found.history, 1):
+        rows += _rows(number, task)
+    say_table(rows)
 
 
-def described(model: "Model", file_format: int) -> dict[str, object]:
+def info_json(model: "Model", file_format: int) -> dict[str, object]:
     return {"format": file_format} | vars(model.info())
 
 
@@ -114,7 +118,7 @@ def _say_range(levels: tuple[int, int] | None) -> None:
 def _rows(number: int, task: TaskRecord) -> Iterator[tuple[str, ...]]:
     held_out = "-" if task.held_out_accuracy is None else f"{task.held_out_accuracy:.1%}"
     taught = ", ".join(
-        f"{name} ({images}{', forgotten' * (name in task.forgotten)})"
+        f"{name} ({images}, forgotten)" if name in task.forgotten else f"{name} ({images})"
         for name, images in task.classes.items()
     )
     run = (str(task.epochs), str(task.seed), f"{task.seconds:.1f}", held_out, task.prompts or "-")

@@ -1,14 +1,15 @@
 """`everlearn learn`"""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running, gate_of, opened_to_learn, require_not_exported
+from everlearn.cli.opening import open_or_create, require_not_export
 from everlearn.cli.terminal import counted, say, say_json, show_progress
-from everlearn.results import Verdict
-from everlearn.runtime.files import check_writable, locked_by_main
+from everlearn.results import TaskReport, Verdict
+from everlearn.runtime.files import check_writable
 from everlearn.runtime.processes import is_main
 from everlearn.runtime.units import format_bytes, format_joules
 
@@ -30,18 +31,13 @@ def learn(
     label: options.Label = None,
     encoding: options.Encoding = None,
     strict: options.Strict = False,
-    check: options.Check = None,
-    max_drop: options.MaxDrop = None,
-    method: options.Method = None,
-    backbone: options.Backbone = None,
-    size: options.Size = None,
-    settings: options.Settings = None,
+    *,
+    checking: options.Checking,
+    design: options.Design,
     epochs: options.Epochs = None,
     seed: Annotated[int, Option(help="Fixes every random draw.", metavar="NUMBER")] = 0,
     region: options.Region = None,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
     """Learn one task, creating MODEL if it is absent.
@@ -50,43 +46,39 @@ def learn(
     and may give --backbone a new place for the same weights. The same command resumes a task
     that was interrupted.
     """
-    from everlearn.core.check import require_passed, summary
-    from everlearn.core.learn import learn_task
+    from everlearn.core.check import require_passed
+    from everlearn.core.learn import TaskOptions
+    from everlearn.core.model_file import ModelFile
     from everlearn.images.find import find_labelled
-    from everlearn.model.file_format import ModelFiles
 
-    require_not_exported(model)
+    require_not_export(model)
     if is_main():
         check_writable(model)
-    changes, task = options.parse_settings(settings), find_labelled(data, label, encoding)
-    gate = gate_of(check, max_drop, encoding)
-
-    # From before it is read, so that a second writer builds on the first.
-    with locked_by_main(model):
-        files, file = ModelFiles(), model if is_main() else None
-        running = Running(
-            backbone=backbone, device=device, memory=memory, precision=precision, region=region
-        )
-        loaded = opened_to_learn(model, files, running, method=method, size=size, settings=changes)
-        before = loaded.version
-        with show_progress() as progress:
-            loaded, report = learn_task(
-                loaded,
-                task,
-                epochs=epochs,
-                seed=seed,
-                strict=strict,
-                gate=gate,
-                file=file,
-                progress=progress,
-            )
-        if file and loaded.version != before:
-            files.write(file, loaded.model)
+    images = find_labelled(data, label, encoding)
+    task_options = TaskOptions(
+        epochs=epochs,
+        seed=seed,
+        region=region,
+        strict=strict,
+        check=checking.field_check(encoding),
+        resume_beside=model,
+    )
+    file = ModelFile(model)
+    with (
+        file.editing(lambda: open_or_create(file, design, hardware, region)) as draft,
+        show_progress() as progress,
+    ):
+        report = draft.learn(images, task_options, progress)
     if json:
         say_json(report)
     require_passed(report.check)
-    if json:
-        return
+    if not json:
+        _say_report(report, model, classes=len(draft.model.card.classes))
+
+
+def _say_report(report: TaskReport, model: Path, *, classes: int) -> None:
+    from everlearn.core.check import describe_check
+
     if not report.images:
         say(f"There is nothing new: {model} has already learned each of these images.")
         return
@@ -114,6 +106,6 @@ def learn(
             "these images. Expect less on photos from another day or place, which `eval` measures."
         )
     if report.check:
-        say(summary(report.check))
+        say(describe_check(report.check))
     new = "is new, and " if report.task == 1 else ""
-    say(f"{model} {new}knows {counted(len(loaded.classes), 'class', 'classes')}.")
+    say(f"{model} {new}knows {counted(classes, 'class', 'classes')}.")

@@ -6,11 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from everlearn.cli import options
-from everlearn.cli.info import described
-from everlearn.cli.opening import Running, gate_of, require_not_exported
+from everlearn.cli.info import info_json
+from everlearn.cli.opening import require_not_export
 from everlearn.cli.terminal import counted, say, say_json, show_progress
 from everlearn.errors import require
-from everlearn.runtime.files import holds_nothing, locked
 
 
 def merge(
@@ -23,14 +22,12 @@ def merge(
             metavar="MODEL",
         ),
     ] = None,
-    check: options.Check = None,
-    max_drop: options.MaxDrop = None,
+    *,
+    checking: options.Checking,
     encoding: options.Encoding = None,
     backbone: options.MovedBackbone = None,
     region: options.Region = None,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
     """Make one model that knows what all of these have learned.
@@ -38,43 +35,40 @@ def merge(
     The models are left as they are. An OUT that exists is replaced only if it loses nothing that
     it has learned. No backbone is needed, except to --check.
     """
-    from everlearn.merging import merge as merging
-    from everlearn.model.file_format import FORMAT, ModelFiles, format_of
+    from everlearn.core.check import describe_check, require_passed
+    from everlearn.core.model_file import merge_into
+    from everlearn.merging.merge import MergeInput, inputs_in
+    from everlearn.model.file_format import FORMAT, format_of
 
     for path in (out, *models):
-        require_not_exported(path)
+        require_not_export(path)
     for path in models:
         format_of(path)  # a wrong path must not leave a lock file
         require(
             not (out.exists() and out.samefile(path)),
             f"{out} is one of the models, which a merge never changes. Give OUT another name.",
         )
-    running = Running(
-        backbone=backbone, device=device, memory=memory, precision=precision, region=region
-    )
-    gate, report = gate_of(check, max_drop, encoding), None
-    sources, bases = list(map(merging.Source.of, models)), merging.sources_in(base or ())
-    with locked(out):
-        old = None if holds_nothing(out) else merging.Source.of(out)
-        model = merging.merge(sources, bases, replacing=old)
-        if gate:
-            loaded = running.load(out, model)
-            with show_progress() as progress:
-                report = gate.after_merge(loaded, [*sources, *filter(None, [old])], progress)
-        if report is None or report.passed:
-            ModelFiles().write(out, running.moved(model), overwrite=True)
-    if json:
-        say_json(described(model, FORMAT) | {"check": report})
-    if report:
-        from everlearn.core.check import require_passed, summary
-
-        require_passed(report)
-        if not json:
-            say(summary(report))
-    if not json:
-        card = model.card
-        say(
-            f"{out} is version {card.version}. It knows "
-            f"{counted(len(card.classes), 'class', 'classes')} from "
-            f"{counted(card.tasks, 'task', 'tasks')}."
+    check = checking.field_check(encoding)
+    with show_progress(quiet=check is None) as progress:
+        merged, report = merge_into(
+            out,
+            [MergeInput.of(path) for path in models],
+            inputs_in(base or ()),
+            options=hardware.load_options(backbone),
+            check=check,
+            region=region,
+            progress=progress,
         )
+    if json:
+        say_json(info_json(merged, FORMAT) | {"check": report})
+    require_passed(report)
+    if json:
+        return
+    if report:
+        say(describe_check(report))
+    card = merged.card
+    say(
+        f"{out} is version {card.version}. It knows "
+        f"{counted(len(card.classes), 'class', 'classes')} from "
+        f"{counted(card.tasks, 'task', 'tasks')}."
+    )

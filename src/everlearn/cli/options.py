@@ -1,11 +1,19 @@
-"""Arguments that several commands share."""
+"""The arguments and options that several commands share, singly and in groups."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from everlearn.errors import require
+
+if TYPE_CHECKING:
+    from everlearn.core.check import FieldCheck
+    from everlearn.core.loaded_model import LoadOptions
 
 Model = Annotated[Path, Argument(help="The model file.", metavar="MODEL")]
 Data = Annotated[
@@ -33,19 +41,8 @@ Among = Annotated[
 Top = Annotated[
     int | None, Option(help="Also consider this many of the best classes.", metavar="K", min=1)
 ]
-Check = Annotated[
-    str | None,
-    Option(help="Change nothing if it does worse on these labelled field images.", metavar="DATA"),
-]
-MaxDrop = Annotated[
-    float | None,
-    Option(help="The loss of accuracy that --check allows. Default: 0.01.", metavar="SHARE"),
-]
 Strict = Annotated[bool, Option("--strict", help="Fail if any image cannot be read.")]
 
-Method = Annotated[
-    str | None, Option(help="Default: auto. `everlearn methods` lists them.", metavar="NAME")
-]
 Backbone = Annotated[
     str | None,
     Option(
@@ -60,14 +57,6 @@ Size = Annotated[
     int | None,
     Option(help="Image side, a multiple of the backbone's patch. Default: 224.", metavar="PIXELS"),
 ]
-Settings = Annotated[
-    list[str] | None,
-    Option(
-        "--set",
-        help="Change a setting of the method, such as tokens=uniform. May be repeated.",
-        metavar="NAME=VALUE",
-    ),
-]
 Epochs = Annotated[
     int | None,
     Option(help="Training passes over the images. Default: the method's.", metavar="COUNT"),
@@ -77,12 +66,98 @@ Memory = Annotated[
     str | None,
     Option(help="Cap the whole process's memory, such as 900MB or 850MiB.", metavar="AMOUNT"),
 ]
-Precision = Annotated[
-    str | None,
-    Option(help="auto, float32, int8 or bfloat16. Default: the model's, or auto.", metavar="NAME"),
-]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.", metavar="NAME")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The options that say where and how a model runs."""
+
+    memory: Memory = None
+    precision: Annotated[
+        str | None,
+        Option(
+            help="auto, float32, int8 or bfloat16. Default: the model's, or auto.", metavar="NAME"
+        ),
+    ] = None
+    device: Device = "auto"
+
+    def load_options(self, backbone: str | None) -> "LoadOptions":
+        from everlearn.core.loaded_model import LoadOptions
+
+        return LoadOptions(backbone, self.device, self.memory, self.precision)
+
+
+@dataclass(frozen=True)
+class Design:
+    """The options that make a new model, and are then fixed for its life."""
+
+    method: Annotated[
+        str | None, Option(help="Default: auto. `everlearn methods` lists them.", metavar="NAME")
+    ] = None
+    backbone: Backbone = None
+    size: Size = None
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            help="Change a setting of the method, such as tokens=uniform. May be repeated.",
+            metavar="NAME=VALUE",
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Checking:
+    """The options that refuse a change if it makes the model worse."""
+
+    check: Annotated[
+        str | None,
+        Option(
+            help="Change nothing if it does worse on these labelled field images.", metavar="DATA"
+        ),
+    ] = None
+    max_drop: Annotated[
+        float | None,
+        Option(help="The loss of accuracy that --check allows. Default: 0.01.", metavar="SHARE"),
+    ] = None
+
+    def field_check(self, encoding: str | None) -> "FieldCheck | None":
+        from everlearn.core.check import MAX_DROP, FieldCheck
+        from everlearn.images.find import find_labelled
+
+        if self.check is None:
+            require(self.max_drop is None, "--max-drop does nothing without --check. Give both.")
+            return None
+        images = find_labelled(self.check, None, encoding)
+        return FieldCheck(images, MAX_DROP if self.max_drop is None else self.max_drop)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a group of options, such as `Hardware`, as one parameter.
+
+    Typer has no groups, so it is shown each group's fields in the place of that parameter.
+    """
+    groups: dict[str, Any] = {}
+    shown: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            shown += inspect.signature(groups[name]).parameters.values()
+        else:
+            shown.append(parameter)
+
+    @wraps(command)
+    def gathering(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    shown = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in shown]
+    gathering.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return gathering
 
 
 def parse_settings(pairs: list[str] | None, flag: str = "--set") -> dict[str, str]:

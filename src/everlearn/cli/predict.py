@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running, opened_to_predict
+from everlearn.cli.opening import open_to_predict
 from everlearn.cli.terminal import note, say, say_json, say_table, show_progress
 from everlearn.errors import EverlearnError, require
 from everlearn.names import without_secrets
@@ -26,28 +26,23 @@ def predict(
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     region: options.Region = None,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    *,
+    hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
     """Name the class of each image, or say that it is unknown."""
-    from everlearn.core import predict as predicting
     from everlearn.images.files import existing_path
-    from everlearn.images.find import find_images
     from everlearn.images.list_formats import read_names
 
-    # Among several, a file that has gone is reported in its place like any that cannot be read.
-    shown = [at if os.path.exists(at) else without_secrets(str(at)) for at in paths]  # noqa: PTH110
-    images = find_images(shown if len(paths) > 1 else existing_path(paths[0]))
-    running = Running(
-        backbone=backbone, device=device, memory=memory, precision=precision, region=region
-    )
-    loaded = opened_to_predict(model, running)
+    images = existing_path(paths[0]) if len(paths) == 1 else [_shown(path) for path in paths]
+    predictor = open_to_predict(model, backbone, hardware)
     if among_file is not None:
-        among = [*(among or ()), *read_names(existing_path(among_file), loaded.classes, encoding)]
+        listed = read_names(existing_path(among_file), predictor.classes, encoding)
+        among = [*(among or ()), *listed]
     with show_progress() as progress:
-        predictions = predicting.predict(loaded, images, top=top, among=among, progress=progress)
+        predictions = predictor.predict(
+            images, top=top, among=among, region=region, progress=progress
+        )
     if json:
         for each in predictions:
             say_json(each)
@@ -75,13 +70,11 @@ def evaluate(
     strict: options.Strict = False,
     backbone: options.MovedBackbone = None,
     region: options.Region = None,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    *,
+    hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
     """Measure accuracy on labelled images, matching classes by name."""
-    from everlearn.core import predict as predicting
     from everlearn.images.find import find_labelled
 
     require(
@@ -89,12 +82,11 @@ def evaluate(
         f"--min-accuracy is a share from 0 to 1, such as 0.9, not {min_accuracy}.",
     )
     labelled = find_labelled(data, label, encoding)
-    running = Running(
-        backbone=backbone, device=device, memory=memory, precision=precision, region=region
-    )
-    loaded = opened_to_predict(model, running)
+    predictor = open_to_predict(model, backbone, hardware)
     with show_progress() as progress:
-        result = predicting.evaluate(loaded, labelled, top=top, strict=strict, progress=progress)
+        result = predictor.evaluate(
+            labelled, top=top, region=region, strict=strict, progress=progress
+        )
     if result.untaught:
         note(f"Warning: Left out classes that were never taught: {', '.join(result.untaught)}.")
     if json:
@@ -105,6 +97,11 @@ def evaluate(
         raise EverlearnError(
             f"The accuracy is {result.accuracy:.4g}, below the {min_accuracy:g} that was asked for."
         )
+
+
+def _shown(path: Path) -> Path | str:
+    """Among several, a missing file is reported in its place. It may be a camera's address."""
+    return path if os.path.exists(path) else without_secrets(str(path))  # noqa: PTH110
 
 
 def _say_evaluation(result: Evaluation, top: int | None) -> None:

@@ -5,41 +5,32 @@ from typing import Annotated
 from typer import Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running
 from everlearn.cli.terminal import say, say_json, say_table
 from everlearn.runtime.units import MIB, format_bytes, format_joules
 
 
 def profile(
-    method: options.Method = None,
-    backbone: options.Backbone = None,
+    *,
+    design: options.Design,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Use the backbone's shape, and download nothing.")
     ] = False,
-    size: options.Size = None,
-    settings: options.Settings = None,
     repeats: Annotated[int, Option(help="Timed runs of each step.", min=1, metavar="COUNT")] = 5,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
     """Measure the time, memory and energy of training and inference here."""
     from everlearn.bench.profile import profile_model
-    from everlearn.core.loaded_model import LoadedModel
     from everlearn.encoders.locate import DEFAULT_BACKBONE
-    from everlearn.recipes.catalogue import DEFAULT_METHOD
 
-    method = DEFAULT_METHOD if method is None else method
-    backbone = DEFAULT_BACKBONE if backbone is None else backbone
-    loaded = LoadedModel.new(
-        Running(device=device, memory=memory, precision=precision).runtime(),
-        backbone=backbone,
-        method=method,
-        size=size,
-        settings=options.parse_settings(settings),
+    loaded = hardware.load_options(design.backbone).new(
+        method=design.method,
+        size=design.size,
+        settings=options.parse_settings(design.settings),
         random=random_weights,
     )
+    method = loaded.card.method
+    backbone = DEFAULT_BACKBONE if design.backbone is None else design.backbone
     result = profile_model(loaded, repeats)
     if json:
         say_json({"method": method, "backbone": backbone, **vars(result)})

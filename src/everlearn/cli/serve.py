@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running, opened_to_learn, require_not_exported
+from everlearn.cli.opening import open_or_create, require_not_export
 from everlearn.cli.terminal import note, say
 from everlearn.errors import EverlearnError, cause_of, needing, require
 
@@ -32,14 +32,10 @@ def serve(
         Path | None,
         Option(help="Serve HTTPS, with the certificate and key in this PEM file.", metavar="FILE"),
     ] = None,
-    method: options.Method = None,
-    backbone: options.Backbone = None,
-    size: options.Size = None,
-    settings: options.Settings = None,
+    *,
+    design: options.Design,
     region: options.Region = None,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    hardware: options.Hardware,
 ) -> None:
     """Keep a model loaded, to predict and learn over HTTP and from a page.
 
@@ -51,7 +47,7 @@ def serve(
         from everlearn.serve.connections import server_of
         from everlearn.serve.guard import is_loopback
         from everlearn.serve.routes import service
-    require_not_exported(model)
+    require_not_export(model)
     require(
         token is not None or is_loopback(host),
         f"Others could reach {host or 'every address'}. Set EVERLEARN_TOKEN to a secret, such as "
@@ -61,20 +57,14 @@ def serve(
         token is None or (len(token) >= SHORTEST_TOKEN and all("!" <= at <= "~" for at in token)),
         f"A token needs at least {SHORTEST_TOKEN} characters: ASCII letters, digits and signs.",
     )
-    from everlearn.model.file_format import ModelFiles
-    from everlearn.serve.served import Served
+    from everlearn.core.model_file import ModelFile
+    from everlearn.serve.served import ServedModel
 
     with _listening(host, port) as listener:
-        changes = options.parse_settings(settings)
-        running = Running(
-            backbone=backbone, device=device, memory=memory, precision=precision, region=region
-        )
-        loaded = opened_to_learn(
-            model, ModelFiles(), running, method=method, size=size, settings=changes
-        )
-        served = Served(model, loaded, backbone, region)
+        loaded = open_or_create(ModelFile(model), design, hardware, region)
+        served = ServedModel(model, loaded, design.backbone, region)
         del loaded  # or it would outlive the models that follow it
-        served.current()
+        served.refresh()
         try:
             server = server_of(service(served, token), certificate)
         except OSError as error:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from everlearn.cli import options
-from everlearn.cli.opening import Running, opened_to_predict
+from everlearn.cli.opening import open_to_predict
 from everlearn.cli.terminal import say, say_json
 from everlearn.errors import EverlearnError, require
 from everlearn.names import without_secrets
@@ -57,17 +57,12 @@ def watch(
         Path | None, Option(help="The camera's own certificate, as a PEM file.", metavar="FILE")
     ] = None,
     backbone: options.MovedBackbone = None,
-    memory: options.Memory = None,
-    precision: options.Precision = None,
-    device: options.Device = "auto",
+    *,
+    hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
     """Watch a camera or a clip, and print a line whenever the answer changes."""
-    from everlearn.core.predict import Followed
-    from everlearn.runtime.files import stamp_of
-    from everlearn.video import watching
     from everlearn.video.mqtt import Sensor, default_name
-    from everlearn.video.saving import UnsureFrames
 
     require(
         not context.args, "Give one SOURCE, in quotes if it has spaces. A broker goes after --mqtt."
@@ -77,15 +72,12 @@ def watch(
             f"There is no model file at {without_secrets(model.as_posix())}. Name the model first, "
             "then the camera."
         )
-    running = Running(backbone=backbone, device=device, memory=memory, precision=precision)
-    stamp, loaded = stamp_of(model), opened_to_predict(model, running)
-    followed = Followed(lambda: loaded, model, stamp, region=region, among=among)
-    unsure = None if save_unsure is None else UnsureFrames(save_unsure, keep)
+    predictor = open_to_predict(model, backbone, hardware)
+    events = predictor.watch(
+        source, region=region, among=among, save_unsure=save_unsure, keep=keep, trust=trust
+    )
     # Ctrl-C is how a watch ends.
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        events = stack.enter_context(
-            closing(watching.watch(source, followed.current, unsure, trust))
-        )
+    with suppress(KeyboardInterrupt), closing(events), ExitStack() as stack:
         sensor = None
         if mqtt:
             sensor = stack.enter_context(closing(Sensor(mqtt, name or default_name(model))))

@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from everlearn.encoders.config import NONE
+from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.encoders.weights import load_weights, random_weights, reload_weights, stored_weights
 from everlearn.errors import EverlearnError
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource
-from everlearn.images.views import Region, parse_region
-from everlearn.methods.backbone import Backbone
+from everlearn.images.views import Region, RegionLike, parse_region
+from everlearn.methods.backbone import Backbone, choose_device
 from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
 from everlearn.model.card import Card, Preprocessing
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 from everlearn.model.model import Floats, Model, damaged_undo
 from everlearn.model.tensor_file import damaged
-from everlearn.recipes.catalogue import recipe_of
+from everlearn.recipes.catalogue import DEFAULT_METHOD, recipe_of
 from everlearn.recipes.combinations import check_added_loss
 from everlearn.recipes.parts import Statistics
 from everlearn.recipes.recipe import Recipe
@@ -28,12 +29,14 @@ from everlearn.runtime.runtime import FULL, Runtime, computing
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A `Model`, with the backbone and the method that run it."""
+
     model: Model
     recipe: Recipe
     method: Method
     backbone: Backbone
     region: Region | None = None
-    """One call's, in place of the model's own."""
+    """The region that one call looks at, in place of the model's own."""
 
     @classmethod
     @computing()
@@ -45,7 +48,7 @@ class LoadedModel:
         method: str,
         size: int | None = None,
         settings: Mapping[str, Value] | None = None,
-        region: object = None,
+        region: RegionLike | None = None,
         random: bool = False,
     ) -> "LoadedModel":
         """With `random`, the backbone's weights are made up, for measuring cost."""
@@ -135,11 +138,11 @@ class LoadedModel:
             else self.runtime.memory.require_room,
         )
 
-    def within(self, region: object) -> "LoadedModel":
-        return self if region is None else replace(self, region=parse_region(region))
+    def loaded(self) -> "LoadedModel":
+        return self
 
-    def reopened(self, path: Path) -> "LoadedModel":
-        return self.reread(ModelFiles().read(path), path=path, backbone=None)
+    def within(self, region: RegionLike | None) -> "LoadedModel":
+        return self if region is None else replace(self, region=parse_region(region))
 
     def answers(
         self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
@@ -181,13 +184,13 @@ class LoadedModel:
             raise damaged_undo(error) from error
 
     @computing()
-    def reread(self, model: Model, *, path: Path, backbone: str | None) -> "LoadedModel":
-        """What its file now holds. The backbone is shared, unless that is another kind of model."""
-        now, card = self.card, model.card
-        if card.design() != now.design():
+    def reopened(self, path: Path, backbone: str | None = None) -> "LoadedModel":
+        """What the file now holds. The backbone is shared, unless that is another kind of model."""
+        model = read_model(path)
+        if model.card.design() != self.card.design():
             return LoadedModel.of(model, self.runtime, path=path, backbone=backbone)
         try:
-            return self._with(replace(model, card=replace(card, backbone=now.backbone)))
+            return self._with(replace(model, card=replace(model.card, backbone=self.card.backbone)))
         except (ValueError, KeyError) as error:
             raise damaged(path, error) from error
 
@@ -197,3 +200,48 @@ class LoadedModel:
         recipe = recipe_in(model.card)
         method = build_method(model.card, recipe, model.arrays, self.backbone)
         return LoadedModel(model, recipe, method, self.backbone)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """Where and how a model is to run. None of this changes what it has learned."""
+
+    backbone: str | None = None
+    """The backbone of a new model, or the place that a stored model's has moved to."""
+    device: str = "cpu"
+    memory: int | str | None = None
+    precision: str | None = None
+
+    def runtime(self) -> Runtime:
+        return Runtime.of(choose_device(self.device), self.memory, self.precision)
+
+    def new(
+        self,
+        *,
+        method: str | None = None,
+        size: int | None = None,
+        settings: Mapping[str, Value] | None = None,
+        region: RegionLike | None = None,
+        random: bool = False,
+    ) -> LoadedModel:
+        return LoadedModel.new(
+            self.runtime(),
+            backbone=DEFAULT_BACKBONE if self.backbone is None else self.backbone,
+            method=DEFAULT_METHOD if method is None else method,
+            size=size,
+            settings=settings,
+            region=region,
+            random=random,
+        )
+
+    def load(self, path: Path, model: Model | None = None) -> LoadedModel:
+        """The model at `path`, which is read unless it is given."""
+        runtime = self.runtime()
+        return LoadedModel.of(model or read_model(path), runtime, path=path, backbone=self.backbone)
+
+    def relocated(self, model: Model) -> Model:
+        """The model with its backbone's new place, which is checked though nothing is loaded."""
+        if self.backbone is None or model.card.settings.get("training.backbone"):
+            return model
+        record = reload_weights(model.card, self.backbone).record
+        return replace(model, card=replace(model.card, backbone=record))

@@ -10,6 +10,7 @@ from statistics import fmean
 import numpy as np
 import onnx
 
+from everlearn.core.exported_model import ExportedModel
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.precision import made_up_images
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
@@ -18,7 +19,6 @@ from everlearn.export.reading import read_properties
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import ImageSource, Pixels
 from everlearn.model.export_metadata import PREFIX, ExportPreprocessing, Metadata
-from everlearn.predictor import Export
 from everlearn.results import Answers, OnProgress, Skipped, no_progress
 from everlearn.runtime.files import holds_nothing, locked, write_atomically
 from everlearn.runtime.iterators import chunks
@@ -90,7 +90,7 @@ def export(
 
     def write_and_check(draft: Path) -> None:
         draft.write_bytes(_graph_with_metadata(loaded, opset, precision).SerializeToString())
-        comparisons.extend(_compare(loaded, Export(draft), sources, progress))
+        comparisons.extend(_compare(loaded, ExportedModel(draft), sources, progress))
         if precision == "int8":
             _require_int8_agreement(comparisons, made_up=made_up)
         else:
@@ -164,7 +164,10 @@ def _metadata(loaded: LoadedModel, precision: str) -> Metadata:
 
 
 def _compare(
-    loaded: LoadedModel, exported: Export, sources: Sequence[ImageSource], progress: OnProgress
+    loaded: LoadedModel,
+    exported: ExportedModel,
+    sources: Sequence[ImageSource],
+    progress: OnProgress,
 ) -> list[_Comparison]:
     """Run the learner and the export on each image that can be read."""
     comparisons = []
@@ -180,7 +183,7 @@ def _compare(
 
 
 def _compare_batch(
-    loaded: LoadedModel, exported: Export, batch: list[Pixels]
+    loaded: LoadedModel, exported: ExportedModel, batch: list[Pixels]
 ) -> Iterator[_Comparison]:
     parts = loaded.method.classifier.answers(Plan(micro_batch=BATCH), batch)
     expected = Answers(*map(np.concatenate, zip(*parts, strict=True)))

@@ -26,6 +26,8 @@ Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels of the upright image."""
 Region = tuple[float, float, float, float]
 """Left, top, right and bottom, as shares of the upright frame."""
+RegionLike = Region | str
+"""A region as a caller gives it, which `parse_region` checks."""
 WHOLE_FRAME: Region = (0, 0, 1, 1)
 
 Filter = Literal["bicubic", "bilinear"]

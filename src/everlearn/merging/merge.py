@@ -27,7 +27,7 @@ from everlearn.methods.trial import (
     prompts_with_lead,
 )
 from everlearn.model.card import Card
-from everlearn.model.file_format import ModelFiles
+from everlearn.model.file_format import read_model
 from everlearn.model.history import (
     CalibrateEntry,
     ForgetEntry,
@@ -51,19 +51,25 @@ MODEL, LAST_MERGE, BASE, UNDO = range(4)
 log = logging.getLogger(__name__)
 
 
-class Source(NamedTuple):
+class MergeInput(NamedTuple):
+    """A model to merge, by the name that messages give it. It is read only when needed."""
+
     name: str
     read: Callable[[], Model]
 
     @classmethod
-    def of(cls, path: Path) -> "Source":
-        return cls(str(path), partial(ModelFiles().read, path))
+    def of(cls, path: Path) -> "MergeInput":
+        return cls(str(path), partial(read_model, path))
+
+    @classmethod
+    def in_memory(cls, name: str, model: Model) -> "MergeInput":
+        return cls(name, lambda: model)
 
 
-def sources_in(paths: Iterable[Path]) -> list[Source]:
-    """Of model files, and of those in folders."""
+def inputs_in(paths: Iterable[Path]) -> list[MergeInput]:
+    """These model files, and the model files in these folders."""
     found = (sorted(at.glob("[!.]*.safetensors")) if at.is_dir() else [at] for at in paths)
-    return [Source.of(file) for files in found for file in files]
+    return [MergeInput.of(file) for files in found for file in files]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +78,7 @@ class Part:
 
     rank: int
     state: State
-    source: Source
+    source: MergeInput
     design: Card
     features: dict[str, int]
     calibrations: dict[str, Calibration]
@@ -88,7 +94,10 @@ class Part:
 
 
 def merge(
-    models: Sequence[Source], bases: Sequence[Source] = (), *, replacing: Source | None = None
+    models: Sequence[MergeInput],
+    bases: Sequence[MergeInput] = (),
+    *,
+    replacing: MergeInput | None = None,
 ) -> Model:
     """`replacing` is a model whose place the result is to take, which must lose nothing by it."""
     require(bool(models), "Name at least one model to merge.")
@@ -131,14 +140,14 @@ class Gathering:
         self._replaced: Card | None = None
         self.replaced_states: list[State] = []
 
-    def add_model(self, source: Source) -> None:
+    def add_model(self, source: MergeInput) -> None:
         model = source.read()
         self.likeness.require(model.card, source.name)
         self._designs.append(_located_design(model.card))
         self._add(MODEL, source, model, self.ledger.enter(model.card, source.name))
         self._add_snapshots(source, model)
 
-    def add_base(self, source: Source) -> None:
+    def add_base(self, source: MergeInput) -> None:
         model = source.read()
         self.likeness.require(model.card, source.name)
         if model.card.history and not any(map(self.ledger.knows, model.card.history)):
@@ -146,7 +155,7 @@ class Gathering:
         self._add_earlier(BASE, source, model)
         self._add_snapshots(source, model)
 
-    def add_replaced(self, source: Source) -> None:
+    def add_replaced(self, source: MergeInput) -> None:
         model = source.read()
         if lost := self.ledger.lacks(model.card):
             raise EverlearnError(
@@ -179,19 +188,19 @@ class Gathering:
             preprocessing=replace(card.preprocessing, region=region, range=self.likeness.range),
         )
 
-    def _add_snapshots(self, source: Source, model: Model) -> None:
+    def _add_snapshots(self, source: MergeInput, model: Model) -> None:
         for rank, kind in ((LAST_MERGE, "base"), (UNDO, "undo")):
             snapshot = getattr(model, kind)
             if snapshot and snapshot.record.card.version not in self.parts:
                 with suppress(ValueError):  # a damaged one is of no help, and does no harm
-                    earlier = Source(source.name, partial(_snapshot_in, source, kind))
+                    earlier = MergeInput(source.name, partial(_snapshot_in, source, kind))
                     self._add_earlier(rank, earlier, snapshot.restored(model))
 
-    def _add_earlier(self, rank: int, source: Source, model: Model) -> None:
+    def _add_earlier(self, rank: int, source: MergeInput, model: Model) -> None:
         if model.card.version not in self.parts and not self.ledger.lacks(model.card):
             self._add(rank, source, model, self.ledger.state(model.card, source.name))
 
-    def _add(self, rank: int, source: Source, model: Model, state: State) -> None:
+    def _add(self, rank: int, source: MergeInput, model: Model, state: State) -> None:
         arrays, classes = model.arrays, len(model.card.classes)
         try:
             features = {name: len(arrays[f"{name}.scatter"]) for name in head_names(arrays)}
@@ -217,7 +226,7 @@ def _located_design(card: Card) -> Card:
     return replace(card.design(), backbone=card.backbone)
 
 
-def _snapshot_in(source: Source, kind: str) -> Model:
+def _snapshot_in(source: MergeInput, kind: str) -> Model:
     model = source.read()
     return snapshot.restored(model) if (snapshot := getattr(model, kind)) else model
 

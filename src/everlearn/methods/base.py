@@ -74,6 +74,12 @@ class FitResult:
     """Known classes whose new images looked unknown."""
     prompts: Verdict | None = None
 
+    @property
+    def held_out_accuracy(self) -> float | None:
+        if not self.held_out:
+            return None
+        return sum(truth == answer for truth, answer in self.held_out) / len(self.held_out)
+
 
 Fit = Callable[[Work], FitResult]
 """A planned task. Calling it reads the images and learns them."""

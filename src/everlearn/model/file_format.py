@@ -1,6 +1,5 @@
-"""The model file: learned tensors, with a JSON card in its metadata."""
+"""The bytes of a model file: learned tensors, with a JSON card in its metadata."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,6 @@ import msgspec
 
 from everlearn.errors import EverlearnError
 from everlearn.model.card import Card
-from everlearn.model.epoch_file import drop_epoch
 from everlearn.model.migration import model_from_format_1
 from everlearn.model.model import Arrays, Model, Snapshot, SnapshotRecord, is_finite
 from everlearn.model.tensor_file import (
@@ -18,7 +16,6 @@ from everlearn.model.tensor_file import (
     read_metadata,
     write_checked,
 )
-from everlearn.runtime.files import holds_nothing, locked
 
 FORMAT = 2
 FORMAT_KEY = "everlearn.format"
@@ -27,51 +24,33 @@ SNAPSHOTS = ("undo", "base")
 """Each has a record under `everlearn.NAME`, and tensors that begin with `NAME.`."""
 
 
-class ModelFiles:
-    """One learner's reading and writing. It never writes over anything that it has not seen."""
+def read_model(path: Path) -> Model:
+    """A file of an older format is migrated as it is read."""
+    format_of(path)  # first, as a foreign or newer file need not have our checksum
+    metadata, arrays = read_checked(path)
+    try:
+        return _model_of(metadata, arrays)
+    except (ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError) as error:
+        raise damaged(path, error) from error
 
-    def __init__(self) -> None:
-        self._checksums: dict[Path, str] = {}
 
-    def read(self, path: Path) -> Model:
-        format_of(path)  # first, as a foreign or newer file need not have our checksum
-        metadata, arrays = read_checked(path)
-        try:
-            model = _model_of(metadata, arrays)
-        except (ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError) as error:
-            raise damaged(path, error) from error
-        self._checksums[path.resolve()] = metadata[CHECKSUM_KEY]
-        return model
+def write_model(path: Path, model: Model) -> str:
+    """Replace the file, and return its checksum. `core/model_file.py` decides when that is safe."""
+    arrays = dict(model.arrays)
+    metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(model.card).decode()}
+    for kind in SNAPSHOTS:
+        if snapshot := getattr(model, kind):
+            metadata[f"everlearn.{kind}"] = msgspec.json.encode(snapshot.record).decode()
+            arrays |= {f"{kind}.{name}": rest for name, rest in snapshot.rests.items()}
+    return write_checked(path, metadata, arrays)
 
-    def write(self, path: Path, model: Model, *, overwrite: bool = False) -> None:
-        arrays = dict(model.arrays)
-        metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(model.card).decode()}
-        for kind in SNAPSHOTS:
-            if snapshot := getattr(model, kind):
-                metadata[f"everlearn.{kind}"] = msgspec.json.encode(snapshot.record).decode()
-                arrays |= {f"{kind}.{name}": rest for name, rest in snapshot.rests.items()}
-        with locked(path):
-            if not overwrite:
-                self.require_own(path)
-            self._checksums[path.resolve()] = write_checked(path, metadata, arrays)
-            drop_epoch(path)
 
-    def require_own(self, path: Path) -> None:
-        """That the file is absent or empty, or is as this learner last read or wrote it."""
-        if holds_nothing(path):
-            return
-        if (seen := self._checksums.get(path.resolve())) is None:
-            raise EverlearnError(
-                f"{path} exists, and this learner did not come from it. Use Learner.load to teach "
-                "it more, or replace it with save(path, overwrite=True)."
-            )
-        with suppress(EverlearnError):
-            if read_metadata(path).get(CHECKSUM_KEY) == seen:
-                return
-        raise EverlearnError(
-            f"Another writer has changed {path} since this learner read or wrote it, and its "
-            "work would be lost. Load the file again and repeat the change, or save elsewhere."
-        )
+def checksum_of(path: Path) -> str | None:
+    """The checksum that the file states, or None if it is absent or has none that can be read."""
+    try:
+        return read_metadata(path).get(CHECKSUM_KEY)
+    except EverlearnError:
+        return None
 
 
 def format_of(path: Path) -> int:
@@ -89,7 +68,8 @@ def format_of(path: Path) -> int:
 
 
 def _model_of(metadata: dict[str, str], arrays: Arrays) -> Model:
-    own, rests = {}, {kind: dict[str, Any]() for kind in SNAPSHOTS}
+    own = {}
+    rests: dict[str, dict[str, Any]] = {kind: {} for kind in SNAPSHOTS}
     for name, array in arrays.items():
         kind, _, within = name.partition(".")
         if kind in rests:

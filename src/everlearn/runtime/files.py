@@ -17,6 +17,8 @@ WINDOWS = sys.platform == "win32"
 REPLACE_TRIES = 50
 REPLACE_PAUSE_SECONDS = 0.1
 
+Stamp = tuple[int, ...]
+
 log = logging.getLogger(__name__)
 
 
@@ -46,7 +48,7 @@ def check_writable(path: Path) -> None:
             probe.unlink()
 
 
-def stamp_of(path: Path) -> tuple[int, ...]:
+def stamp_of(path: Path) -> Stamp:
     """A value that changes whenever the file does. It is empty if there is no file."""
     try:
         stat = path.stat()
@@ -94,9 +96,9 @@ def locked(path: Path, patience: float = -1) -> Iterator[None]:
         lock.release()
 
 
-def locked_by_main(path: Path) -> AbstractContextManager[None]:
+def locked_by_main(path: Path, patience: float = -1) -> AbstractContextManager[None]:
     """Lock in the main process only. Under `torchrun`, the others must not wait for it."""
-    return locked(path) if is_main() else nullcontext()
+    return locked(path, patience) if is_main() else nullcontext()
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:

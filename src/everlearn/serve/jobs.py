@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from everlearn.core.learn import learn_task
-from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.draft import Draft
+from everlearn.core.learn import TaskOptions
+from everlearn.core.model_file import UnusableFile
 from everlearn.errors import EverlearnError
 from everlearn.images.sources import LabelledImages
 from everlearn.model.history import renamed_since
@@ -19,7 +20,7 @@ from everlearn.results import Skipped, TaskReport
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.files import Busy, beside, locked
 from everlearn.runtime.memory import ShortOfMemory
-from everlearn.serve.served import Served, UnusableFile
+from everlearn.serve.served import ServedModel
 from everlearn.serve.spool import IncomingTask, Order, SpooledTask, arriving, unfinished_tasks
 
 MOST_WAITING, MOST_REMEMBERED, MOST_CRASHES = 4, 50, 3
@@ -59,7 +60,7 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, served: Served, on_end: Callable[[Ending], object]) -> None:
+    def __init__(self, served: ServedModel, on_end: Callable[[Ending], object]) -> None:
         self._served, self._spool, self._on_end = served, beside(served.path, "uploads"), on_end
         self._jobs: dict[str, Job] = {}
         self._spooled: dict[str, SpooledTask] = {}
@@ -97,7 +98,7 @@ class Jobs:
     def receiving(self) -> AbstractContextManager[IncomingTask]:
         """A place for a task's files, unless it could not be learned now."""
         self._require_claim()
-        self._served.changeable()
+        self._served.editable()
         return arriving(self._spool)
 
     def start(self, spooled: SpooledTask) -> Job:
@@ -213,21 +214,15 @@ class Jobs:
                 raise _Interrupted
             job.activity, job.done, job.total = activity, done, total
 
-        def learn(old: LoadedModel) -> LoadedModel:
+        def learn(draft: Draft) -> None:
             order.crashes, order.result = crashes + 1, None
             self._noted(spooled)
-            labels = renamed_since(old.card.history, order.version, order.labels)
-            loaded, report = learn_task(
-                old.within(order.region),
-                LabelledImages([*spooled.files], labels),
-                epochs=order.epochs,
-                seed=order.seed,
-                progress=progress,
-            )
+            labels = renamed_since(draft.model.card.history, order.version, order.labels)
+            options = TaskOptions(epochs=order.epochs, seed=order.seed, region=order.region)
+            report = draft.learn(LabelledImages([*spooled.files], labels), options, progress)
             progress("saving", len(order.names), len(order.names))
-            order.result = loaded.version, report
+            order.result = draft.model.card.version, report
             self._noted(spooled)
-            return loaded
 
         # What stands in its way is not the sender's fault, so it waits and keeps its images.
         progress("waiting for the model", 0, len(order.names))

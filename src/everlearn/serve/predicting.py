@@ -23,7 +23,7 @@ from everlearn.results import Prediction
 from everlearn.runtime.memory import ShortOfMemory
 from everlearn.runtime.runtime import computing
 from everlearn.runtime.units import MIB, format_bytes
-from everlearn.serve.served import Served
+from everlearn.serve.served import ServedModel
 
 MOST_DECODING_BYTES = 512 * MIB
 MOST_IMAGE_BYTES = 32 * 10**6
@@ -77,7 +77,7 @@ class _Request(NamedTuple):
 class PredictionBatcher:
     """Answers requests on one thread. Those that wait go together, which uses the cores better."""
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: ServedModel) -> None:
         self._served = served
         # One thread, since each that has run a pass keeps buffers of its own.
         self._worker = ThreadPoolExecutor(1, "everlearn-predict")

@@ -20,10 +20,10 @@ from fastapi.security import HTTPBearer
 from prometheus_client.exposition import choose_encoder
 from pydantic import BaseModel, Field, InstanceOf, ValidationError, WithJsonSchema
 
-from everlearn.core.loaded_model import LoadedModel
+from everlearn.core.draft import Draft
+from everlearn.core.model_file import UnusableFile
 from everlearn.errors import EverlearnError, SettingError, require
 from everlearn.images.views import parse_region
-from everlearn.merging.joining import renamed
 from everlearn.model.history import renamed_since
 from everlearn.names import new_among, new_name, require_no_twins
 from everlearn.runtime.files import Busy
@@ -42,7 +42,7 @@ from everlearn.serve.predicting import (
     Question,
     require_decodable,
 )
-from everlearn.serve.served import Served, UnusableFile
+from everlearn.serve.served import ServedModel
 from everlearn.serve.spool import Order, SpooledTask
 
 PAGE = Path(__file__).with_name("page")
@@ -100,7 +100,7 @@ class Forgetting(Change):
     purge: bool = Field(False, description="Also drop the copy that `/undo` would go back to.")
 
 
-def service(served: Served, token: str | None) -> FastAPI:
+def service(served: ServedModel, token: str | None) -> FastAPI:
     metrics = Metrics()
     batcher, jobs = PredictionBatcher(served), Jobs(served, metrics.task_ended)
 
@@ -138,7 +138,7 @@ def service(served: Served, token: str | None) -> FastAPI:
     return app
 
 
-def _predicting(served: Served, batcher: PredictionBatcher, metrics: Metrics) -> APIRouter:
+def _predicting(served: ServedModel, batcher: PredictionBatcher, metrics: Metrics) -> APIRouter:
     capped = served.current().runtime.memory.cap is not None
     routes, allowance = APIRouter(), Allowance(capped=capped)
 
@@ -197,7 +197,7 @@ async def _images_in(chunks: AsyncIterator[bytes], content_type: str) -> Images:
 
 
 def _monitoring(
-    served: Served, batcher: PredictionBatcher, jobs: Jobs, metrics: Metrics
+    served: ServedModel, batcher: PredictionBatcher, jobs: Jobs, metrics: Metrics
 ) -> APIRouter:
     routes = APIRouter()
 
@@ -223,7 +223,7 @@ def _monitoring(
     return routes
 
 
-def _learning(served: Served, jobs: Jobs) -> APIRouter:
+def _learning(served: ServedModel, jobs: Jobs) -> APIRouter:
     routes = APIRouter()
 
     @routes.post(
@@ -305,12 +305,12 @@ def _lesson_of(fields: list[tuple[str, Upload | str]]) -> Lesson:
         raise RequestValidationError(faults) from error
 
 
-def _amending(served: Served) -> APIRouter:
+def _amending(served: ServedModel) -> APIRouter:
     # As for predictions, one thread keeps the memory flat.
     routes, worker = APIRouter(), ThreadPoolExecutor(1, "everlearn-amend")
     compared = Lookalikes("", {})
 
-    def changed(change: Callable[[LoadedModel], LoadedModel], asked: Change) -> Response:
+    def changed(change: Callable[[Draft], object], asked: Change) -> Response:
         return _json(Known.of(worker.submit(served.change, change, asked.version).result()))
 
     @routes.get("/classes", response_model=Known)
@@ -334,18 +334,15 @@ def _amending(served: Served) -> APIRouter:
 
     @routes.post("/rename", response_model=Known)
     def rename(asked: Renaming) -> Response:
-        def change(loaded: LoadedModel) -> LoadedModel:
-            return loaded.changed_to(renamed(loaded.model, asked.old, asked.new, merge=asked.merge))
-
-        return changed(change, asked)
+        return changed(lambda draft: draft.rename(asked.old, asked.new, merge=asked.merge), asked)
 
     @routes.post("/forget", response_model=Known)
     def forget(asked: Forgetting) -> Response:
-        return changed(lambda loaded: loaded.without(asked.classes, purge=asked.purge), asked)
+        return changed(lambda draft: draft.forget(asked.classes, purge=asked.purge), asked)
 
     @routes.post("/undo", response_model=Known)
     def undo(asked: Change | None = None) -> Response:
-        return changed(LoadedModel.undone, asked or Change(version=None))
+        return changed(Draft.undo, asked or Change(version=None))
 
     return routes
 

@@ -1,0 +1,140 @@
+"""Every change that can be made to a model. The command, the service and `Learner` call these."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from everlearn.core.calibrate import calibrate
+from everlearn.core.check import FieldCheck, require_passed
+from everlearn.core.learn import TaskOptions, learn_task
+from everlearn.core.loaded_model import LoadedModel, LoadOptions
+from everlearn.images.sources import LabelledImages
+from everlearn.images.views import RegionLike
+from everlearn.merging.joining import renamed
+from everlearn.merging.merge import MergeInput, merge
+from everlearn.methods.trial import keep_classes_in_all_heads
+from everlearn.model.model import Model
+from everlearn.recipes.settings import recipe_in
+from everlearn.results import CalibrationReport, CheckReport, OnProgress, TaskReport
+
+
+@dataclass(frozen=True)
+class UnloadedModel:
+    """A model whose backbone has not been needed yet. It changes as a `LoadedModel` does."""
+
+    model: Model
+    path: Path
+    options: LoadOptions
+
+    @classmethod
+    def of(cls, model: Model, path: Path, options: LoadOptions) -> "UnloadedModel":
+        return cls(options.relocated(model), path, options)
+
+    def loaded(self) -> LoadedModel:
+        return self.options.load(self.path, self.model)
+
+    def changed_to(self, model: Model) -> "UnloadedModel":
+        return replace(self, model=model)
+
+    def without(self, classes: object, *, purge: bool) -> "UnloadedModel | LoadedModel":
+        if classes and not recipe_in(self.model.card).is_frozen:
+            # Only the trained parts themselves know what is theirs to forget.
+            return self.loaded().without(classes, purge=purge)
+        keep = partial(keep_classes_in_all_heads, self.model.arrays)
+        return self.changed_to(self.model.without(classes, keep, purge=purge))
+
+    def undone(self) -> "UnloadedModel":
+        return self.changed_to(self.model.undone())
+
+
+class Draft:
+    """A model that is being changed. Whoever opened the draft keeps the result, or drops it."""
+
+    def __init__(self, start: LoadedModel | UnloadedModel) -> None:
+        self._current = start
+
+    @property
+    def model(self) -> Model:
+        return self._current.model
+
+    def loaded(self) -> LoadedModel:
+        self._current = self._current.loaded()
+        return self._current
+
+    def learn(
+        self, images: LabelledImages, options: TaskOptions, progress: OnProgress
+    ) -> TaskReport:
+        """If nothing is new, or the report's check has failed, the model stays as it is."""
+        self._current, report = learn_task(self.loaded(), images, options, progress=progress)
+        return report
+
+    def calibrate(
+        self,
+        images: LabelledImages,
+        *,
+        rate: float,
+        region: RegionLike | None,
+        strict: bool,
+        progress: OnProgress,
+    ) -> CalibrationReport:
+        self._current, report = calibrate(
+            self.loaded().within(region), images, rate=rate, strict=strict, progress=progress
+        )
+        return report
+
+    def forget(self, classes: object, *, purge: bool) -> None:
+        self._current = self._current.without(classes, purge=purge)
+
+    def rename(self, old: str | int, new: str | int, *, merge: bool) -> None:
+        self._current = self._current.changed_to(renamed(self.model, old, new, merge=merge))
+
+    def undo(self) -> str:
+        """Take back the last change, and say what it was."""
+        change = self.model.last_change
+        self._current = self._current.undone()
+        return str(change)
+
+    def merge(
+        self,
+        others: Sequence[MergeInput],
+        bases: Sequence[MergeInput],
+        *,
+        check: FieldCheck | None,
+        progress: OnProgress,
+    ) -> CheckReport | None:
+        """Take in other models. Raises `CheckFailed` if the result does worse on the check."""
+        own = MergeInput.in_memory("this learner", self.model)
+        merged, report = merge_and_check(
+            [own, *others],
+            bases,
+            replacing=own,
+            open_model=self._current.changed_to,
+            check=check,
+            progress=progress,
+        )
+        require_passed(report)
+        self._current = merged
+        return report
+
+
+def merge_and_check(
+    models: Sequence[MergeInput],
+    bases: Sequence[MergeInput],
+    *,
+    replacing: MergeInput | None,
+    open_model: Callable[[Model], LoadedModel | UnloadedModel],
+    check: FieldCheck | None,
+    region: RegionLike | None = None,
+    progress: OnProgress,
+) -> tuple[LoadedModel | UnloadedModel, CheckReport | None]:
+    """The merged model and, with a check, how it compares with the models that it stands for."""
+    merged = open_model(merge(models, bases, replacing=replacing))
+    if check is None:
+        return merged, None
+    merged = merged.loaded().within(region)
+    earlier = list(models)
+    if replacing and replacing not in models:
+        earlier.append(replacing)
+    comparison = check.prepare(merged, merged.reader, merged.model.hashes, progress)
+    return merged, comparison.report((merged.changed_to(old.read()) for old in earlier), merged)

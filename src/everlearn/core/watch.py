@@ -1,0 +1,65 @@
+"""The model that a watch answers with, which keeps up with its owner and with its file."""
+
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from everlearn.core.model_file import FollowedFile
+from everlearn.core.predict import PredictingModel, predict
+from everlearn.errors import EverlearnError
+from everlearn.images.views import RegionLike
+from everlearn.runtime.files import Stamp
+from everlearn.video.watching import FrameModel
+
+KEEPING_OLD = "Watching with the model as it was."
+
+log = logging.getLogger(__name__)
+
+
+class WatchedModel:
+    def __init__(
+        self,
+        own_model: Callable[[], PredictingModel],
+        path: Path | None,
+        stamp: Stamp,
+        *,
+        region: RegionLike | None,
+        among: object,
+    ) -> None:
+        """`own_model` gives the program's model of the moment, which came from `path` if any."""
+        self._own_model = own_model
+        self._last_own = latest = own_model()
+        self._region = region
+        self._among = list(among) if isinstance(among, Iterator) else among
+        self._file: FollowedFile[PredictingModel] | None = None
+        if path:
+            self._file = FollowedFile(
+                path, latest, stamp, reopen=lambda last: last.reopened(path), warning=KEEPING_OLD
+            )
+            self._file.refresh()  # first, as `among` may name a class that only the file has
+            latest = self._file.model
+        self._frame_model = self._for_frames(latest)
+
+    def current(self) -> FrameModel:
+        """The same object for as long as nothing has changed."""
+        own = self._own_model()
+        try:
+            if own is not self._last_own:
+                self._last_own = own
+                self._frame_model = self._for_frames(own)
+                if self._file:
+                    self._file.model = own  # so that the older model can be freed
+            elif self._file and self._file.refresh():
+                self._frame_model = self._for_frames(self._file.model)
+                log.info("Took up the changed %s.", self._file.path)
+        except EverlearnError as error:
+            log.warning("%s %s", KEEPING_OLD, error)
+        return self._frame_model
+
+    def _for_frames(self, model: PredictingModel) -> FrameModel:
+        """Raises if the model has no classes, or lacks one that `among` names."""
+        model = model.within(self._region)
+        predict(model, [], among=self._among)
+        return FrameModel(
+            model.reader, lambda image: predict(model, [image], top=2, among=self._among)[0]
+        )
