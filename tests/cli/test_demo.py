@@ -1,5 +1,7 @@
 """`everlearn demo`"""
 
+from types import SimpleNamespace
+
 from everlearn.cli import demo
 
 
@@ -13,3 +15,11 @@ def test_the_demo_leaves_what_its_suggestions_need(run, tmp_path, monkeypatch):
     assert (code, lessons.count("Accuracy")) == (0, 5)
     assert (tmp_path / "everlearn-demo-2" / "digits.safetensors").is_file()
     assert [run(*line.split()[1:])[0] for line in suggestions.splitlines()] == [0, 0, 0, 0]
+
+
+def test_on_windows_the_demo_suggests_commands_that_its_prompt_can_run(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "SIZE", 14)
+    monkeypatch.setattr(demo, "sys", SimpleNamespace(argv=[r"Scripts\everlearn"]))
+    monkeypatch.setattr("everlearn.errors.sys", SimpleNamespace(platform="win32"))
+    assert '  Scripts\\everlearn info "my demo/digits.safetensors"' in run("demo", "my demo")[1]

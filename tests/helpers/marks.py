@@ -3,12 +3,14 @@
 A whole file is marked by `pytest.importorskip("torch")`, above the imports that need it.
 """
 
+import sys
 from importlib.util import find_spec
 
 import pytest
 
 HAS_TORCH = find_spec("torch") is not None
 needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="needs torch")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs V4L2, or GnuTLS in PyAV")
 
 
 def torch_case(*values, **options):

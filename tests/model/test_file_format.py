@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers.faults import traced_peak_bytes
+from helpers.faults import failing, traced_peak_bytes
 from helpers.marks import torch_case
 from helpers.models import write_backbone
 from safetensors import safe_open
@@ -200,3 +200,10 @@ def test_a_loaded_model_no_longer_depends_on_its_file(model, photos):
     expected = learner.predict(photos / "test")
     model.write_bytes(bytes(model.stat().st_size))
     assert learner.predict(photos / "test") == expected
+
+
+def test_a_solver_that_fails_does_not_make_a_sound_model_damaged(backbone, tmp_path, monkeypatch):
+    Learner(backbone, method="slda", device="cpu").save(tmp_path / "model")
+    monkeypatch.setattr(np.linalg, "cholesky", failing(RuntimeError("Error in dlopen")))
+    with pytest.raises(RuntimeError, match="dlopen"):
+        Learner.load(tmp_path / "model", device="cpu")

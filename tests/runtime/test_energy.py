@@ -115,3 +115,8 @@ def test_learn_and_profile_report_energy(run, backbone, photos, tmp_path, monkey
     assert json.loads(run(*learn, "--device", "cpu", "--json")[1])["energy_joules"] == 3
     steps = json.loads(run(*profile, "--device", "cpu", "--json")[1])["steps"]
     assert steps[0]["energy_joules"] == 1.5
+
+
+def test_the_rails_of_a_jetson_thor():
+    line = "VDD_GPU 2372mW/2372mW VDD_CPU_SOC_MSS 5930mW/5930mW VIN_SYS_5V0 5100mW/5100mW"
+    assert energy.tegrastats_watts(line) == pytest.approx(13.402)

@@ -1,4 +1,4 @@
-"""An Arm board with cores offline, through stand-ins. `scripts/arm` tries the real ONNX Runtime."""
+"""No telemetry, and no abort with cores offline. `scripts/arm` tries a real Arm build."""
 
 import os
 import subprocess
@@ -30,7 +30,24 @@ with open({starts!r}, "a") as starts:
     starts.write("start ")
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the board runs Linux")
+on_a_board = pytest.mark.skipif(sys.platform != "linux", reason="the board runs Linux")
+
+
+def test_no_library_reports_its_use_even_if_the_host_imported_it_first():
+    program = """
+import contextlib, onnxruntime, huggingface_hub.utils
+silenced = []
+onnxruntime.disable_telemetry_events = lambda: silenced.append(True)
+from everlearn import EverlearnError, Predictor
+from everlearn.encoders.locate import locate
+for use in (lambda: Predictor(onnxruntime.__file__), lambda: locate("someone/vit")):
+    with contextlib.suppress(EverlearnError):
+        use()
+assert silenced and "torch" not in huggingface_hub.utils.build_hf_headers()["user-agent"]
+"""
+    settings = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
+    settings |= {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
+    assert subprocess.run([sys.executable, "-c", program], env=settings).returncode == 0
 
 
 @pytest.fixture
@@ -55,6 +72,7 @@ def predict(photos, tmp_path):
     return predict
 
 
+@on_a_board
 @pytest.mark.parametrize("model", [MODEL, EXPORT], ids=["model", "export"])
 def test_one_line_names_the_power_mode_in_place_of_the_abort(model, predict):
     done, pythons = predict(model, aborts=True)
@@ -64,11 +82,13 @@ def test_one_line_names_the_power_mode_in_place_of_the_abort(model, predict):
     assert "nvpmodel" in line
 
 
+@on_a_board
 def test_offline_cores_that_do_no_harm_are_not_refused(predict):
     done, _ = predict(EXPORT, aborts=False)
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 4)
 
 
+@on_a_board
 @pytest.mark.parametrize("board", [{"online": "0-5"}, {"version": "1.27.0"}, {"machine": "x86_64"}])
 def test_other_machines_start_no_second_process(board, predict):
     done, pythons = predict(EXPORT, aborts=False, **board)

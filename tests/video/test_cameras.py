@@ -1,68 +1,148 @@
-"""Cameras as they really behave, through stand-ins on loopback."""
+"""Reading cameras as they really behave, through stand-ins on loopback."""
 
 import io
 import json
 import os
-import signal
 import subprocess
-import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers.cameras import Camera, refused, watched
+from helpers.cameras import PASSWORD, Camera, refused, watched
 from helpers.clips import ffmpeg, film
 from helpers.commands import COMMAND
 from helpers.loopback import free_port, until
-from helpers.paths import DATA
 from helpers.pictures import shots
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs V4L2, or GnuTLS in PyAV")
-
-
-@pytest.fixture(autouse=True)
-def no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
+from everlearn.video import cameras, sources
+from everlearn.video.frames import frame_pixels
 
 
-@pytest.fixture(scope="module")
-def usb_camera(tmp_path_factory):
-    """The environment of a process that has it."""
-    library, source = tmp_path_factory.mktemp("usb") / "camera.so", DATA
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source / "usb_camera.c"], check=True)
-    return lambda kind: os.environ | {"LD_PRELOAD": str(library), "CAMERA": kind}
+@pytest.mark.usefixtures("quick")
+def test_a_dropped_stream_is_told_and_rejoined(camera, model, monkeypatch, caplog):
+    with watched(model, camera.url, monkeypatch) as comes:
+        comes("red")
+        camera.colour = "green"
+        comes("green")
+        camera.state = "down"
+        assert comes(None).error
+        until(lambda: caplog.text.count("in 0.2 s") > 1)
+        assert "in 0.05 s" in caplog.text
+        camera.state = "running"
+        comes("green")
+    until(lambda: not camera.clients)  # it hangs up when the watch ends
 
 
-@on_linux
-@pytest.mark.parametrize("kind", ["unplugged", "short"])
-def test_a_usb_camera_goes_on_after_a_fault(kind, usb_camera, model):
-    words = [COMMAND, "watch", model, "9", "--json"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(words, env=usb_camera(kind), text=True, **pipes) as watch:
-        (timer := threading.Timer(60, watch.kill)).start()
-        assert any(json.loads(line)["label"] == "green" for line in watch.stdout)
-        watch.send_signal(signal.SIGINT)
-        assert (watch.wait(), watch.stderr.read().count("Lost")) == (0, kind == "unplugged")
-        timer.cancel()
+@pytest.mark.usefixtures("quick")
+def test_a_stalled_stream_has_no_answer(camera, model, monkeypatch, caplog):
+    monkeypatch.setattr(cameras, "SILENT_SECONDS", 1)
+    with watched(model, camera.url, monkeypatch) as comes:
+        comes("red")
+        camera.state = "stalled"
+        comes(None)
+        until(lambda: "Lost" in caplog.text)
+        camera.colour, camera.state = "green", "running"
+        comes("green")
+    assert "immediate exit" not in caplog.text
 
 
-@on_linux
-def test_a_ribbon_camera_is_pointed_to_its_pipe(usb_camera, model):
-    words = [COMMAND, "watch", model, "9"]
-    done = subprocess.run(words, env=usb_camera("ribbon"), capture_output=True, text=True)
-    [line] = done.stderr.splitlines()
-    assert "rpicam-vid -t 0 -n --codec mjpeg" in line
-    assert "nvarguscamerasrc" in line
+@pytest.mark.usefixtures("quick")
+def test_the_newest_frame_wins_and_a_dead_cameras_last_is_not_given(camera, caplog):
+    with closing(sources.open_source(camera.url)) as frames:
+        next(frames)
+        [reader] = [at for at in threading.enumerate() if camera.host in repr(vars(at))]
+        start = camera.sent
+        until(lambda: camera.sent > start + 10)
+        camera.colour = "green"
+        until(
+            lambda: reader._held and frame_pixels(reader._held.image, 56, None)[..., 1].mean() > 150
+        )
+        assert frame_pixels(next(frames).image, 56, None)[..., 1].mean() > 150
+        until(lambda: reader._held)
+        camera.state = "down"
+        until(lambda: caplog.text.count("in 0.2 s") > 2)
+        assert next(frames).fault
 
 
-def test_a_server_that_offers_only_udp(model, monkeypatch):
-    with closing(Camera("rtsp", "udp")) as camera, watched(model, camera.url, monkeypatch) as comes:
-        assert comes("red").error is None
+@pytest.mark.usefixtures("quick")
+def test_ffmpegs_stream_is_stopped_and_restarted(model, monkeypatch, tmp_path):
+    url = f"http://127.0.0.1:{free_port()}/live"
+    with ExitStack() as stack:
+
+        def serve(name):
+            clip = film(tmp_path / f"{name}.mp4", shots(name, 20))
+            words = ["-re", "-stream_loop", "-1", "-i", clip, "-c", "copy", "-f", "mpegts"]
+            server = subprocess.Popen(
+                ["ffmpeg", "-v", "quiet", "-nostdin", *words, "-listen", "1", url]
+            )
+            stack.enter_context(server)
+            stack.callback(server.kill)
+            return server
+
+        # It serves one client only, so a probe would use it up. The watch itself tries again.
+        opened = sources.open_container
+
+        def once_it_listens(*given, **options):
+            with ExitStack() as inner:
+
+                def attempt():
+                    try:
+                        return [inner.enter_context(opened(*given, **options))]
+                    except cameras.VideoFault:
+                        return None
+
+                [container] = until(attempt)
+                monkeypatch.setattr(sources, "open_container", opened)
+                yield container
+
+        monkeypatch.setattr(sources, "open_container", contextmanager(once_it_listens))
+        first = serve("red")
+        with watched(model, url, monkeypatch) as comes:
+            comes("red")
+            first.kill()
+            comes(None)
+            serve("green")
+            comes("green")
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_recording_on_a_web_server_is_watched_whole(model, tmp_path):
+    clip = film(tmp_path / "a.mp4", shots("red") * 15 + shots("green") * 15)
+    ffmpeg("-i", clip, "-c", "copy", "-movflags", "faststart", tmp_path / "b.mp4")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        events = list(Learner.load(model).watch(f"http://127.0.0.1:{server.server_port}/b.mp4"))
+        server.shutdown()
+    assert [(at.time, at.label) for at in events] == [(0, "red"), (1.5, "green")]
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_source_that_never_gives_a_frame_is_told(monkeypatch):
+    monkeypatch.setattr(cameras, "OPEN_SECONDS", 0)
+    monkeypatch.setattr(cameras, "SILENT_SECONDS", 0.1)
+    read, write = os.pipe()
+    frames = cameras.camera_frames(
+        cameras.Camera("the pipe", partial(sources.open_container, f"pipe:{read}"), piped=True)
+    )
+    assert next(frames).fault == "the camera sends no frames"
+    os.close(write)
+    with pytest.raises(EverlearnError, match="Cannot watch the pipe"):
+        list(frames)
+    os.close(read)
+
+
+@pytest.mark.usefixtures("quick")
+def test_an_unforeseen_failure_is_no_ordinary_end(model, run, monkeypatch):
+    def fail(address, **_):
+        raise ValueError(address)
+
+    monkeypatch.setattr(sources, "open_container", fail)
+    assert "ValueError" in refused(run, model, f"rtsp://a:{PASSWORD}@127.0.0.1:{free_port()}")
 
 
 def test_a_stream_sent_by_udp_and_its_end(model, monkeypatch, caplog, tmp_path):
@@ -211,70 +291,3 @@ def test_a_live_mp4_is_rejoined_though_it_states_a_length(model, monkeypatch, ca
     with chunked(clip.read_bytes()) as url, watched(model, url, monkeypatch) as comes:
         until(lambda: caplog.text.count("Lost") > 1)
     assert comes.events[0].label == "red"
-
-
-def test_an_address_given_to_learn_must_be_recorded_first(model, run):
-    for address in ("rtsp://camera.invalid/live", "udp://127.0.0.1:1"):
-        assert "record a stream" in run("learn", model, address, "--label", "car")[2]
-
-
-def test_an_unknown_kind_of_address_names_the_known(model, run):
-    assert "rtsp, rtsps" in refused(run, model, "file:///clips/a.mp4")
-
-
-def self_signed(path, name):
-    """A file of the key and the certificate, and one of the certificate alone."""
-    public, kind = path.with_suffix(".crt"), "IP" if name[0].isdigit() else "DNS"
-    words = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", path, "-out", public]
-    words += ["-subj", f"/CN={name}", "-addext", f"subjectAltName={kind}:{name}"]
-    subprocess.run(["openssl", *words], check=True, capture_output=True)
-    path.write_text(path.read_text() + public.read_text())
-    return path, public
-
-
-ENCRYPTED = [("https", None), ("https", "snapshot"), ("rtsps", None)]
-
-
-@on_linux
-@pytest.mark.parametrize(("scheme", "quirk"), ENCRYPTED)
-def test_no_password_goes_to_a_server_that_is_not_trusted(scheme, quirk, model, run, tmp_path):
-    own, _ = self_signed(tmp_path / "own.pem", "127.0.0.1")
-    _, other = self_signed(tmp_path / "other.pem", "127.0.0.1")
-    with closing(Camera(scheme, quirk, own)) as camera:
-        with pytest.raises(EverlearnError, match="not trusted"):
-            next(Learner.load(model).watch(camera.url))
-        assert "--trust" in refused(run, model, camera.url)
-        assert "not trusted" in refused(run, model, camera.url, "--trust", other)
-        assert camera.logins == 0
-    assert "PEM" in refused(run, model, camera.url, "--trust", model)
-
-
-@on_linux
-@pytest.mark.parametrize(("scheme", "quirk"), ENCRYPTED)
-def test_a_cameras_own_certificate_is_trusted_and_no_later_one(
-    scheme, quirk, model, monkeypatch, caplog, tmp_path
-):
-    own, public = self_signed(tmp_path / "own.pem", "IPCamera")
-    other, _ = self_signed(tmp_path / "other.pem", "IPCamera")
-    with closing(Camera(scheme, quirk, own)) as camera:
-        url = camera.url.replace("live?", "live.jpg?") if quirk else camera.url
-        with watched(model, url, monkeypatch, trust=public) as comes:
-            comes("red")
-            camera.state = "down"
-            comes(None)
-            camera._tls.load_cert_chain(other)
-            until(lambda: not camera.clients)
-            logins, tries, camera.state = camera.logins, caplog.text.count("Lost"), "running"
-            until(lambda: caplog.text.count("Lost") > tries + 1)
-        assert camera.logins == logins
-
-
-@on_linux
-def test_the_systems_authorities_are_trusted_for_their_own_names(model, run, monkeypatch, tmp_path):
-    right, wrong = (self_signed(tmp_path / f"{at}.pem", at) for at in ("127.0.0.1", "IPCamera"))
-    (tmp_path / "system").write_text(right[1].read_text() + wrong[1].read_text())
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "system"))
-    with closing(Camera("https", None, right[0])) as camera:
-        assert next(Learner.load(model).watch(camera.url)).label == "red"
-    with closing(Camera("https", None, wrong[0])) as camera:
-        assert "mismatch" in refused(run, model, camera.url)

@@ -1,30 +1,22 @@
-"""Watching clips and a program's own frames."""
+"""From frames to events: classifying, debouncing, and following a model that changes."""
 
-import errno
 import json
 import shutil
-from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.clips import film
+from helpers.cameras import watched
+from helpers.clips import BLUE, GREEN, RED, VISIT, film, labels
+from helpers.loopback import until
 from helpers.pictures import shots
 from PIL import Image
 
 from everlearn import Learner, Predictor, SettingError
 from everlearn.core import watch
 from everlearn.results import Candidate, Prediction
-from everlearn.video import saving
+from everlearn.video import watching
 from everlearn.video.frames import Frame
 from everlearn.video.watching import Debouncer
-
-RED, GREEN, BLUE = (shots(name)[0] for name in ("red", "green", "blue"))
-VISIT = [RED] * 15 + [GREEN] * 15 + [RED] * 15
-
-
-def labels(events):
-    return [event.label for event in events]
 
 
 @pytest.fixture
@@ -58,17 +50,6 @@ def test_a_clip_gives_a_line_for_each_change(exported, model, run, tmp_path):
         "red",
     ]
     assert set(tmp_path.iterdir()) == before | {clip}
-
-
-@pytest.mark.parametrize("form", [list, iter, np.stack, lambda each: map(Image.fromarray, each)])
-def test_any_iterable_of_frames(form, model):
-    assert labels(Learner.load(model).watch(form(VISIT))) == ["red", "green", "red"]
-
-
-def test_a_buffer_that_is_filled_again_is_seen_anew(model):
-    buffer = RED.copy()
-    frames = (np.copyto(buffer, frame) or buffer for frame in VISIT)
-    assert labels(Learner.load(model).watch(frames)) == ["red", "green", "red"]
 
 
 def test_a_frame_that_cannot_be_read_has_no_answer(model):
@@ -213,55 +194,25 @@ def test_a_damaged_model_file_is_warned_of_once(damage, model, caplog, tmp_path)
     assert caplog.text.count("the model as it was") == 1
 
 
-def test_saved_frames_are_bounded_and_other_files_untouched(model, run, tmp_path):
-    (folder := tmp_path / "unsure" / "blue").mkdir(parents=True)
-    foreign = {folder / "unsure-20200101-000000-000000.jpg", folder.parent / "unsure-mine.jpg"}
-    for file in foreign:
-        file.write_text("mine")
-    frames = [np.full((40, 48, 3), (0, 0, level), np.uint8) for level in range(100, 260, 20)]
-    clip = film(tmp_path / "a.mp4", frames, times=range(0, 24, 3))
-    assert run("watch", model, clip, "--save-unsure", folder.parent, "--keep", 3)[0] == 0
-    saved = sorted(set(folder.parent.rglob("*.jpg")) - foreign)
-    blues = [np.asarray(Image.open(file))[..., 2].mean() for file in saved]
-    assert blues == pytest.approx([200, 220, 240], abs=3)
-    assert {file.read_text() for file in foreign} == {"mine"}
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize("camera", ["http"], indirect=True)
+def test_a_frozen_picture_has_no_answer(camera, model, monkeypatch):
+    monkeypatch.setattr(watching, "FROZEN_SECONDS", 0.5)
+    with watched(model, camera.url, monkeypatch) as comes:
+        comes("red")
+        camera.state = "frozen"
+        until(lambda: comes(None).error == watching.FROZEN)
+        camera.state = "running"
+        comes("red")
 
 
-def test_a_thing_that_comes_to_rest_is_saved_once(model, tmp_path):
-    entering = np.hstack([RED[:, :24], BLUE[:, :24]])
-    clip = film(tmp_path / "a.mp4", [RED] * 30 + [entering] + [BLUE] * 70)
-    list(Learner.load(model).watch(clip, save_unsure=tmp_path / "unsure"))
-    _, resting = sorted((tmp_path / "unsure").iterdir())
-    assert abs(np.asarray(Image.open(resting)) - BLUE.astype(int)).mean() < 10
-
-
-def test_a_full_disk_loses_no_frame_and_a_moved_folder_comes_back(
-    model, caplog, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(saving, "SAVE_INTERVAL", 0)
-    folder, held = tmp_path / "unsure", []
-
-    def full(path, content):
-        path.touch()
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    def frames():
-        yield from (BLUE, BLUE // 2)
-        held.append({file: file.read_bytes() for file in folder.iterdir()})
-        with monkeypatch.context() as patch:
-            patch.setattr(Path, "write_bytes", full)
-            yield from (BLUE // 3, BLUE // 4, BLUE)
-        held.append({file: file.read_bytes() for file in folder.iterdir()})
-        folder.rename(tmp_path / "moved")
-        yield BLUE
-
-    list(Learner.load(model).watch(frames(), save_unsure=folder, keep=2))
-    assert (len(held[0]), held[1]) == (2, held[0])
-    assert [Image.open(file).size for file in folder.iterdir()] == [(48, 40)]
-    assert caplog.text.count("No space left") == 1
-
-
-def test_an_endless_iterable_is_asked_only_for_what_is_needed(model):
-    asked = count()
-    next(Learner.load(model).watch(RED for _ in asked))
-    assert next(asked) == 1
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize(("camera", "light"), [("rtsp", 1), ("http", 0)], indirect=["camera"])
+def test_a_still_or_dark_scene_is_not_called_frozen(camera, light, model, monkeypatch):
+    monkeypatch.setattr(watching, "FROZEN_SECONDS", 0.2)
+    monkeypatch.setattr("helpers.cameras.shots", lambda *_, **__: [light * shots("red")[0]])
+    with watched(model, camera.url, monkeypatch) as comes:
+        until(lambda: comes.events)
+        start = camera.sent
+        until(lambda: camera.sent > start + 60)
+    assert [each.error for each in comes.events] == [None]

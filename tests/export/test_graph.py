@@ -1,4 +1,4 @@
-"""Exports of a frozen backbone against other runtimes' rules. `test_export.py` has the rest."""
+"""Exports of a frozen backbone against other runtimes' rules. `test_writing.py` has the rest."""
 
 import pytest
 from helpers.paths import DATA

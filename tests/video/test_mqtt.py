@@ -1,0 +1,179 @@
+"""Publishing events, with a real broker on loopback."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from signal import SIGINT
+
+import pytest
+from helpers.cameras import PASSWORD, Broker, Camera, refused
+from helpers.clips import film
+from helpers.commands import COMMAND
+from helpers.loopback import free_port, until
+from helpers.pictures import shots
+from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
+
+from everlearn.results import Event
+from everlearn.video import mqtt
+from everlearn.video.mqtt import Sensor, identifier_of
+
+CONFIG = "homeassistant/sensor/everlearn_door/config"
+STATE, EVENT, AVAILABLE = (f"everlearn/door/{at}" for at in ("state", "event", "availability"))
+RED = Event(0, "red", 1, False)
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+@pytest.fixture
+def broker(tmp_path):
+    with closing(Broker(tmp_path)) as broker:
+        yield broker
+
+
+class Home:
+    """A subscriber, as Home Assistant is."""
+
+    def __init__(self, broker):
+        self.heard, self.client = {}, Client(CallbackAPIVersion.VERSION2)
+        self.client.username_pw_set("home", f"{PASSWORD}/")
+        self.client.on_connect = lambda client, *_: client.subscribe("#")
+        self.client.on_message = lambda *given: self._hear(given[-1])
+        self.client.connect("127.0.0.1", broker.port)
+        self.client.loop_start()
+
+    def _hear(self, message):
+        self.heard[message.topic] = message.payload.decode()
+
+    def hears(self, topic, text=None):
+        until(lambda: topic in self.heard and text in (None, self.heard[topic]))
+        return self.heard[topic]
+
+    def close(self):
+        self.client.disconnect()
+        self.client.loop_stop()
+
+
+@pytest.fixture
+def home(broker):
+    with closing(Home(broker)) as home:
+        yield home
+
+
+@pytest.fixture
+def sensor(broker):
+    with closing(Sensor(broker.url, "door")) as sensor:
+        yield sensor
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_from_a_camera_to_a_sensor(killed, model, broker, home, monkeypatch):
+    with closing(Camera()) as camera:
+        monkeypatch.setenv("EVERLEARN_SOURCE", camera.url)
+        monkeypatch.setenv("EVERLEARN_MQTT", broker.url)
+        words = [COMMAND, "watch", model, "--name", "door"]
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as watch:
+            try:
+                config = json.loads(home.hears(CONFIG))
+                home.hears(config["state_topic"], "red")
+                home.hears(config["availability_topic"], "online")
+                assert json.loads(home.hears(config["json_attributes_topic"]))["label"] == "red"
+                if not killed:
+                    camera.state = "down"
+                    home.hears(AVAILABLE, "offline")
+                    camera.state = "running"
+                    home.hears(AVAILABLE, "online")
+                    watch.send_signal(SIGINT)
+                    assert watch.wait(60) == 0
+            finally:
+                watch.kill()
+            home.hears(AVAILABLE, "offline")
+            assert PASSWORD not in watch.stdout.read().decode() + repr(home.heard)
+
+
+def test_states_keep_clear_of_home_assistants_own(sensor, home):
+    for label, unknown, state in (
+        ("red", True, "not recognised"),
+        ("unknown", False, "unknown (class)"),
+        ("é" * 300, False, "é" * 255),
+    ):
+        sensor.publish(Event(0, label, 1, unknown))
+        home.hears(STATE, state)
+
+
+def test_all_is_sent_again_when_home_assistant_starts(sensor, home):
+    sensor.publish(RED)
+    home.hears(AVAILABLE, "online")
+    for topic in (CONFIG, STATE, EVENT):
+        home.hears(topic)
+    home.heard.clear()
+    home.client.publish("homeassistant/status", "online")
+    home.hears(CONFIG)
+    home.hears(STATE, "red")
+
+
+def test_a_restarted_broker_gets_the_latest(sensor, broker, caplog):
+    sensor.publish(RED)
+    broker.close()
+    until(lambda: "Lost the MQTT broker" in caplog.text)
+    for number in range(100):
+        sensor.publish(Event(number, str(number), 1, False))
+    broker.start()
+    with closing(Home(broker)) as home:
+        home.hears(CONFIG)
+        home.hears(STATE, "99")
+        home.hears(AVAILABLE, "online")
+
+
+def test_the_will_of_a_dead_connection_cannot_come_later(sensor, broker, home):
+    sensor._client.loop_stop()  # as after a power cut, which the broker has yet to notice
+    with closing(Sensor(broker.url, "door")) as again:
+        again.publish(RED)
+        home.hears(AVAILABLE, "online")
+        sensor._client.socket().close()
+        for label in "abc":
+            again._client.publish("marker", label)
+            home.hears("marker", label)
+        assert home.heard[AVAILABLE] == "online"
+    sensor._client = again._client
+
+
+def test_a_broker_that_cannot_be_used_gets_one_line(broker, model, run, monkeypatch, tmp_path):
+    words = model, film(tmp_path / "a.mp4", shots("red")), "--mqtt"
+    start = f"mqtt://home:{PASSWORD}@127.0.0.1"
+    assert "Not authorized" in refused(run, *words, f"{start}:{broker.port}")
+    assert "refused" in refused(run, *words, f"{start}:{free_port()}")
+    refused(run, *words, broker.url.replace("mqtt", "mqtts"))
+    for url in (f"{start}:port", broker.url.replace("%2F", "/"), broker.url.replace("mqtt", "ftp")):
+        assert "Give the broker as" in refused(run, *words, url)
+    monkeypatch.setattr(mqtt, "WAIT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        assert "did not answer" in refused(run, *words, f"{start}:{mute.getsockname()[1]}")
+    monkeypatch.setitem(sys.modules, "paho.mqtt.client", None)
+    assert "everlearn[video]" in refused(run, *words, broker.url)
+
+
+def test_each_device_is_a_sensor_of_its_own(model, broker, home, run, monkeypatch, tmp_path):
+    """Their cards are copies of one, so only the boards differ."""
+    clip, serial = film(tmp_path / "a.mp4", shots("red")), tmp_path / "serial"
+    monkeypatch.setattr(mqtt, "DEVICE_IDS", [serial], raising=False)
+    for board in ("1", "2", "1"):
+        serial.write_text(board)
+        assert (
+            "Publishing to everlearn/model-" in run("watch", model, clip, "--mqtt", broker.url)[2]
+        )
+    run("watch", model, clip, "--mqtt", broker.url, "--name", "model")
+    home.hears("everlearn/model/state", "red")
+    assert sum(topic.endswith("/state") for topic in list(home.heard)) == 3
+
+
+def test_odd_names_are_safe_in_topics_and_stay_apart(broker, home):
+    names = ["a b", "a/b", "a_b", "#", "+", "门", "窗", "", "x" * 99, "x" * 100, "\udcff"]
+    assert len(set(map(identifier_of, names))) == len(names)
+    assert all(re.fullmatch(r"[\w-]+", identifier_of(name), re.A) for name in names)
+    with closing(Sensor(broker.url, name := "Tür/#+")):
+        topic = f"homeassistant/sensor/everlearn_{identifier_of(name)}/config"
+        assert json.loads(home.hears(topic))["name"] == name
