@@ -22,7 +22,8 @@ from helpers.pictures import shots
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
-from everlearn.video import cameras
+from everlearn.video import cameras, watching
+from everlearn.video.frames import Frame
 
 
 @pytest.mark.parametrize("form", [list, iter, np.stack, lambda each: map(Image.fromarray, each)])
@@ -135,3 +136,15 @@ def test_a_mistyped_command_does_not_show_the_password(model, run):
         ):
             status, said, noted = run(*words)
             assert (status, PASSWORD in said + noted) == (1, False)
+
+
+def test_a_live_source_needs_no_ffmpeg(model, monkeypatch):
+    """Any generator of frames will do as a new kind of source, with plain arrays and faults."""
+
+    def new_source(*_):
+        for number, pixels in enumerate(VISIT):
+            yield Frame(number / 10, pixels, live=True)
+        yield Frame(5, None, fault="it is unplugged", live=True)
+
+    monkeypatch.setattr(watching, "open_source", new_source)
+    assert labels(Learner.load(model).watch("new")) == ["red", "green", "red", None]
