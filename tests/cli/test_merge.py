@@ -5,7 +5,7 @@ import json
 import shutil
 from functools import partial
 
-from helpers.faults import traced_peak_bytes
+from helpers.memory import traced_peak_bytes
 from helpers.models import contents, saved, taught
 from helpers.pictures import scenes, tinted
 

@@ -8,18 +8,13 @@ import pytest
 from everlearn.cli.serve import _listening
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "shop.safetensors"
-
-
 @pytest.mark.parametrize(
     ("words", "advice"), [(["--host", "0.0.0.0"], "EVERLEARN_TOKEN"), (["--token", "short"], "16")]
 )
-def test_it_is_never_open_to_others_without_a_good_token(run, path, words, advice, monkeypatch):
+def test_it_is_never_open_to_others_without_a_good_token(run, tmp_path, words, advice, monkeypatch):
     monkeypatch.delenv("EVERLEARN_TOKEN", raising=False)
     monkeypatch.setattr(socket, "create_server", None)
-    status, _, noted = run("serve", path, *words)
+    status, _, noted = run("serve", tmp_path / "model", *words)
     assert (status, advice in noted) == (2, True)
 
 

@@ -9,14 +9,9 @@ from everlearn import EverlearnError, Learner
 IMAGES, LABELS = scenes(range(3), 10)
 
 
-@pytest.fixture
-def learner(backbone):
+def test_calibrating_leaves_out_taught_photos_and_their_thumbnails(backbone):
     learner = Learner(backbone)
     learner.learn(IMAGES, LABELS)
-    return learner
-
-
-def test_calibrating_leaves_out_taught_photos_and_their_thumbnails(learner):
     field, labels = scenes(range(3), 10, seed=1)
     for taught in (IMAGES, thumbnails(IMAGES)):
         with pytest.raises(EverlearnError, match="there are 0, apart from 30 that were taught"):

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from helpers.faults import visible
+from helpers.faults import files_left
 from helpers.marks import needs_torch
 from helpers.models import contents, write_backbone
 from helpers.pictures import picture, scenes, thumbnails, tinted
@@ -139,7 +139,7 @@ def test_a_loss_that_is_not_finite_stops_the_task_whatever_its_gradient(cps_mode
     monkeypatch.setattr(LinearHead, "loss", lambda *given: loss(*given) + float("inf"))
     with pytest.raises(EverlearnError, match="not finite"):
         Learner.load(cps_model).learn(TASK, save_to=cps_model)
-    assert (cps_model.read_bytes(), visible(cps_model.parent)) == (before, [cps_model.name])
+    assert (cps_model.read_bytes(), files_left(cps_model.parent)) == (before, [cps_model.name])
 
 
 def test_statistics_that_overflow_are_never_adopted(weights, tmp_path):

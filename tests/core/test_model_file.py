@@ -12,7 +12,7 @@ from collections import Counter
 
 import pytest
 from helpers.commands import COMMAND
-from helpers.faults import visible
+from helpers.faults import files_left
 from helpers.marks import torch_case
 from helpers.models import same
 from helpers.pictures import tinted
@@ -81,7 +81,7 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
         outcomes[fault, "old" if (old := model.read_bytes() == before) else "new"] += 1
         if old:
             assert learn() == 0
-            assert visible(model.parent) == [model.name]
+            assert files_left(model.parent) == [model.name]
         assert len(read_model(model).card.history) == 2
         assert same(load(model.read_bytes()), unbroken)
     print(dict(outcomes))
@@ -153,7 +153,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(model, backbone, ca
     with pytest.raises(EverlearnError, match="No space left"):
         learner.save(model, overwrite=True)
     assert model.read_bytes() == before
-    assert [path for path in model.parent.iterdir() if path.suffix != ".lock"] == [model]
+    assert files_left(model.parent) == [model.name]
 
 
 @pytest.mark.parametrize("content", [None, b"path,label\n1.jpg,cat\n", b"\0" * 99])

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from helpers.faults import traced_peak_bytes
+from helpers.memory import traced_peak_bytes
 from helpers.paths import DATA
 
 from everlearn import Predictor

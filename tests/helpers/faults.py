@@ -1,31 +1,15 @@
-"""Making a call fail, and measuring what one takes."""
-
-import tracemalloc
+"""Making a call fail, and seeing what it left behind."""
 
 
 def failing(error):
+    """A stand-in for any function, which raises `error`."""
+
     def fail(*given, **named):
         raise error
 
     return fail
 
 
-def traced_peak_bytes(work):
-    """Of Python's objects and NumPy's arrays.
-
-    The lesser of two runs counts. Now and then Python rebuilds its table of interned strings, which
-    takes megabytes, and the moment depends on everything that the process has done before.
-    """
-    peaks = []
-    for _ in range(2):
-        tracemalloc.start()
-        try:
-            work()
-            peaks.append(tracemalloc.get_traced_memory()[1])
-        finally:
-            tracemalloc.stop()
-    return min(peaks)
-
-
-def visible(folder):
+def files_left(folder):
+    """The names in a folder, apart from lock files."""
     return sorted(path.name for path in folder.iterdir() if path.suffix != ".lock")

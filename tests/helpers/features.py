@@ -30,7 +30,7 @@ def draw(counts, seed=0, views=1, noise=1.0):
 
 
 def empty(classes, settings=None):
-    """It takes features as they are, and does not scale them as it would pooled tokens."""
+    """A head with no images. It takes features as they are, where pooled tokens are scaled."""
     settings = replace(settings or Statistics(), features="class")
     return StatisticsHead.empty(settings, (), WIDTH).grown(classes)
 

@@ -15,6 +15,7 @@ def listens(port):
 
 
 def until(condition):
+    """Wait up to a minute for `condition` to give a true value, and return that."""
     for _ in range(6000):
         if found := condition():
             return found

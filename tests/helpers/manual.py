@@ -10,4 +10,5 @@ def text_of(page):
 
 
 def blocks(page, language):
+    """The code of each fenced block in that language."""
     return re.findall(f"```{language}\n(.*?)```", text_of(page), re.S)

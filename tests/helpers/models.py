@@ -18,6 +18,7 @@ KNOWN_ANSWERS = DATA / "known_answers.safetensors"
 
 
 def write_backbone(folder, tensors, **config):
+    """A backbone's folder in timm's layout."""
     folder.mkdir(exist_ok=True)
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     save_file(arrays, folder / "model.safetensors")
@@ -35,16 +36,18 @@ def task_of(number, classes=(0, 1), known=0):
 
 
 def same(first, second):
+    """Whether two dictionaries hold equal arrays under the same names."""
     return first.keys() == second.keys() and all(np.array_equal(first[n], second[n]) for n in first)
 
 
 def contents(path):
-    """Of a model file, whose header comes in another order each time that it is written."""
+    """A model file's metadata and arrays. Its bytes would not do, as its header's order varies."""
     metadata, arrays = read_checked(path)
     return metadata, {name: array.tobytes() for name, array in arrays.items()}
 
 
 def taught(backbone, classes, seed=0, count=6, **options):
+    """A learner that has learned `count` scenes of each class."""
     (learner := Learner(backbone, **options)).learn(*scenes(classes, count, seed))
     return learner
 

@@ -6,7 +6,6 @@ import numpy as np
 from PIL import Image
 
 from everlearn.images.decode import decode
-from everlearn.images.find import find_labelled
 from everlearn.images.sources import as_source
 from everlearn.images.views import Views
 
@@ -27,19 +26,6 @@ def write_colours(folder, names, count=8, seed=0):
             pixels = np.clip(rng.normal(COLOURS[name], 20, (40, 48, 3)), 0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{number}.png")
     return folder
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-
-
-def found(root, *given, **options):
-    """Each image's path from `root`, and its label."""
-    task = find_labelled(*given, **options)
-    paths = (image.absolute().relative_to(root).as_posix() for image in task.images)
-    return list(zip(paths, task.labels, strict=True))
 
 
 def tinted(classes, count, seed=0, spread=10):
@@ -79,12 +65,13 @@ def thumbnails(images):
 
 
 def picture(width, height):
+    """A smooth, colourful image of any size."""
     noise = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
     return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
 
 
 def seen(image, size=56, **settings):
-    """Its test view."""
+    """The pixels that a backbone is given for an image when predicting."""
     return decode(as_source(image), partial(Views(**settings).for_testing, size), size).astype(int)
 
 

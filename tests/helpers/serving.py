@@ -17,7 +17,7 @@ from helpers.loopback import until
 from helpers.pictures import tinted
 
 
-def pictures(number, count=3, seed=0):
+def png_files(number, count=3, seed=0):
     """PNG files' bytes, all of one colour."""
     files = []
     for pixels in tinted([number], count, seed)[0]:
@@ -27,6 +27,7 @@ def pictures(number, count=3, seed=0):
 
 
 def form(files):
+    """The files as httpx sends them in a form."""
     return [("images", (f"{at}.png", data)) for at, data in enumerate(files)]
 
 
@@ -58,6 +59,7 @@ class Client(httpx.Client):
 
 @contextmanager
 def serving(path, backbone, token=None, method="auto", settings=None, port=0, memory=None):
+    """A client of a service for the model at `path`, which stops when the block ends."""
     new = LoadedModel.new(
         Runtime.of(memory=memory), backbone=str(backbone), method=method, settings=settings
     )
@@ -77,7 +79,8 @@ def serving(path, backbone, token=None, method="auto", settings=None, port=0, me
 
 
 def uploads(path):
+    """The contents of the files that wait to be learned, beside the model at `path`."""
     return sorted(file.read_bytes() for file in path.parent.glob(".*.uploads/*/[0-9]*"))
 
 
-ONE, TWO, THREE = pictures(1), pictures(2), pictures(4)
+ONE, TWO, THREE = png_files(1), png_files(2), png_files(4)

@@ -23,8 +23,9 @@ FROZEN_2 = [name for name in MODELS_2 if name != "cps"]
 
 
 def weights_of(name, backbone):
+    """The backbone that a stored model of format 1 was taught on."""
     return FORMAT_1.parent / "dinov2" if LIVES[name]["backbone"] == "dinov2" else backbone
 
 
-def stored(name, backbone):
+def load_format_1(name, backbone):
     return Learner.load(FORMAT_1 / f"{name}.safetensors", backbone=weights_of(name, backbone))

@@ -1,6 +1,6 @@
 """Walking a folder finds each photo once, and none of what accompanies it."""
 
-from helpers.pictures import found, touch
+from helpers.folders import found, touch
 
 from everlearn.images.find import find_images, find_labelled
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.pictures import found, picture, seen, touch
+from helpers.folders import found, touch
+from helpers.pictures import picture, seen
 from PIL import Image, ImageSequence
 
 from everlearn import EverlearnError, Learner, SettingError

@@ -5,7 +5,8 @@ import re
 import shlex
 
 import pytest
-from helpers.pictures import found, touch, write_colours
+from helpers.folders import found, touch
+from helpers.pictures import write_colours
 
 from everlearn import EverlearnError, Learner
 from everlearn.images.find import find_labelled

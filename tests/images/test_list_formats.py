@@ -7,7 +7,7 @@ import random
 import zipfile
 
 import pytest
-from helpers.pictures import found, touch
+from helpers.folders import found, touch
 
 from everlearn import EverlearnError, names
 from everlearn.images import list_formats

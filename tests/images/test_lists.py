@@ -1,7 +1,7 @@
 """Lists as people really save them are read rightly, or refused with the cause."""
 
 import pytest
-from helpers.pictures import found, touch
+from helpers.folders import found, touch
 
 from everlearn import EverlearnError
 from everlearn.images.find import find_labelled

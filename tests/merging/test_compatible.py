@@ -6,7 +6,7 @@ import pytest
 from helpers.marks import torch_case
 from helpers.models import QUICK, taught
 from helpers.pictures import scenes
-from helpers.stored import FORMAT_1, stored
+from helpers.stored import FORMAT_1, load_format_1
 
 from everlearn import EverlearnError
 
@@ -35,7 +35,7 @@ def test_another_backbone_is_named(backbone):
 
 
 def test_prompts_merge_only_with_the_very_same(backbone):
-    first = stored("auto-kept", backbone)
+    first = load_format_1("auto-kept", backbone)
     second, alone = copy.copy(first), copy.copy(first)
     for learner, task in ((first, scenes([7], 1)), (second, scenes([8], 1))):
         assert learner.learn(*task).prompts == alone.learn(*task).prompts == "kept"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers.models import assert_same_moments, saved, taught
 from helpers.pictures import scenes
-from helpers.stored import stored
+from helpers.stored import load_format_1
 
 from everlearn import Learner
 
@@ -37,7 +37,7 @@ def test_ten_rounds_on_five_devices_give_what_one_learner_makes(method, backbone
 
 @pytest.mark.parametrize("name", ["slda", "ncm", "auto-dropped", "auto-not-needed", "auto-too-few"])
 def test_copies_of_a_model_of_format_1_learn_apart_and_merge(name, backbone):
-    first, second, alone = (stored(name, backbone) for _ in range(3))
+    first, second, alone = (load_format_1(name, backbone) for _ in range(3))
     for learner, task in ((first, scenes([1, 5], 4)), (second, scenes([5, 6], 4, seed=1))):
         learner.learn(*task)
         alone.learn(*task)
@@ -49,7 +49,10 @@ def test_copies_of_a_model_of_format_1_learn_apart_and_merge(name, backbone):
 
 
 def test_models_of_format_1_merge_with_their_like_and_keep_a_threshold(backbone):
-    first, second = stored("auto-dropped", backbone), stored("auto-not-needed", backbone)
+    first, second = (
+        load_format_1("auto-dropped", backbone),
+        load_format_1("auto-not-needed", backbone),
+    )
     images = sum(first.info().images.values()) + sum(second.info().images.values())
     first.merge(second)
     assert sum(first.info().images.values()) == images

@@ -1,7 +1,7 @@
 """Resuming an interrupted task from its last epoch."""
 
 import pytest
-from helpers.faults import visible
+from helpers.faults import files_left
 from helpers.marks import needs_torch
 from helpers.models import QUICK, same
 from helpers.pictures import tinted
@@ -51,7 +51,7 @@ def test_a_task_resumes_with_the_result_of_an_unbroken_run(
     new().learn(task, save_to=path, progress=lambda activity, *_: activities.append(activity))
     assert {each[:9] for each in activities if each.startswith("epoch")} == {"epoch 5/5"}
     assert same(tensors_of(Learner.load(path)), tensors_of(unbroken))
-    assert visible(tmp_path) == ["m"]
+    assert files_left(tmp_path) == ["m"]
 
 
 @pytest.mark.parametrize("change", ["seed", "epochs", "pixels", "labels", "damage"])

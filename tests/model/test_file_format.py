@@ -6,8 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers.faults import failing, traced_peak_bytes
+from helpers.faults import failing
 from helpers.marks import torch_case
+from helpers.memory import traced_peak_bytes
 from helpers.models import write_backbone
 from safetensors import safe_open
 

@@ -4,7 +4,7 @@ import json
 
 from helpers.models import saved, taught
 from helpers.pictures import scenes, tinted
-from helpers.stored import stored
+from helpers.stored import load_format_1
 
 from everlearn import Learner, Predictor
 from everlearn.model.file_format import read_model
@@ -39,9 +39,9 @@ def test_every_change_has_its_version_and_its_place_in_the_history(backbone, tmp
 
 
 def test_a_model_of_format_1_keeps_its_version_when_saved_again(backbone, tmp_path):
-    learner = stored("slda", backbone)
+    learner = load_format_1("slda", backbone)
     again = Learner.load(saved(learner, tmp_path / "model"))
-    assert again.version == learner.version != stored("ncm", backbone).version
+    assert again.version == learner.version != load_format_1("ncm", backbone).version
     again.undo()
     assert again.version != learner.version
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from helpers.loopback import free_port
 from helpers.marks import HAS_TORCH
 from helpers.pictures import COLOURS, tinted
 from helpers.stored import FORMAT_1, FROZEN, LIVES, MODELS, weights_of
@@ -65,8 +65,7 @@ def test_the_demo_runs(tmp_path):
 
 
 def test_the_service_learns_and_answers(model, photos):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     blue = [("images", at.read_bytes()) for at in (photos / "second" / "blue").iterdir()]
     command = [PYTHON, "-m", "everlearn", "serve", model, "--port", str(port)]
     transport = httpx.HTTPTransport(retries=8)  # until it listens

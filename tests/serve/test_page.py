@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from helpers.loopback import until
 from helpers.pictures import tinted
-from helpers.serving import pictures, serving
+from helpers.serving import png_files, serving
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -48,15 +48,10 @@ def context(browser):
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model"
-
-
-@pytest.fixture
 def client(path, backbone):
     """Of a server that knows Garlic and Cucumber."""
     with serving(path, backbone) as client:
-        client.teach(pictures(1, 12) + pictures(2, 12), ["Garlic"] * 12 + ["Cucumber"] * 12)
+        client.teach(png_files(1, 12) + png_files(2, 12), ["Garlic"] * 12 + ["Cucumber"] * 12)
         yield client
 
 
@@ -156,24 +151,24 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
     with serving(path, backbone) as client:
         page = opened(context, client)
         label = page.locator("#label")
-        choose(page, [*pictures(1, 12), ("clip.mp4", "video/mp4", b"x"), b"broken", b"removed"])
+        choose(page, [*png_files(1, 12), ("clip.mp4", "video/mp4", b"x"), b"broken", b"removed"])
         says(page, "Left out clip.mp4", "#warning")
         page.get_by_title("Remove", exact=True).last.click()
         teach(page, "plum", 13)
         says(page, "Learned “plum”, which is new, from 12 photos.", "#message")
         says(page, "Could not read a.png.", "#warning")
-        choose(page, pictures(2, 12))
+        choose(page, png_files(2, 12))
         teach(page, HOSTILE, 12)
         says(page, f"Learned “{HOSTILE}”")
 
         press(page, "Recognise")
-        choose(page, pictures(1, 1), "Choose photo")
+        choose(page, png_files(1, 1), "Choose photo")
         expect(label).to_have_text("plum")
         says(page, "sure, if it is one of the 2 things taught", "#detail")
         expect(page.locator("#patches")).to_be_visible()
         # So that the next picture is unknown, whatever this miniature backbone makes of it.
         monkeypatch.setattr(StatisticsHead, "threshold", 2)
-        choose(page, pictures(4, 1), "Choose photo")
+        choose(page, png_files(4, 1), "Choose photo")
         expect(label).to_have_text("Unknown")
         monkeypatch.undo()
         press(page, "Something else")
@@ -187,7 +182,7 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
         answer(page, "Cancel")
         press(page, "Teach it as constructor")
         says(page, "taught these photos before")
-        choose(page, pictures(4, 1), "Choose photo")
+        choose(page, png_files(4, 1), "Choose photo")
         expect(page.locator("#answer")).to_be_visible()
         press(page, "Teach it as plum")
         says(page, "1 photo had been taught as “constructor”", "#warning")
@@ -211,7 +206,7 @@ def test_an_undo_takes_back_only_what_its_question_named(context, client):
     client.post("/rename", json={"old": "Garlic", "new": "Lemon"})
     page = opened(context, client, "known")
     press(page, "Undo renaming Garlic to Lemon")
-    client.teach(pictures(4) + pictures(2, 2, seed=1), ["Fig"] * 3 + ["Cucumber"] * 2)
+    client.teach(png_files(4) + png_files(2, 2, seed=1), ["Fig"] * 3 + ["Cucumber"] * 2)
     expect(page.locator("#count")).to_have_text("(3)")
     answer(page, "Undo")
     says(page, "changed meanwhile", "#failure")
@@ -225,10 +220,10 @@ def test_an_undo_takes_back_only_what_its_question_named(context, client):
 
 def test_each_of_two_pages_follows_and_cancels_its_own_task(context, client, gate):
     theirs, mine = opened(context, client, "teach"), opened(context, client, "teach")
-    choose(theirs, pictures(4))
+    choose(theirs, png_files(4))
     teach(theirs, "Fig", 3)
     says(mine, "sent from elsewhere", "#others")
-    choose(mine, pictures(5))
+    choose(mine, png_files(5))
     teach(mine, "Leek", 3)
     for _ in range(2):
         says(mine, "“Leek” is waiting for its turn", "#activity")
@@ -247,7 +242,7 @@ def test_each_of_two_pages_follows_and_cancels_its_own_task(context, client, gat
 
 def test_on_a_slow_link_a_cancel_holds_and_a_reload_sends_again(context, client):
     page = opened(context, client, "teach")
-    choose(page, pictures(4, 10))
+    choose(page, png_files(4, 10))
     with slow_link(page):
         teach(page, "Fig", 10)
         says(page, "Sending the photos", "#activity")
@@ -263,11 +258,11 @@ def test_on_a_slow_link_a_cancel_holds_and_a_reload_sends_again(context, client)
 def test_a_cancel_that_comes_too_late_says_so(context, client):
     page, answers = opened(context, client, "teach"), []
     page.route("**/learn", lambda route: answers.append(route))  # its answer never comes
-    choose(page, pictures(4))
+    choose(page, png_files(4))
     teach(page, "Fig", 3)
     says(page, "Sending the photos", "#activity")
     own = page.evaluate("JSON.parse(sessionStorage.task).id")
-    client.ended(client.start(pictures(4), "Fig", id=own))
+    client.ended(client.start(png_files(4), "Fig", id=own))
     press(page, "Cancel")
     says(page, "It was too late to cancel.", "#warning")
 
@@ -275,7 +270,7 @@ def test_a_cancel_that_comes_too_late_says_so(context, client):
 def test_a_stop_is_shown_and_a_task_is_followed_through_a_restart(context, backbone, path, gate):
     with serving(path, backbone) as client:
         page = opened(context, client, "teach")
-        choose(page, pictures(4))
+        choose(page, png_files(4))
         teach(page, "Fig", 3)
         says(page, "photos of “Fig”", "#activity")
     says(page, "does not answer", "#connection")
@@ -284,7 +279,7 @@ def test_a_stop_is_shown_and_a_task_is_followed_through_a_restart(context, backb
         says(page, "Learned “Fig”")
         expect(page.locator("#connection")).to_be_hidden()
         press(page, "Recognise")
-        choose(page, pictures(4, 1), "Choose photo")
+        choose(page, png_files(4, 1), "Choose photo")
         expect(page.locator("#answer")).to_be_visible()
     expect(page.locator("#answer")).to_be_hidden()
     press(page, "Known")
@@ -314,15 +309,15 @@ def test_a_list_that_did_not_load_and_a_damaged_file_are_told(context, client, p
 
 def test_a_slip_in_a_name_makes_no_twin_and_two_classes_can_be_joined(context, client):
     page = opened(context, client, "recognise")
-    choose(page, pictures(2, 1, seed=1), "Choose photo")
+    choose(page, png_files(2, 1, seed=1), "Choose photo")
     press(page, "Something else")
     reply(page, "Cucumbr", "Teach")
     answer(page, "It is “Cucumber”")
     says(page, "Learned more of “Cucumber”")
 
-    client.teach(pictures(4), "Screw 1-12")
+    client.teach(png_files(4), "Screw 1-12")
     page.locator("[data-show=teach]").click()
-    choose(page, pictures(5))
+    choose(page, png_files(5))
     page.get_by_label("What is it called?").fill("gar")
     says(page, "“gar” is a new name.", "#standing")
     press(page, "Garlic")
@@ -355,13 +350,13 @@ def test_a_double_tap_forgets_nothing_and_the_promise_of_an_undo_ends(context, c
     press(page, "Forget Garlic")
     answer(page, "Forget")
     says(page, "Undo brings it back.")
-    client.teach(pictures(4), "Fig")
+    client.teach(png_files(4), "Fig")
     expect(page.locator("#outcome")).to_be_hidden()
 
 
 def test_a_dropped_folder_gives_its_photos_and_a_reload_keeps_them(context, client, tmp_path):
     (folder := tmp_path / "figs" / "more").mkdir(parents=True)
-    for number, data in enumerate(pictures(4, 4)):
+    for number, data in enumerate(png_files(4, 4)):
         ([folder, folder.parent][number % 2] / f"{number}.png").write_bytes(data)
     (folder / ".DS_Store").write_bytes(b"x")
     page = opened(context, client, "known")
@@ -383,7 +378,7 @@ def test_a_dropped_folder_gives_its_photos_and_a_reload_keeps_them(context, clie
 def test_photos_outlive_their_files_and_their_tab_and_a_double_tap_teaches(
     context, client, tmp_path
 ):
-    for number, data in enumerate(pictures(4, 3)):
+    for number, data in enumerate(png_files(4, 3)):
         (tmp_path / f"{number}.png").write_bytes(data)
     first = opened(context, client, "teach")
     with first.expect_file_chooser() as chooser:
@@ -407,7 +402,7 @@ def test_photos_outlive_their_files_and_their_tab_and_a_double_tap_teaches(
 
 def test_a_wrong_correction_is_taken_back_by_the_next(context, client):
     page = opened(context, client, "recognise")
-    choose(page, pictures(1, 1, seed=1), "Choose photo")
+    choose(page, png_files(1, 1, seed=1), "Choose photo")
     press(page, "Teach it as Cucumber")
     says(page, "Learned more of “Cucumber”")
     press(page, "Teach it as Garlic")
@@ -418,12 +413,12 @@ def test_a_wrong_correction_is_taken_back_by_the_next(context, client):
 
 def test_an_answer_follows_the_model_and_a_lookalike_is_a_warning(context, client):
     page = opened(context, client, "recognise")
-    choose(page, pictures(4, 1, seed=1), "Choose photo")
+    choose(page, png_files(4, 1, seed=1), "Choose photo")
     expect(page.locator("#answer")).to_be_visible()
-    client.teach(pictures(4, 12), "Fig")
+    client.teach(png_files(4, 12), "Fig")
     expect(page.locator("#top button").first).to_contain_text("Fig")
     page.locator("[data-show=teach]").click()
-    choose(page, pictures(4, 12, seed=2))
+    choose(page, png_files(4, 12, seed=2))
     teach(page, "Plum", 12)
     says(page, "looks much like “Fig”", "#warning")
     expect(page.locator("#message")).not_to_contain_text("Fig")
@@ -518,7 +513,7 @@ def test_photos_that_were_stored_reach_the_device_from_safari_26(context, client
       };
     """)
     page = opened(context, client, "teach")
-    choose(page, [*pictures(4, 3), b"broken"])
+    choose(page, [*png_files(4, 3), b"broken"])
     expect(page.locator("#photos li")).to_have_count(4)
     until(lambda: not asks_before_leaving(page))
     page.reload()
@@ -536,7 +531,7 @@ def test_it_does_without_what_came_after_safari_15_4(context, client, gate):
       for (const name of ["toSorted", "toReversed", "findLast"]) delete Array.prototype[name];
     """)
     page = opened(context, client, "teach")
-    choose(page, pictures(4, 3))
+    choose(page, png_files(4, 3))
     teach(page, "Fig", 3)
     expect(page.locator("#gathered")).to_have_css("pointer-events", "none")
     gate.set()

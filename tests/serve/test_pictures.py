@@ -5,7 +5,8 @@ import threading
 
 import numpy as np
 import pytest
-from helpers.serving import ONE, THREE, TWO, pictures, serving
+from helpers.marks import needs_torch
+from helpers.serving import ONE, THREE, TWO, png_files, serving
 from PIL import Image
 
 from everlearn import Learner
@@ -14,7 +15,7 @@ from everlearn.serve.predicting import PredictionBatcher, Question
 
 
 def test_it_answers_as_the_saved_model_does(client, path):
-    files = [*pictures(2, 2, seed=5), b"broken", *THREE]
+    files = [*png_files(2, 2, seed=5), b"broken", *THREE]
     expected = [vars(each) for each in Learner.load(path).predict(files)]
     for attention in (False, True):
         found = client.predict(files, attention=attention).json()["predictions"]
@@ -27,6 +28,7 @@ def test_it_answers_as_the_saved_model_does(client, path):
     assert looks[0]["box"] == [0, 0, 1, 1]
 
 
+@needs_torch
 def test_merged_patches_have_no_attention_to_show(path, backbone):
     with serving(path, backbone, method="coda-tome", settings={"training.epochs": 1}) as client:
         client.teach(ONE + TWO, list("aaabbb"))

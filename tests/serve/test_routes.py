@@ -1,7 +1,7 @@
 """The service, called over loopback as a camera process would."""
 
 from helpers.models import contents
-from helpers.serving import ONE, THREE, form, pictures, serving
+from helpers.serving import ONE, THREE, form, png_files, serving
 from prometheus_client.parser import text_string_to_metric_families
 
 from everlearn import Learner
@@ -18,7 +18,7 @@ def test_renaming_forgetting_and_undoing_reach_the_file(client, path):
 
 def test_a_change_for_a_stale_version_is_refused(client):
     seen = client.get("/classes").json()["version"]
-    client.teach(THREE + ONE[:1] + pictures(1, 1, seed=4), ["three"] * 3 + ["one"] * 2)
+    client.teach(THREE + ONE[:1] + png_files(1, 1, seed=4), ["three"] * 3 + ["one"] * 2)
     changes = {"/undo": {}, "/rename": {"old": "one", "new": "1"}, "/forget": {"classes": ["one"]}}
     for route, change in changes.items():
         assert client.post(route, json=change | {"version": seen}).status_code == 409
@@ -50,7 +50,7 @@ def test_every_route_names_a_key_or_parameter_that_it_does_not_know(client, path
 
 
 def test_names_that_are_known_near_new_or_invisible(client):
-    client.teach(THREE + pictures(1, seed=1), ["Screw 1-12"] * 3 + ["Cucumber"] * 3)
+    client.teach(THREE + png_files(1, seed=1), ["Screw 1-12"] * 3 + ["Cucumber"] * 3)
 
     def spelling(name):
         found = client.get("/spelling", params={"name": name}).json()
@@ -84,7 +84,7 @@ def test_prometheus_gets_counts_and_latency(client):
 
 
 def test_the_service_answers_and_takes_a_repeat_for_no_task(backbone, tmp_path):
-    files, labels = pictures(1) + pictures(2), ["one"] * 3 + ["two"] * 3
+    files, labels = png_files(1) + png_files(2), ["one"] * 3 + ["two"] * 3
     with serving(path := tmp_path / "model", backbone) as client:
         client.teach(files, labels)
         before, job = contents(path), client.teach(files, labels)
