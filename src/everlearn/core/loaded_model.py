@@ -6,7 +6,13 @@ from pathlib import Path
 
 from everlearn.encoders.config import NONE
 from everlearn.encoders.locate import DEFAULT_BACKBONE
-from everlearn.encoders.weights import load_weights, random_weights, reload_weights, stored_weights
+from everlearn.encoders.weights import (
+    Weights,
+    load_weights,
+    random_weights,
+    reload_weights,
+    stored_weights,
+)
 from everlearn.errors import EverlearnError
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource
@@ -51,37 +57,29 @@ class LoadedModel:
         region: RegionLike | None = None,
         random: bool = False,
     ) -> "LoadedModel":
-        """With `random`, the backbone's weights are made up, for measuring cost."""
+        """A model that has learned nothing. With `random`, its backbone's weights are made up."""
         recipe = configured(recipe_of(method), settings or {})
         check_added_loss(recipe)
-        trains = recipe.training.backbone
-        weights = (
-            random_weights(backbone, size)
-            if random
-            else load_weights(backbone, size, trains=trains)
-        )
-        if recipe.images.normalisation == "none":
-            weights = replace(weights, normalisation=NONE)
-        if not (isinstance(recipe.head, Statistics) and recipe.head.features == "joined"):
-            weights = replace(weights, shape=replace(weights.shape, pools=()))
-        scaling = weights.normalisation
+        weights = _weights_for(recipe, backbone, size, random=random)
         card = Card(
             method=method,
             settings=settings_of(recipe),
             backbone=weights.record,
             preprocessing=Preprocessing(
                 size=weights.shape.size,
-                mean=scaling.mean,
-                std=scaling.std,
+                mean=weights.normalisation.mean,
+                std=weights.normalisation.std,
                 range=recipe.images.given_range,
                 region=parse_region(region),
             ),
             pools=weights.shape.pools,
             precision="float32" if runtime.asked_precision == FULL else "auto",
         )
-        built = build_method(card, recipe, None, loaded := Backbone(weights, runtime, card))
-        card = replace(card, query_sha256=loaded.other.sha256 if loaded.other else None).begun()
-        return cls(Model(card, built.arrays()), recipe, built, loaded)
+        on_device = Backbone(weights, runtime, card)
+        built = build_method(card, recipe, None, on_device)
+        if on_device.other:
+            card = replace(card, query_sha256=on_device.other.sha256)
+        return cls(Model(card.with_first_version(), built.arrays()), recipe, built, on_device)
 
     @classmethod
     @computing()
@@ -89,24 +87,23 @@ class LoadedModel:
         cls, model: Model, runtime: Runtime, *, path: Path, backbone: str | None = None
     ) -> "LoadedModel":
         """A model that was read from `path`. `backbone` is where its weights are, if they moved."""
-        card, recipe = model.card, recipe_in(model.card)
+        card = model.card
+        recipe = recipe_in(card)
         try:
-            trains = recipe.training.backbone
-            weights = (
-                stored_weights(card, model.arrays) if trains else reload_weights(card, backbone)
-            )
-            method = build_method(
-                card, recipe, model.arrays, loaded := Backbone(weights, runtime, card)
-            )
+            if recipe.training.backbone:
+                weights = stored_weights(card, model.arrays)
+            else:
+                weights = reload_weights(card, backbone)
+            on_device = Backbone(weights, runtime, card)
+            method = build_method(card, recipe, model.arrays, on_device)
         except (ValueError, KeyError) as error:
             raise damaged(path, error) from error
-        if loaded.other and loaded.other.sha256 != card.query_sha256:
+        if on_device.other and on_device.other.sha256 != card.query_sha256:
             raise EverlearnError(
                 f"{recipe.query} has other weights than when this model took its queries from it. "
                 "Put the original weights back."
             )
-        model = replace(model, card=replace(card, backbone=weights.record))
-        return cls(model, recipe, method, loaded)
+        return cls(model.with_backbone(weights.record), recipe, method, on_device)
 
     @property
     def card(self) -> Card:
@@ -126,19 +123,20 @@ class LoadedModel:
 
     @property
     def reader(self) -> Reader:
+        """What decodes images as this model sees them."""
         images = self.card.preprocessing
+        memory = self.runtime.memory
         return Reader(
             views=self.recipe.images,
             size=images.size,
             threads=self.runtime.decoding_threads,
             levels=images.range,
             region=self.region or images.region,
-            require_room=None
-            if self.runtime.memory.cap is None
-            else self.runtime.memory.require_room,
+            require_room=None if memory.cap is None else memory.require_room,
         )
 
     def loaded(self) -> "LoadedModel":
+        """Itself. An `UnloadedModel` has this too, so a `Draft` need not tell the two apart."""
         return self
 
     def within(self, region: RegionLike | None) -> "LoadedModel":
@@ -157,13 +155,14 @@ class LoadedModel:
     def _tokens(
         self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
     ) -> Iterator[Floats]:
-        classifier, reader = self.method.classifier, self.reader
+        classifier = self.method.classifier
+        reader = self.reader
         plan = classifier.plan(len(images), reader.memory(images, training=False))
         return classifier.encoder.encode(plan, reader.test_views(images, skipped))
 
     @computing()
     def changed_to(self, model: Model) -> "LoadedModel":
-        """It is built from its arrays just as a file's would be, so it is sure to open again."""
+        """Another model on this backbone. It is built as a file's is, so a saved one opens."""
         try:
             return self._with(model)
         except (ValueError, KeyError) as error:
@@ -190,7 +189,7 @@ class LoadedModel:
         if model.card.design() != self.card.design():
             return LoadedModel.of(model, self.runtime, path=path, backbone=backbone)
         try:
-            return self._with(replace(model, card=replace(model.card, backbone=self.card.backbone)))
+            return self._with(model.with_backbone(self.card.backbone))
         except (ValueError, KeyError) as error:
             raise damaged(path, error) from error
 
@@ -200,6 +199,19 @@ class LoadedModel:
         recipe = recipe_in(model.card)
         method = build_method(model.card, recipe, model.arrays, self.backbone)
         return LoadedModel(model, recipe, method, self.backbone)
+
+
+def _weights_for(recipe: Recipe, backbone: str, size: int | None, *, random: bool) -> Weights:
+    """A new model's weights, with the normalisation and the features that its recipe asks for."""
+    if random:
+        weights = random_weights(backbone, size)
+    else:
+        weights = load_weights(backbone, size, trains=recipe.training.backbone)
+    if recipe.images.normalisation == "none":
+        weights = replace(weights, normalisation=NONE)
+    if not (isinstance(recipe.head, Statistics) and recipe.head.features == "joined"):
+        weights = replace(weights, shape=replace(weights.shape, pools=()))
+    return weights
 
 
 @dataclass(frozen=True)
@@ -243,5 +255,4 @@ class LoadOptions:
         """The model with its backbone's new place, which is checked though nothing is loaded."""
         if self.backbone is None or model.card.settings.get("training.backbone"):
             return model
-        record = reload_weights(model.card, self.backbone).record
-        return replace(model, card=replace(model.card, backbone=record))
+        return model.with_backbone(reload_weights(model.card, self.backbone).record)

@@ -29,7 +29,7 @@ class Pool:
     """How many blocks they have passed."""
     statistic: Literal["mean", "deviation"]
     length: float
-    """That it is scaled to, where the class token has length 1."""
+    """The length that it is scaled to, where the class token has length 1."""
     sigma: float | None = None
     """Of a Gaussian that weights patches towards the centre, as a share of the side."""
     attended: bool = False
@@ -71,7 +71,7 @@ class Origin(Struct, frozen=True, gc=False):
     """Which class a name stands for, in this model and in any that shares its past."""
 
     keys: list[str]
-    """Several, once classes that were taught apart have been merged or joined."""
+    """A class has several keys once classes that were taught apart are merged or joined."""
     images: int
     named: int = 0
     """The clock of its last rename."""
@@ -79,23 +79,25 @@ class Origin(Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True)
 class Card:
+    """It never changes: each method that records a change gives another card."""
+
     method: str
     settings: dict[str, bool | int | float | str]
-    """All of them, so that a later change of defaults leaves this model alone."""
+    """Every setting, so that a later change of defaults leaves this model alone."""
     backbone: BackboneRecord
     preprocessing: Preprocessing
     pools: tuple[Pool, ...]
     """What its head reads beside the class token. Its statistics depend on this."""
     precision: Literal["auto", "float32"]
-    """What it runs in unless another is asked for."""
+    """The precision that it runs in, unless another is asked for."""
     classes: list[str] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
-    """Of each class."""
+    """One for each class."""
     history: list[HistoryEntry] = field(default_factory=list)
     version: str = ""
     """Names the model's state. It is the same for copies, and another after any change."""
     query_sha256: str | None = None
-    """Of the other network that gives the query, if one does."""
+    """The hash of the other network that gives the prompts their query, if one does."""
 
     def __post_init__(self) -> None:
         if len(set(self.classes)) < len(self.classes):
@@ -109,14 +111,13 @@ class Card:
 
     @property
     def images(self) -> dict[str, int]:
-        """How many each class was taught."""
-        return {name: at.images for name, at in zip(self.classes, self.origins, strict=True)}
+        """How many images each class was taught."""
+        return {name: origin.images for name, origin in self._by_name().items()}
 
     @property
     def names(self) -> dict[str, str]:
-        """By key."""
-        pairs = zip(self.classes, self.origins, strict=True)
-        return {key: name for name, origin in pairs for key in origin.keys}
+        """Today's name for each class key."""
+        return {key: name for name, origin in self._by_name().items() for key in origin.keys}
 
     @property
     def tasks(self) -> int:
@@ -134,18 +135,19 @@ class Card:
             version="",
         )
 
-    def begun(self) -> "Card":
-        """With the version that it has before any change."""
+    def with_first_version(self) -> "Card":
         return replace(self, version=version_of(self.design()))
 
     def recording(self, entry: HistoryEntry, classes: Mapping[str, Origin] | None = None) -> "Card":
+        """The card with this entry in its history, and with these classes if they have changed."""
         card = replace(self, history=[*self.history, entry], version=entry.version)
         if classes is None:
             return card
         return replace(card, classes=list(classes), origins=list(classes.values()))
 
     def taught(self, header: EntryHeader, images: Mapping[str, int], **facts: Any) -> "Card":
-        classes, by_key = self._by_name(), {}
+        classes = self._by_name()
+        by_key = {}
         for place, (name, count) in enumerate(images.items()):
             origin = classes.get(name) or Origin([f"{header['version']}.{place}"], 0)
             classes[name] = Origin(origin.keys, origin.images + count, origin.named)
@@ -155,7 +157,8 @@ class Card:
     def renamed(self, header: EntryHeader, old: str, new: str) -> "Card":
         """If there is a class `new`, it keeps its place and `old` joins it."""
         classes = self._by_name()
-        own, joined = classes[old], new in classes
+        own = classes[old]
+        joined = new in classes
         if joined:
             del classes[old]
             own = Origin(classes[new].keys + own.keys, classes[new].images + own.images)
@@ -165,7 +168,8 @@ class Card:
         return self.recording(entry, classes)
 
     def without(self, header: EntryHeader, gone: Collection[str]) -> "Card":
-        classes, names = self._by_name(), self.names
+        classes = self._by_name()
+        names = self.names
         tasks = [entry for entry in self.history if isinstance(entry, TaskEntry)]
         forgotten = {
             name: ForgottenClass(name, classes.pop(name).keys, []) for name in sorted(gone)

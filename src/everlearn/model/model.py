@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.errors import NOT_FINITE, EverlearnError, require
-from everlearn.model.card import Card
+from everlearn.model.card import BackboneRecord, Card
 from everlearn.model.history import (
     CalibrateEntry,
     EntryHeader,
@@ -33,10 +33,11 @@ HASHES = "taught.hashes"
 """[images, 3]: the class and the two hashes of each image that class statistics have counted."""
 
 ONE_A_CLASS = ("head.counts", "head.bias")
+"""The endings of the arrays that have one number for each class."""
 
 
 def is_finite(array: NDArray[Any]) -> bool:
-    """By its extremes, since `isfinite` makes a copy as large as the array."""
+    """It goes by the extremes, since `isfinite` makes a copy as large as the array."""
     return not array.size or bool(np.isfinite([array.min(), array.max()]).all())
 
 
@@ -50,7 +51,7 @@ def digest_of(arrays: Arrays) -> str:
 @dataclass(frozen=True)
 class SnapshotRecord:
     change: str
-    """The one that came next, in words."""
+    """The change that came next, in words."""
     card: Card
     """Its history has only what follows the `shared_entries`."""
     shared_entries: int
@@ -115,7 +116,7 @@ class Model:
     arrays: Arrays
     undo: Snapshot | None = None
     base: Snapshot | None = None
-    """The last merge, once it has been changed. The next takes that out as the shared past."""
+    """The model as its last merge left it, once it has changed. The next merge subtracts this."""
 
     @property
     def hashes(self) -> NDArray[np.int64]:
@@ -124,6 +125,10 @@ class Model:
     @property
     def is_fresh_merge(self) -> bool:
         return bool(self.card.history) and isinstance(self.card.history[-1], MergeEntry)
+
+    def with_backbone(self, record: BackboneRecord) -> "Model":
+        """The same model, whose backbone is now found elsewhere."""
+        return replace(self, card=replace(self.card, backbone=record))
 
     def info(self) -> ModelInfo:
         card = self.card
@@ -147,7 +152,7 @@ class Model:
     def taught(
         self, card: Card, arrays: Arrays, images: Mapping[str, int], **facts: Any
     ) -> "Model":
-        """After a task, which may have settled parts of the `card`."""
+        """The model after a task. `card` is today's, with any preprocessing that the task set."""
         header = self._header(arrays, "task", images)
         change = f"learning task {card.tasks + 1}"
         return self._changed(change, card.taught(header, images, **facts), arrays)
@@ -175,7 +180,7 @@ class Model:
     def without(
         self, classes: object, keep: Callable[[list[int]], Arrays], *, purge: bool
     ) -> "Model":
-        """With a class forgotten, or several. `keep` gives the arrays of the classes that stay."""
+        """The model with classes forgotten. `keep` gives the arrays of the classes that stay."""
         gone = known_names(classes, self.card.classes)
         require(bool(gone) or purge, "Name at least one class to forget.")
         model = self
@@ -183,8 +188,9 @@ class Model:
             kept = [at for at, name in enumerate(self.card.classes) if name not in gone]
             arrays = dict(keep(kept))
             if HASHES in self.arrays:
-                arrays[HASHES] = hashes = self.hashes[np.isin(self.hashes[:, 0], kept)]
-                hashes[:, 0] = np.searchsorted(kept, hashes[:, 0])
+                hashes = self.hashes[np.isin(self.hashes[:, 0], kept)]
+                hashes[:, 0] = np.searchsorted(kept, hashes[:, 0])  # the classes are renumbered
+                arrays[HASHES] = hashes
             card = self.card.without(self._header({}, "forget", kept), gone)
             model = self._changed(f"forgetting {', '.join(sorted(gone))}", card, arrays)
         return model.purged() if purge else model
