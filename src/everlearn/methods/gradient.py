@@ -14,7 +14,7 @@ from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
 from everlearn.runtime.iterators import stacked
 from everlearn.stats.cross_validation import FOLDS, UNSEEN, CrossValidation
-from everlearn.stats.head import StatisticsHead, keep_classes
+from everlearn.stats.head import HEAD, StatisticsHead, keep_classes
 from everlearn.stats.moments import Moments
 from everlearn.train.encoder import NetworkHead, TorchEncoder
 from everlearn.train.heads import FixedHead, ProjectionHead
@@ -57,8 +57,10 @@ class Solved(Trained):
     """Any prompts train against a head that is thrown away. RanPAC's is then solved for."""
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
-        encoder, count = _grown(self.encoder, recipe, task), len(task.labels)
-        trainer, head = Trainer(recipe, encoder, task), encoder.network.head
+        count = len(task.labels)
+        encoder = _grown(self.encoder, recipe, task)
+        trainer = Trainer(recipe, encoder, task)
+        head = encoder.network.head
         assert isinstance(head, ProjectionHead)
         plans = plan_task(
             trainer, host_bytes=reading_bytes, views=count, tensor_bytes=head.fitting_bytes(count)
@@ -67,11 +69,11 @@ class Solved(Trained):
         def fit(work: Work) -> FitResult:
             epochs = trainer.run(work, plans)
             with closing(work.reader.plain_views(work.group.share(work.sources))) as views:
-                own = (
-                    row[0] for tokens in encoder.encode(plans[FEATURES], views) for row in tokens
-                )
-                found = stacked(work.counted("features", work.group.joined(own, count)), count)
-            head.add_task(found, task)
+                batches = encoder.encode(plans[FEATURES], views)
+                class_tokens = (pooled[0] for batch in batches for pooled in batch)
+                of_all_processes = work.group.joined(class_tokens, count)
+                features = stacked(work.counted("features", of_all_processes), count)
+            head.add_task(features, task)
             return FitResult(encoder.network.arrays(), epochs)
 
         return fit
@@ -90,7 +92,7 @@ class PromptedStatistics:
 
     @property
     def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
-        return {"head": self.classifier}
+        return {HEAD: self.classifier}
 
     def arrays(self) -> Arrays:
         return {**self.encoder.network.arrays(), **self.head.arrays()}
@@ -102,20 +104,23 @@ class PromptedStatistics:
         }
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
-        encoder, fitting = _grown(self.encoder, recipe, task), HeadFitting(self.head, task)
+        encoder = _grown(self.encoder, recipe, task)
+        fitting = HeadFitting(self.head, task)
         host_bytes = reading_bytes + fitting.bytes
         training = PromptTraining(encoder, recipe, fitting, host_bytes, self.head.count)
 
         def fit(work: Work) -> FitResult:
-            plan, trains = training.features_plan, bool(encoder.network.prompts.trained())
-            if trains:
+            plan = training.features_plan
+            if encoder.network.prompts.trained():
                 # Untrained prompts are noise, but later tasks must meet the old classes' features.
                 start = encoder if task.key.task > 1 else encoder.with_prefixes(None)
                 before = fitting.read(work, start, plan, views=1)
                 features, epochs = training.run(work, before=before, after=fitting)
+                scores = features.scores([UNSEEN])
             else:
-                features, epochs = fitting.read(work, encoder, plan), 0
-            scores = features.scores([UNSEEN] if trains else FOLDS)
+                epochs = 0
+                features = fitting.read(work, encoder, plan)
+                scores = features.scores(FOLDS)
             result = result_of(features.fitted(scores), scores, features)
             return replace(
                 result, arrays={**encoder.network.arrays(), **result.arrays}, epochs=epochs
@@ -136,10 +141,12 @@ class PromptTraining:
         features: int,
     ) -> None:
         """The encoder has been grown for the task. The head reads so many leading `features`."""
-        self.encoder, self._head, self._features = encoder, fitting.head, features
+        self.encoder = encoder
+        self._head = fitting.head
+        self._features = features
         task = fitting.task
         self._seen = [image for image, fold in enumerate(fitting.split.folds) if fold != UNSEEN]
-        self._fix_head_on(fitting.head.moments.grown(task.new_classes))  # to plan by
+        self._fix_head_on(fitting.head.moments.grown(task.new_classes))  # planning needs its shape
         seen = replace(task, labels=[task.labels[image] for image in self._seen])
         self.trainer = Trainer(recipe, encoder, seen)
         self._plans = plan_task(self.trainer, host_bytes=host_bytes, views=fitting.passes)
@@ -165,7 +172,9 @@ class PromptTraining:
 
 
 def _grown(encoder: TorchEncoder, recipe: Recipe, task: Task) -> TorchEncoder:
-    grown, masked = encoder.grown(task), isinstance(recipe.head, MaskedLinear | Projection)
+    """A copy of the encoder, ready for the task. Raises if it would have nothing to learn."""
+    grown = encoder.grown(task)
+    masked = isinstance(recipe.head, MaskedLinear | Projection)
     rivals = len(task.classes) if masked else task.known + task.new_classes
     if rivals < 2 and (isinstance(recipe.head, Linear) or grown.network.prompts.trained()):
         raise EverlearnError(

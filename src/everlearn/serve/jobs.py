@@ -23,16 +23,19 @@ from everlearn.runtime.memory import ShortOfMemory
 from everlearn.serve.served import ServedModel
 from everlearn.serve.spool import IncomingTask, Order, SpooledTask, arriving, unfinished_tasks
 
-MOST_WAITING, MOST_REMEMBERED, MOST_CRASHES = 4, 50, 3
+MOST_WAITING = 4
+MOST_REMEMBERED = 50
+MOST_CRASHES = 3
 CLAIM_SECONDS = 0.5
-RETRY_SECONDS, MEMORY_WAIT_SECONDS = 1, 60
+RETRY_SECONDS = 1
+MEMORY_WAIT_SECONDS = 60
 
 Ending = Literal["done", "failed", "cancelled"]
 
 log = logging.getLogger(__name__)
 
 
-class Full(EverlearnError):
+class QueueFull(EverlearnError):
     """There is no room for another job now."""
 
 
@@ -44,7 +47,7 @@ class _Interrupted(Exception):
 class Job:
     id: str
     labels: dict[str, int]
-    """How many files of each it was sent. A clip is one."""
+    """How many files it was sent for each label. A clip is one file."""
     state: Literal["waiting", "running", "done", "failed", "cancelled"] = "waiting"
     activity: str | None = None
     done: int = 0
@@ -52,24 +55,32 @@ class Job:
     report: TaskReport | None = None
     error: str | None = None
     version: str | None = None
-    """The one that it made."""
+    """The version of the model that it made."""
 
     @property
     def open(self) -> bool:
         return self.state in ("waiting", "running")
 
 
-class Jobs:
+class JobQueue:
+    """It takes in tasks, runs them on one thread, and remembers the latest."""
+
     def __init__(self, served: ServedModel, on_end: Callable[[Ending], object]) -> None:
-        self._served, self._spool, self._on_end = served, beside(served.path, "uploads"), on_end
+        self._served = served
+        self._spool = beside(served.path, "uploads")
+        self._on_end = on_end
         self._jobs: dict[str, Job] = {}
         self._spooled: dict[str, SpooledTask] = {}
-        """Those of the open jobs that have not been cancelled."""
-        self._barred = deque[str](maxlen=MOST_REMEMBERED)
+        """The files of the open jobs that have not been cancelled."""
+        self._cancelled_early = deque[str](maxlen=MOST_REMEMBERED)
         """Ids that were cancelled while their upload was still on its way."""
-        self._lock, self._worker = threading.RLock(), ThreadPoolExecutor(1, "everlearn-job")
         self._digests: dict[str, str] = {}
-        self._claim, self._claimed, self._unclaimed = ExitStack(), threading.Event(), ""
+        self._lock = threading.RLock()
+        self._worker = ThreadPoolExecutor(1, "everlearn-job")
+        self._claim = ExitStack()
+        """Holds the lock that makes this the one server that learns for the model."""
+        self._claimed = threading.Event()
+        self._why_unclaimed = ""
         self._stopping = threading.Event()
 
     @contextmanager
@@ -107,7 +118,7 @@ class Jobs:
         spooled.seal()
         with self._lock:
             if (job := self._jobs.get(order.id)) is None:
-                return self._admitted(spooled)
+                return self._admit(spooled)
         if self._digests.get(order.id) != order.digest:
             raise EverlearnError(f"Another task has the id {order.id}. Give each its own.")
         return job
@@ -116,7 +127,7 @@ class Jobs:
         """A running one stops at its next step, or ends as done if it is being saved."""
         with self._lock:
             if (job := self._jobs.get(id)) is None:
-                self._barred.append(id)
+                self._cancelled_early.append(id)
             elif spooled := self._spooled.pop(id, None):
                 spooled.withdraw()
                 if job.state == "waiting":
@@ -130,7 +141,7 @@ class Jobs:
                 self._claim.enter_context(locked(beside(self._served.path, "server"), patience=0))
             except EverlearnError as error:
                 other = "Another server learns for this model. Use that one."
-                self._unclaimed = other if isinstance(error, Busy) else str(error)
+                self._why_unclaimed = other if isinstance(error, Busy) else str(error)
                 if self._stopping.wait(CLAIM_SECONDS):
                     return
                 continue
@@ -141,31 +152,37 @@ class Jobs:
             self._claimed.set()
 
     def _require_claim(self) -> None:
-        if not self._claimed.wait(4 * CLAIM_SECONDS):
-            starting = Full("The server is still starting. Try again.")
-            raise EverlearnError(self._unclaimed) if self._unclaimed else starting
+        if self._claimed.wait(4 * CLAIM_SECONDS):
+            return
+        if self._why_unclaimed:
+            raise EverlearnError(self._why_unclaimed)
+        raise QueueFull("The server is still starting. Try again.")
 
-    def _admitted(self, spooled: SpooledTask) -> Job:
-        order, ended = spooled.order, [job.id for job in self._jobs.values() if not job.open]
-        if order.id in self._barred:
-            self._end(job := self._entered(order), spooled, "cancelled")
+    def _admit(self, spooled: SpooledTask) -> Job:
+        """Queue a new task, unless it was cancelled on its way or there are too many."""
+        order = spooled.order
+        if order.id in self._cancelled_early:
+            job = self._register(order)
+            self._end(job, spooled, "cancelled")
             return job
+        ended = [job.id for job in self._jobs.values() if not job.open]
         if len(self._jobs) - len(ended) >= MOST_WAITING:
-            raise Full(f"{MOST_WAITING} tasks are under way. Try again when one has ended.")
+            raise QueueFull(f"{MOST_WAITING} tasks are under way. Try again when one has ended.")
         for name in ended[: 1 - MOST_REMEMBERED]:
             del self._jobs[name], self._digests[name]
         order.place = 1 + max((each.order.place for each in self._spooled.values()), default=0)
         spooled.write_order()
         return self._queue(spooled)
 
-    def _entered(self, order: Order) -> Job:
+    def _register(self, order: Order) -> Job:
         self._digests[order.id] = order.digest
         job = self._jobs[order.id] = Job(order.id, dict(Counter(order.labels)))
         return job
 
     def _queue(self, spooled: SpooledTask) -> Job:
         with self._lock:
-            job, self._spooled[spooled.order.id] = self._entered(spooled.order), spooled
+            job = self._register(spooled.order)
+            self._spooled[job.id] = spooled
         self._worker.submit(self._run, job, spooled)
         return job
 
@@ -178,13 +195,14 @@ class Jobs:
         try:
             report = self._already_saved(spooled.order) or self._learn(job, spooled)
             skipped = [Skipped(names.get(str(at.path)), at.reason) for at in report.skipped]
-            job.version = spooled.order.result and spooled.order.result[0]
+            assert spooled.order.result is not None
+            job.version, _ = spooled.order.result
             job.report = replace(report, skipped=skipped)
             self._end(job, spooled, "done")
         except _Interrupted:
             spooled.order.crashes = 0
             with suppress(EverlearnError):
-                if not self._noted(spooled):
+                if not self._save_order(spooled):
                     self._end(job, spooled, "cancelled")
         except Exception as error:  # whatever it is, the client must hear that the job has ended
             job.error = str(error)
@@ -196,13 +214,16 @@ class Jobs:
         release_freed_memory()
 
     def _already_saved(self, order: Order) -> TaskReport | None:
+        """The task's report, if an earlier server saved it and was cut off before it said so."""
         if order.result is None:
             return None
-        (version, report), history = order.result, self._served.current().card.history
+        version, report = order.result
+        history = self._served.current().card.history
         return report if any(entry.version == version for entry in history) else None
 
     def _learn(self, job: Job, spooled: SpooledTask) -> TaskReport:
-        order, crashes = spooled.order, spooled.order.crashes
+        order = spooled.order
+        crashes = order.crashes
         if crashes >= MOST_CRASHES:
             raise EverlearnError(
                 f"The server was cut off {MOST_CRASHES} times in this task, perhaps for lack of "
@@ -216,13 +237,13 @@ class Jobs:
 
         def learn(draft: Draft) -> None:
             order.crashes, order.result = crashes + 1, None
-            self._noted(spooled)
+            self._save_order(spooled)
             labels = renamed_since(draft.model.card.history, order.version, order.labels)
             options = TaskOptions(epochs=order.epochs, seed=order.seed, region=order.region)
             report = draft.learn(LabelledImages([*spooled.files], labels), options, progress)
             progress("saving", len(order.names), len(order.names))
             order.result = draft.model.card.version, report
-            self._noted(spooled)
+            self._save_order(spooled)
 
         # What stands in its way is not the sender's fault, so it waits and keeps its images.
         progress("waiting for the model", 0, len(order.names))
@@ -241,17 +262,18 @@ class Jobs:
                     raise
             if order.crashes != crashes:  # a server that dies while it waits was not killed by it
                 order.crashes, order.result = crashes, None
-                self._noted(spooled)
+                self._save_order(spooled)
             progress(f"waiting for {waiting_for}", 0, len(order.names))
             if self._stopping.wait(RETRY_SECONDS):
                 raise _Interrupted
 
-    def _noted(self, spooled: SpooledTask) -> bool:
-        """Write down how far it has come, unless it has been cancelled."""
+    def _save_order(self, spooled: SpooledTask) -> bool:
+        """Write down how far the task has come. False if it has been cancelled."""
         with self._lock:
-            if wanted := spooled.order.id in self._spooled:
-                spooled.write_order()
-            return wanted
+            if spooled.order.id not in self._spooled:
+                return False
+            spooled.write_order()
+            return True
 
     def _end(self, job: Job, spooled: SpooledTask, state: Ending) -> None:
         with self._lock:

@@ -33,7 +33,7 @@ from everlearn.serve.allowance import Allowance
 from everlearn.serve.classes import Known, Lookalikes, Spelling
 from everlearn.serve.forms import FormReader, Upload, is_form
 from everlearn.serve.guard import LIMITS, Guard
-from everlearn.serve.jobs import Full, Job, Jobs
+from everlearn.serve.jobs import Job, JobQueue, QueueFull
 from everlearn.serve.metrics import Metrics
 from everlearn.serve.predicting import (
     Images,
@@ -102,7 +102,8 @@ class Forgetting(Change):
 
 def service(served: ServedModel, token: str | None) -> FastAPI:
     metrics = Metrics()
-    batcher, jobs = PredictionBatcher(served), Jobs(served, metrics.task_ended)
+    batcher = PredictionBatcher(served)
+    jobs = JobQueue(served, metrics.task_ended)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -122,10 +123,10 @@ def service(served: ServedModel, token: str | None) -> FastAPI:
         telemetry=NO_TELEMETRY,  # type: ignore[arg-type, unused-ignore]
         dependencies=[Depends(check) for check in checks],  # type: ignore[arg-type]
     )
-    app.include_router(_predicting(served, batcher, metrics))
-    app.include_router(_monitoring(served, batcher, jobs, metrics))
-    app.include_router(_learning(served, jobs))
-    app.include_router(_amending(served))
+    app.include_router(_predict_routes(served, batcher, metrics))
+    app.include_router(_monitor_routes(served, batcher, jobs, metrics))
+    app.include_router(_learn_routes(served, jobs))
+    app.include_router(_amend_routes(served))
     files = {f"/{file.name}": file for file in PAGE.iterdir()} | {"/": PAGE / "index.html"}
     for path, file in files.items():
         app.add_route(path, _sending(file))
@@ -138,9 +139,10 @@ def service(served: ServedModel, token: str | None) -> FastAPI:
     return app
 
 
-def _predicting(served: ServedModel, batcher: PredictionBatcher, metrics: Metrics) -> APIRouter:
+def _predict_routes(served: ServedModel, batcher: PredictionBatcher, metrics: Metrics) -> APIRouter:
     capped = served.current().runtime.memory.cap is not None
-    routes, allowance = APIRouter(), Allowance(capped=capped)
+    allowance = Allowance(capped=capped)
+    routes = APIRouter()
 
     @routes.post("/predict", openapi_extra={"requestBody": {"content": PREDICTED}})
     async def predict(
@@ -196,13 +198,14 @@ async def _images_in(chunks: AsyncIterator[bytes], content_type: str) -> Images:
         return [(each.name, file.getvalue()) for each, file in zip(uploads, files, strict=True)]
 
 
-def _monitoring(
-    served: ServedModel, batcher: PredictionBatcher, jobs: Jobs, metrics: Metrics
+def _monitor_routes(
+    served: ServedModel, batcher: PredictionBatcher, jobs: JobQueue, metrics: Metrics
 ) -> APIRouter:
     routes = APIRouter()
 
     def state(unable: str | None) -> Health:
-        learning, loaded = any(job.open for job in jobs.all()), served.current()
+        learning = any(job.open for job in jobs.all())
+        loaded = served.current()
         stale = served.problem and (
             "The model's file cannot be used, so answers come from the last good one. "
             f"{served.problem}"
@@ -223,7 +226,7 @@ def _monitoring(
     return routes
 
 
-def _learning(served: ServedModel, jobs: Jobs) -> APIRouter:
+def _learn_routes(served: ServedModel, jobs: JobQueue) -> APIRouter:
     routes = APIRouter()
 
     @routes.post(
@@ -243,7 +246,8 @@ def _learning(served: ServedModel, jobs: Jobs) -> APIRouter:
             return await run_in_threadpool(start, _lesson_of(form.fields()), arriving.folder)
 
     def start(lesson: Lesson, folder: Path) -> Job:
-        images, labels = lesson.images, lesson.label
+        images = lesson.images
+        labels = lesson.label
         require(
             len(labels) in (1, len(images)),
             f"There are {len(images)} images but {len(labels)} labels. Give one, or one for each.",
@@ -305,9 +309,10 @@ def _lesson_of(fields: list[tuple[str, Upload | str]]) -> Lesson:
         raise RequestValidationError(faults) from error
 
 
-def _amending(served: ServedModel) -> APIRouter:
+def _amend_routes(served: ServedModel) -> APIRouter:
+    routes = APIRouter()
     # As for predictions, one thread keeps the memory flat.
-    routes, worker = APIRouter(), ThreadPoolExecutor(1, "everlearn-amend")
+    worker = ThreadPoolExecutor(1, "everlearn-amend")
     compared = Lookalikes("", {})
 
     def changed(change: Callable[[Draft], object], asked: Change) -> Response:
@@ -379,7 +384,7 @@ def _refusal(request: Request, error: Exception) -> JSONResponse:
         faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in errors[:3])
         advice = "Check the Content-Type, and see /openapi.json."
         return JSONResponse({"detail": f"{'; '.join(faults)}. {advice}"}, 422)
-    overloaded = isinstance(error, Full | ShortOfMemory)
+    overloaded = isinstance(error, QueueFull | ShortOfMemory)
     status = 422 if isinstance(error, SettingError) else 429 if overloaded else 409
     passing = overloaded or isinstance(error, Busy | UnusableFile)
     return JSONResponse({"detail": str(error)}, status, {"Retry-After": "1"} if passing else None)

@@ -36,7 +36,7 @@ SCATTERS, MEANS, SAMPLES = 7, 8, 4
 
 
 class Split(NamedTuple):
-    """Of each image of a task."""
+    """How a task is held out. Each array has a value for each image."""
 
     folds: Integers
     """OUTSIDE for one that is never held out."""
@@ -53,27 +53,32 @@ def split_of(
     For the same reason a class's fold is a run of neighbours. Those whose `originals` are negative
     hardly count. The classes from `known` on are new.
     """
-    groups, count = defaultdict[int, list[int]](list), len(labels)
+    count = len(labels)
+    groups: dict[int, list[int]] = defaultdict(list)
     for image, original in enumerate(originals or range(count)):
         if original >= 0:
             groups[original].append(image)
     weights = np.full(count, DUPLICATE_WEIGHT, np.float32)
     split = Split(np.full(count, OUTSIDE), np.zeros(count, bool), weights)
-    units, in_class = list[list[int]](), Counter(labels[first] for first in groups)
+    in_class = Counter(labels[first] for first in groups)
+    units: list[list[int]] = []  # the images that are held out together
     for first, images in groups.items():
         # Copies of a photo count as one. A long scene does change a little, and counts as a few.
         split.weights[images] = max(1, len(images) ** 0.5 - 1) / len(images)
         # From a fixed camera, one scene may be all that there is to a class.
         whole_class = labels[first] >= known and in_class[labels[first]] == 1
-        units += (
-            [[at] for at in images] if whole_class and len(images) > MOST_DUPLICATES else [images]
-        )
-    sample, room = [], LARGEST_SAMPLE
+        if whole_class and len(images) > MOST_DUPLICATES:
+            units += [[image] for image in images]
+        else:
+            units.append(images)
+    sample = []
+    room = LARGEST_SAMPLE
     for unit in rng.permutation(len(units)):
         if len(units[unit]) <= room:
             sample.append(units[unit])
             room -= len(units[unit])
-    sizes, placed = Counter(labels[images[0]] for images in sample), Counter[int]()
+    sizes = Counter(labels[images[0]] for images in sample)
+    placed: Counter[int] = Counter()
     for images in sorted(sample):
         label = labels[images[0]]
         split.folds[images] = placed[label] * len(FOLDS) // sizes[label]
@@ -101,10 +106,14 @@ class CrossValidation:
         split: Split,
     ) -> None:
         """`features` has the views [V, F] of each image, the test view first."""
-        self.head, self._earlier, self.classes = head, head.moments, sorted(set(labels))
+        self.head = head
+        self.classes = sorted(set(labels))
+        self._earlier = head.moments
         self._rest: Moments | None = None
-        classes, inside = np.array(labels, np.int64), split.folds != OUTSIDE
-        self._labels, self._split = classes[inside], Split._make(each[inside] for each in split)
+        classes = np.array(labels, np.int64)
+        inside = split.folds != OUTSIDE
+        self._labels = classes[inside]
+        self._split = Split._make(each[inside] for each in split)
 
         def held() -> Iterator[Floats]:
             for start in range(0, len(labels), CHUNK):
@@ -118,12 +127,13 @@ class CrossValidation:
                     )
                 yield from (views[at] for at in np.flatnonzero(~outside))
 
-        rows, none = held(), np.zeros((0, 1, head.count), np.float32)
+        rows = held()
+        none = np.zeros((0, 1, head.count), np.float32)
         self.features = stacked(rows, len(self._labels)) if inside.any() else none
         next(rows, None)  # the images after the last one held are summed too
 
     def moments(self, without: int = OUTSIDE) -> Moments:
-        """Of earlier tasks and this one, less one fold if named."""
+        """The moments of earlier tasks and this one, less one fold if it is named."""
         kept = self._split.folds != without
         others = self._earlier if self._rest is None else self._earlier.merged(self._rest)
         for some in chunks(np.flatnonzero(kept), CHUNK):
@@ -138,7 +148,7 @@ class CrossValidation:
             self._earlier = self._earlier.drifted(before.features[:, 0], self.features[:, 0])
 
     def scores(self, folds: Iterable[int] = FOLDS) -> HeldOutScores:
-        """Each of these folds' images, by a head that learned all but that fold."""
+        """Score each of these folds with a head that learned all the images but that fold's."""
 
         def of(fold: int) -> HeldOutScores:
             held = (self._split.folds == fold) & self._split.scored
@@ -155,7 +165,8 @@ class CrossValidation:
         if len(labels) < FEWEST_UNFAMILIAR or (limits := self.head.limits) is None:
             return []
         scores = replace(self.head).score_held_out(self.features[tried, 0], labels)
-        images, far = np.bincount(labels), np.bincount(labels, scores.to_label > limits[labels])
+        images = np.bincount(labels)
+        far = np.bincount(labels, scores.to_label > limits[labels])
         return np.flatnonzero(
             (images >= FEWEST_UNFAMILIAR) & (far >= UNFAMILIAR_SHARE * images)
         ).tolist()

@@ -23,7 +23,8 @@ from everlearn.stats.moments import Integers, Moments, add_to_diagonal
 from everlearn.stats.unknown import Spreads
 
 # Logits before calibration, which are also those that prompts train against.
-COSINE_SCALE, LINEAR_SCALE = 16, 1 / 16
+COSINE_SCALE = 16
+LINEAR_SCALE = 1 / 16
 # Logits shift as a model grows. At this power, its latest quarter of images carries most weight.
 AGEING = 3
 # A scatter of few views is mostly their luck, and more of a small task's cost little.
@@ -104,9 +105,10 @@ class Scorer(NamedTuple):
     def __call__(
         self, features: Array, matmul: Callable[[Array, Array], Array] = operator.matmul
     ) -> Scores:
-        """[B, F]"""
+        """Score the features [B, F] against every class."""
         whitened = matmul(features - self.centre, self.whitening)
-        products, token = matmul(whitened, self.means), features[:, : len(self.class_tokens)]
+        products = matmul(whitened, self.means)
+        token = features[:, : len(self.class_tokens)]
         cosines = (products * self.gains + self.offsets) / _length(whitened, self.lift)
         plain = matmul(token / _length(token), self.class_tokens)
         if self.score == "cosine":
@@ -144,6 +146,7 @@ class StatisticsHead:
 
     @property
     def count(self) -> int:
+        """F, the number of features that it reads."""
         return len(self.moments.scatter)
 
     @property
@@ -178,8 +181,9 @@ class StatisticsHead:
         return (scores.distances / (1 if self.limits is None else self.limits) + 1) ** -1
 
     def views_for(self, images: int, classes: int) -> int:
-        """Of each image of a task. One that is asked for stays one, which means no crops."""
-        views, affordable = self.settings.views, min(TASK_VIEWS // images, MOST_VIEWS)
+        """How many views to take of each image. `head.views=1` always means no crops."""
+        views = self.settings.views
+        affordable = min(TASK_VIEWS // images, MOST_VIEWS)
         if views == 0:
             return max(1, min(round(CLASS_VIEWS * classes / images), max(affordable, 2)))
         return views if views == 1 or self.moments.images >= self.count else max(views, affordable)
@@ -190,10 +194,12 @@ class StatisticsHead:
     def answer(self, tokens: Floats) -> Answers:
         found = self.scorer(self.read(tokens), _quiet_matmul)
         logits = found.logits * FACTORS[self.calibration.best_factor()]
-        best = np.arange(len(logits)), logits.argmax(axis=1)
-        scores, similarities = np.exp(logits - logits[best][:, None]), self.similarities(found)
+        labels = logits.argmax(axis=1)
+        best = np.arange(len(logits)), labels
+        scores = np.exp(logits - logits[best][:, None])
+        similarities = self.similarities(found)
         return Answers(
-            label=best[1],
+            label=labels,
             scores=scores / scores.sum(axis=1, keepdims=True),
             similarity=similarities[best],
             unknown=similarities[best] < self.threshold,
@@ -203,7 +209,8 @@ class StatisticsHead:
 
     def score_held_out(self, features: Floats, labels: Integers) -> HeldOutScores:
         """A few images at a time, since each takes several rows as long as the classes."""
-        parts, counts = [], self.moments.counts
+        counts = self.moments.counts
+        parts = []
         for rows in chunks(range(len(labels)), SCORED_AT_A_TIME):
             logits, _, distances = self.scorer(features[rows])
             known = counts[labels[rows]] > 0
@@ -221,8 +228,11 @@ class StatisticsHead:
 
     def lookalikes(self, classes: Sequence[int]) -> list[tuple[int, int]]:
         """Each of these classes that lies very near another, and that other. Nearest first."""
-        found, spreads = list[tuple[float, int, int]](), Spreads(self.calibration.distances)
-        for some in chunks(classes, SCORED_AT_A_TIME) if self.calibration.distances.any() else ():
+        if not self.calibration.distances.any():  # no image has been held out yet
+            return []
+        spreads = Spreads(self.calibration.distances)
+        found: list[tuple[float, int, int]] = []
+        for some in chunks(classes, SCORED_AT_A_TIME):
             distances = self.scorer(self.moments.means[some]).distances
             # A mean of n images lies off by a share 1/n, even in a class that is the very same.
             shares = distances / np.exp(spreads.usual + spreads.offsets)
@@ -232,8 +242,8 @@ class StatisticsHead:
         return [(own, other) for share, own, other in sorted(found) if share < LOOKALIKE]
 
     def grown(self: Self, new_classes: int) -> Self:
-        moments, calibration = self.moments.grown(new_classes), self.calibration.grown(new_classes)
-        return replace(self, moments=moments, calibration=calibration)
+        moments = self.moments.grown(new_classes)
+        return replace(self, moments=moments, calibration=self.calibration.grown(new_classes))
 
     def after_task(self: Self, moments: Moments, held_out: HeldOutScores) -> Self:
         """With a task's images added, and what those held out showed."""
@@ -290,7 +300,8 @@ def keep_classes(arrays: Arrays, classes: list[int], head: str = HEAD) -> Arrays
 
 
 def _fitted(moments: Moments, shrinkage: float, score: str, width: int) -> Scorer:
-    counts, present = moments.counts, moments.counts > 0
+    counts = moments.counts
+    present = counts > 0
     covariance = moments.scatter / max(moments.images, 1)
     level = float(covariance.diagonal().mean())
     # With one image a class there is no spread, and plain distances are all that is left.
@@ -301,7 +312,8 @@ def _fitted(moments: Moments, shrinkage: float, score: str, width: int) -> Score
     # The origin counts as a class, or a lone class's mean would have no direction.
     centre = moments.means.sum(axis=0) / (int(present.sum()) + 1)
     centred = moments.means - centre
-    shares, at_least_one = counts / max(float(counts.sum()), 1), np.maximum(counts, 1)
+    shares = counts / max(float(counts.sum()), 1)
+    at_least_one = np.maximum(counts, 1)
     # A mean of n images is the true one plus noise, which lowers every cosine to it by about
     # √(n / (n + noise)). Left so, large classes would take the images of small ones.
     signal = float(shares @ np.einsum("cf,cf->c", centred, centred))
