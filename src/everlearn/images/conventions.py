@@ -37,7 +37,7 @@ def phrase_of(name: str) -> str:
     return " ".join(words(name))
 
 
-def split_of(name: str) -> str | None:
+def split_named_in(name: str) -> str | None:
     """train, validation or test, if the name has a word for one."""
     for word in words(name):
         if match := SPLIT.fullmatch(word):
@@ -54,14 +54,14 @@ def subject_of(name: str) -> tuple[str, ...]:
 
 def is_split(name: str) -> bool:
     """Whether it names a split and nothing else, unlike train_station."""
-    return bool(split_of(name)) and not subject_of(name)
+    return bool(split_named_in(name)) and not subject_of(name)
 
 
 def splits_among(names: Iterable[str]) -> list[str]:
     """The names that differ only in their split, as seg_train and seg_test do."""
     by_subject: dict[tuple[str, ...], dict[str, str]] = {}
     for name in names:
-        if split := split_of(name):
+        if split := split_named_in(name):
             by_subject.setdefault(subject_of(name), {})[split] = name
     for subject, splits in by_subject.items():
         if len(splits) > 1 and ("train" in splits or not subject):

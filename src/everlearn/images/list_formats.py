@@ -1,6 +1,6 @@
 """The kinds of list file, each read into rows of cells. `lists.py` says what the rows mean.
 
-To add a kind, write a function that gives its `Table`, and enter it in `LIST_FORMATS`.
+To add a kind, write a function that gives its `ListTable`, and enter it in `LIST_FORMATS`.
 """
 
 import csv
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class ListTable:
     """One way to divide a list file into rows and columns."""
 
     read_lines: Callable[[], Iterable[tuple[int, Sequence[str]]]]
@@ -68,24 +68,24 @@ class Table:
             return []
 
 
-def possible_tables(path: Path, encoding: str | None) -> list[Table]:
+def possible_tables(path: Path, encoding: str | None) -> list[ListTable]:
     """Every way to divide a list file. Delimited text has several, since it names no delimiter."""
     read = LIST_FORMATS.get(suffix_of(path.name), _read_by_content)
     return read(path, encoding)
 
 
-def _read_delimited(path: Path, encoding: str | None) -> list[Table]:
+def _read_delimited(path: Path, encoding: str | None) -> list[ListTable]:
     text = _read_list_text(path, encoding)
     if text.lstrip().startswith("{"):  # JSON under another name
         return _json_lines_tables(path, text)
     return _delimited_tables(path, text)
 
 
-def _read_json_lines(path: Path, encoding: str | None) -> list[Table]:
+def _read_json_lines(path: Path, encoding: str | None) -> list[ListTable]:
     return _json_lines_tables(path, _read_list_text(path, encoding))
 
 
-LIST_FORMATS: dict[str, Callable[[Path, str | None], list[Table]]] = {
+LIST_FORMATS: dict[str, Callable[[Path, str | None], list[ListTable]]] = {
     ".csv": _read_delimited,
     ".tsv": _read_delimited,
     ".jsonl": _read_json_lines,
@@ -95,7 +95,7 @@ TABLE_SUFFIXES = {*LIST_FORMATS, ".xls", ".xlsx", ".ods", ".parquet"}
 """Files that may hold labels, whether or not we can read them."""
 
 
-def _read_by_content(path: Path, encoding: str | None) -> list[Table]:
+def _read_by_content(path: Path, encoding: str | None) -> list[ListTable]:
     """A file with any other suffix is tried as text, unless it is known to be no list."""
     if looks_like_image(path.name):
         raise EverlearnError(f"{path} is one image. Name its class with --label NAME.")
@@ -112,10 +112,10 @@ def _read_list_text(path: Path, encoding: str | None) -> str:
     return read_text(path, encoding)
 
 
-def _delimited_tables(path: Path, text: str) -> list[Table]:
-    tables = [Table(partial(_csv_lines, path, text, delimiter)) for delimiter in DELIMITERS]
+def _delimited_tables(path: Path, text: str) -> list[ListTable]:
+    tables = [ListTable(partial(_csv_lines, path, text, delimiter)) for delimiter in DELIMITERS]
     # Spaces divide the columns only where nothing else does, since names and labels hold spaces.
-    return [*tables, Table(partial(_csv_lines, path, text, " "), is_last_resort=True)]
+    return [*tables, ListTable(partial(_csv_lines, path, text, " "), is_last_resort=True)]
 
 
 def _csv_lines(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -141,7 +141,7 @@ def _path_and_label(words: list[str]) -> list[str]:
     return [path, " ".join(rest)]
 
 
-def _json_lines_tables(path: Path, text: str) -> list[Table]:
+def _json_lines_tables(path: Path, text: str) -> list[ListTable]:
     """A flat record on each line, as in Hugging Face's metadata.jsonl. Its keys are the header."""
     lines = enumerate(text.split("\n"), start=1)
     try:
@@ -157,7 +157,7 @@ def _json_lines_tables(path: Path, text: str) -> list[Table]:
         for number, record in records.items():
             yield number, [record.get(heading, "") for heading in headings]
 
-    return [Table(read_lines)]
+    return [ListTable(read_lines)]
 
 
 def _flat_record(line: str) -> dict[str, str]:

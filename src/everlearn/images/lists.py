@@ -20,8 +20,8 @@ from everlearn.images.list_formats import (
     SAMPLE_ROWS,
     USUAL_FORM,
     Cells,
+    ListTable,
     Row,
-    Table,
     peek_headings,
     possible_tables,
 )
@@ -137,7 +137,7 @@ def _normalised(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _locate_files(path: Path, tables: Sequence[Table]) -> _ListedFiles:
+def _locate_files(path: Path, tables: Sequence[ListTable]) -> _ListedFiles:
     """The files of the one folder that holds most of what the list's first rows name."""
     cells = {cell for table in tables for row in table.sample for cell in row.cells.values()}
     candidates = [_ListedFiles(folder) for folder in _image_folders(path)]
@@ -164,13 +164,13 @@ def _image_folders(path: Path) -> list[Path]:
 def _split_and_subject(name: str) -> tuple[str | None, tuple[str, ...]]:
     """The subject keeps its numbers, since week1/ is not the folder of week2.csv."""
     numbers = filter(str.isdigit, conventions.words(name))
-    return conventions.split_of(name), (*conventions.subject_of(name), *numbers)
+    return conventions.split_named_in(name), (*conventions.subject_of(name), *numbers)
 
 
 # Which column holds the paths, and where the entries start
 
 
-def _best_table(tables: Sequence[Table], files: _ListedFiles) -> Table:
+def _best_table(tables: Sequence[ListTable], files: _ListedFiles) -> ListTable:
     """The way of dividing the list that shows the most images."""
     scores = {table: _score(table.sample, files) for table in tables}
     naming_images = [table for table in tables if any(scores[table])]
