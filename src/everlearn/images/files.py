@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -119,11 +120,17 @@ class PhotoNames:
     """The names of some photos, by which the files that accompany them are known."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._names = set[tuple[str, str]]()
-        for path in paths:
+        self._paths = list(paths)
+
+    @cached_property
+    def _names(self) -> set[tuple[str, str]]:
+        """Each photo's folder with its name, and with its stem. Most folders never need them."""
+        names = set()
+        for path in self._paths:
             if looks_like_image(path.name):
                 folder = os.path.dirname(path)  # noqa: PTH120 (pathlib is slower)
-                self._names |= {(folder, path.name.lower()), (folder, path.stem.lower())}
+                names |= {(folder, path.name.lower()), (folder, path.stem.lower())}
+        return names
 
     def is_named_after_photo(self, file: Path) -> bool:
         """Such as 1.xmp or 1.jpg.json beside 1.JPG."""
