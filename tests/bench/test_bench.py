@@ -17,7 +17,7 @@ from PIL import Image
 from everlearn import EverlearnError, Learner
 from everlearn.bench import launchers, metrics, probes, report
 from everlearn.bench import run as one_run
-from everlearn.bench.experiment import experiment_of
+from everlearn.bench.experiment import load_experiment
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.model_file import ModelFile
 from everlearn.model.epoch_file import EpochFile
@@ -159,7 +159,7 @@ def test_a_stopped_sweep_repeats_nothing_and_ends_the_same(
 def test_testing_at_the_end_alone_gives_the_same_last_row(bench, quick, monkeypatch):
     [whole] = bench("--method", "slda")[1]["runs"]
     with monkeypatch.context() as faulty:  # so that it is resumed with nothing left to learn
-        faulty.setattr(probes, "inference", None)
+        faulty.setattr(probes, "inference_cost", None)
         assert bench("--method", "slda", "--final-only")[0] == 1
     [final] = bench("--method", "slda", "--final-only")[1]["runs"]
     assert (final["matrix"], final["fgt"], len(final["tasks"])) == (whole["matrix"][-1:], None, 2)
@@ -253,7 +253,7 @@ def test_a_passing_fault_on_resuming_costs_no_task(bench, quick, monkeypatch):
     def fail(*_, **__):
         raise EverlearnError("Out of memory.")
 
-    for owner, name in ((probes, "inference"), (LoadedModel, "of")):
+    for owner, name in ((probes, "inference_cost"), (LoadedModel, "of")):
         with monkeypatch.context() as faulty:
             faulty.setattr(owner, name, fail)
             assert bench("--method", "ncm")[0] == 1
@@ -312,7 +312,7 @@ def test_a_table_is_headed_by_its_data_and_a_published_figure_needs_its_own(benc
 
 def test_naming_a_columns_data_runs_that_column_alone():
     def cells(name, **given):
-        found = experiment_of(name, ["cps"], given).cells
+        found = load_experiment(name, ["cps"], given).cells
         return [(cell.heading, cell.published.get("acc")) for cell in found]
 
     assert cells("cps-comparison", data="cifar100") == [("CIFAR-100, 10 tasks", 66.89)]
@@ -322,11 +322,11 @@ def test_naming_a_columns_data_runs_that_column_alone():
 
 
 def test_the_papers_experiments_keep_the_papers_settings():
-    for cell in experiment_of("os-table-1", ["ft", "er", "lwf", "joint"], {}).cells:
+    for cell in load_experiment("os-table-1", ["ft", "er", "lwf", "joint"], {}).cells:
         training, images = cell.runs[0].recipe.training, cell.runs[0].recipe.images
         assert (training.rate, training.head_rate) == (5e-5, 0)
         assert images.training_filter == images.test_filter == "bilinear"
-    images = experiment_of("cps-comparison", ["cps"], {}).cells[0].runs[0].recipe.images
+    images = load_experiment("cps-comparison", ["cps"], {}).cells[0].runs[0].recipe.images
     assert (images.training_filter, images.test_filter) == ("bilinear", "bicubic")
 
 
@@ -376,8 +376,8 @@ def test_the_use_of_a_pool_is_reported(bench, quick):
     assert all(sum(at) == pytest.approx(1) for run in results["runs"] for at in run["pool_use"])
     assert "Pool in use (%)" in said
     use, recipe = [[0.172] * 5 + [0.0056] * 25], recipe_of("l2p")
-    assert probes.collapse(use, recipe) == ["5 of 30 prompts take 86% of the choices."]
-    assert probes.collapse([[1 / 30] * 30], recipe) == []
+    assert probes.collapse_warning(use, recipe) == "5 of 30 prompts take 86% of the choices."
+    assert probes.collapse_warning([[1 / 30] * 30], recipe) is None
 
 
 def test_a_task_that_is_cut_short_goes_on_from_its_last_epoch(bench, quick, tmp_path, monkeypatch):
@@ -391,7 +391,7 @@ def test_a_task_that_is_cut_short_goes_on_from_its_last_epoch(bench, quick, tmp_
             raise KeyboardInterrupt
 
     monkeypatch.setattr(EpochFile, "write", counted)
-    monkeypatch.setattr(one_run, "EPOCHS_APART", 0)
+    monkeypatch.setattr(one_run, "SECONDS_BETWEEN_SAVES", 0)
     assert bench(*words)[0] == 130
     _, results, said = bench(*words)
     [run] = results["runs"]
@@ -402,9 +402,9 @@ def test_a_task_that_is_cut_short_goes_on_from_its_last_epoch(bench, quick, tmp_
 
 def test_slurms_forms_of_time_and_a_suspended_job(tmp_path):
     forms = {"90": 90, "1:30": 2, "2:00:00": 120, "1-2": 1560, "1-0:30": 1470, "0-0:0:1": 1}
-    assert {form: launchers.minutes_of(form) for form in forms} == forms
+    assert {form: launchers.slurm_minutes(form) for form in forms} == forms
     with pytest.raises(EverlearnError, match="cannot be '2h'"):
-        launchers.minutes_of("2h")
+        launchers.slurm_minutes("2h")
     paths = SimpleNamespace(result_pickle=tmp_path / "none")
     for state, ended in (("SUSPENDED", False), ("FAILED", True)):
         assert (
@@ -422,5 +422,5 @@ def test_a_copy_of_a_public_set_may_be_a_folder_of_its_name(run, tmp_path, monke
     )
     words = ("--experiment", "cps-comparison", "--method", "cps", "--seeds", 0, "--dry-run")
     assert run("bench", "cifar100", "--copy", "cifar100", *words)[0] == 0
-    [(_, only)] = asked[0].runs.values()
+    [only] = asked[0].runs.values()
     assert (only.protocol.data, only.settings["training.epochs"]) == ("cifar100", 20)

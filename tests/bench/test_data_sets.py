@@ -20,10 +20,10 @@ from helpers.pictures import tinted
 from PIL import Image
 
 from everlearn import EverlearnError, SettingError
-from everlearn.bench.datasets import DOMAINS, PUBLIC_SETS, write_images
+from everlearn.bench.datasets import DOMAINS, PUBLIC_SETS, read_data, write_images
 from everlearn.bench.downloads import REMOTES
 from everlearn.bench.records import DataProtocol
-from everlearn.bench.tasks import read_data, split_into_tasks
+from everlearn.bench.tasks import split_into_tasks
 from everlearn.results import no_progress
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3072), dtype=np.uint8)
@@ -219,7 +219,9 @@ def test_domainnet_goes_by_class_or_by_domain(host):
 
 def test_the_digits_are_as_many_as_a_dry_run_is_told(host):
     data = read("digits")
-    assert (len(data.classes), len(data.train), len(data.test)) == PUBLIC_SETS["digits"][2:5]
+    told = PUBLIC_SETS["digits"]
+    assert len(data.classes) == told.classes
+    assert (len(data.train), len(data.test)) == (told.train, told.test)
     assert classes(tasks("digits"))[:2] == [["zero", "one"], ["two", "three"]]
 
 

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from everlearn import SettingError
 from everlearn.bench import experiment, report
-from everlearn.bench.estimate import passes
-from everlearn.bench.experiment import built_in_experiments, experiment_of
+from everlearn.bench.estimate import TaskSize, count_passes
+from everlearn.bench.experiment import built_in_experiments, load_experiment
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.settings import configured
 
@@ -46,8 +46,10 @@ def miniature(data_set, tmp_path_factory):
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", built_in_experiments())
 def test_every_experiment_runs_in_miniature(name, run, miniature, light_runs, monkeypatch):
-    (root, words), axis = miniature, experiment._axis
-    monkeypatch.setattr(experiment, "_axis", lambda text: axis(text)[-2 if name in DRAWN else -1 :])
+    (root, words), axis = miniature, experiment._parse_axis
+    monkeypatch.setattr(
+        experiment, "_parse_axis", lambda text: axis(text)[-2 if name in DRAWN else -1 :]
+    )
     if name not in DRAWN:
         monkeypatch.setattr(report, "_figures", lambda *_: [])
     if network := {"os-table-4": "loss.reference", "os-table-7": "prompts.query"}.get(name):
@@ -78,7 +80,7 @@ def test_there_is_one_for_each_table_and_figure_of_results():
 
 
 def test_the_papers_settings_reach_the_runs():
-    table = experiment_of("os-table-1", ["coda", "dual-prompt"], {"device": "cpu"})
+    table = load_experiment("os-table-1", ["coda", "dual-prompt"], {"device": "cpu"})
     cells = {(cell.row, cell.column): cell for cell in table.cells}
     coda, dual = cells["CODA-Prompt", "20 tasks"], cells["DualPrompt", "5 tasks"].runs[0]
     assert (table.changes, len(coda.runs), coda.published) == ([], 5, {"acc": 72.37, "f_n": 0.96})
@@ -90,12 +92,12 @@ def test_the_papers_settings_reach_the_runs():
     assert (dual.settings["prompts.length"], dual.protocol.tasks) == (20, 5)
     shares = {
         (cell.runs[0].method, cell.runs[0].settings["training.prompt_share"])
-        for cell in experiment_of("cps-comparison", ["cps", "coda"], {}).cells
+        for cell in load_experiment("cps-comparison", ["cps", "coda"], {}).cells
     }
     assert shares == {("coda", 1), ("cps", 0.4), ("cps", 0.2), ("cps", 0.6)}
-    assert experiment_of("os-table-2", [], {"epochs": 20, "size": 112}).changes == ["size 112"]
+    assert load_experiment("os-table-2", [], {"epochs": 20, "size": 112}).changes == ["size 112"]
     given = {"epochs": 2, "set": ["er:training.epochs=1"]}
-    cells = experiment_of("os-table-2", ["er", "coda"], given).cells
+    cells = load_experiment("os-table-2", ["er", "coda"], given).cells
     assert [cell.runs[0].settings["training.epochs"] for cell in cells] == [1, 2]
 
 
@@ -103,24 +105,24 @@ def test_the_papers_settings_reach_the_runs():
     "given", [{"by": "class"}, {"precision": "float32"}, {"precision": "auto"}, {"memory": "1GB"}]
 )
 def test_an_option_that_keeps_the_papers_setting_keeps_its_figures(given):
-    table = experiment_of("cps-comparison", ["cps"], given)
+    table = load_experiment("cps-comparison", ["cps"], given)
     assert (table.changes, table.cells[0].published["acc"]) == ([], 66.89)
 
 
 def test_a_note_on_published_figures_is_left_out_with_them():
-    assert "Jetson" in experiment_of("cps-ablation", [], {"size": 112}).note
-    assert not experiment_of("cps-ablation", [], {"data": "digits"}).note
+    assert "Jetson" in load_experiment("cps-ablation", [], {"size": 112}).note
+    assert not load_experiment("cps-ablation", [], {"data": "digits"}).note
 
 
 def test_a_run_on_other_data_is_not_named_after_a_columns_data():
-    runs = experiment_of("cps-comparison", ["cps"], {"data": "digits", "seeds": [0]}).runs
-    assert next(iter(runs.values()))[0] == "CPS-Prompt, column “CIFAR-100”, seed 0"
+    labels = load_experiment("cps-comparison", ["cps"], {"data": "digits", "seeds": [0]}).labels
+    assert next(iter(labels.values())) == "CPS-Prompt, column “CIFAR-100”, seed 0"
 
 
 def test_a_method_that_a_table_lacks_joins_it_at_its_setting():
-    _, added = experiment_of("os-table-2", ["coda", "cps"], {}).cells
+    _, added = load_experiment("os-table-2", ["coda", "cps"], {}).cells
     assert (added.row, added.runs[0].settings["training.batch"]) == ("cps", 128)
-    assert len(experiment_of(None, ["all"], {"data": "digits"}).cells) == 20
+    assert len(load_experiment(None, ["all"], {"data": "digits"}).cells) == 20
 
 
 def test_a_dry_run_writes_and_downloads_nothing(run, tmp_path, monkeypatch):
@@ -134,11 +136,11 @@ def test_a_dry_run_writes_and_downloads_nothing(run, tmp_path, monkeypatch):
 
 
 def test_passes_are_counted_by_hand():
-    sizes = [(10, 1), (10, 1)]
-    assert passes(recipe_of("slda"), sizes) == 20 + 3
-    assert passes(recipe_of("cps"), sizes) == pytest.approx(20 * (8 * 2.2 + 12 * 2) + 3 * 2)
+    sizes = [TaskSize(train=10, test=1)] * 2
+    assert count_passes(recipe_of("slda"), sizes) == 20 + 3
+    assert count_passes(recipe_of("cps"), sizes) == pytest.approx(20 * (8 * 2.2 + 12 * 2) + 3 * 2)
     on_trial = configured(recipe_of("auto"), {"prompts": "shared", "tokens.drop": 0.5})
-    assert passes(on_trial, sizes) == 20 * 2 + 16 * 10 * (2 * 0.5) + 3
+    assert count_passes(on_trial, sizes) == 20 * 2 + 16 * 10 * (2 * 0.5) + 3
 
 
 def test_the_documented_file_works(tmp_path):
@@ -146,7 +148,7 @@ def test_the_documented_file_works(tmp_path):
     [example] = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     (tmp_path / "photos").mkdir()
     (tmp_path / "own.toml").write_text("\ufeff" + example, "utf-8")
-    own = experiment_of(str(tmp_path / "own.toml"), [], {})
+    own = load_experiment(str(tmp_path / "own.toml"), [], {})
     assert (len(own.cells), len(own.runs)) == (4, 12)
     assert own.cells[0].runs[0].protocol.data == str(tmp_path / "photos")
 
@@ -171,4 +173,4 @@ def test_the_documented_file_works(tmp_path):
 def test_a_wrong_file_is_explained(text, advice, tmp_path):
     (tmp_path / "own.toml").write_text(f"data = 'digits'\n{text}")
     with pytest.raises(SettingError, match=advice):
-        experiment_of(str(tmp_path / "own.toml"), [], {})
+        load_experiment(str(tmp_path / "own.toml"), [], {})

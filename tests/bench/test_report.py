@@ -30,12 +30,12 @@ def bench(run, backbone, tmp_path, light_runs, monkeypatch):
 
 
 def test_chance_by_hand():
-    even = metrics.chance([["a", "b"] * 25, ["c", "d"] * 25])
+    even = metrics.chance_level([["a", "b"] * 25, ["c", "d"] * 25])
     assert (even.accuracy, even.limit) == pytest.approx((0.25, 0.25 + 2 * 0.0433), abs=1e-4)
-    assert metrics.chance([["a"] * 9 + ["b"], ["c", "d"]]).accuracy == pytest.approx(0.45)
-    domains = metrics.chance([["a", "a", "a", "b"], ["a", "b"]])
+    assert metrics.chance_level([["a"] * 9 + ["b"], ["c", "d"]]).accuracy == pytest.approx(0.45)
+    domains = metrics.chance_level([["a", "a", "a", "b"], ["a", "b"]])
     assert domains.accuracy == pytest.approx((0.75 + 0.5) / 2)
-    assert metrics.chance([["a"]] * 9).limit == pytest.approx(1)
+    assert metrics.chance_level([["a"]] * 9).limit == pytest.approx(1)
 
 
 @pytest.mark.parametrize("words", [[], ["--final-only"]])

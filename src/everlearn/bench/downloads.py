@@ -22,13 +22,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Remote:
+    """A published file."""
+
     url: str
     checksum: str
     """ALGORITHM:DIGEST"""
     folder: str = ""
-    """What an archive unpacks to."""
+    """The folder that an archive unpacks to."""
     marker: str = ""
-    """A file in that folder, by which to know it under another name."""
+    """A file in that folder, which identifies a copy of it that was renamed."""
 
     @property
     def name(self) -> str:
@@ -36,77 +38,87 @@ class Remote:
 
 
 class DataStore:
-    """One set's place in the cache. The user's `copy` is only ever read."""
+    """Where one set's files are: the user's `copy`, which is only ever read, or else the cache."""
 
     def __init__(self, name: str, copy: str | None, progress: OnProgress) -> None:
         with needing("bench", f"The data set {name}"):
             import pooch
         pooch.get_logger().setLevel(logging.WARNING)
-        self.cache = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("everlearn")) / name
-        self.cache, self.progress = self.cache.expanduser().absolute(), progress
+        root = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("everlearn"))
+        self.cache = (root / name).expanduser().absolute()
         self.copy = None if copy is None else Path(copy).expanduser().absolute()
+        self.progress = progress
 
     def file(self, remote: Remote) -> Path:
-        """A list is small, so one that the copy lacks is downloaded."""
-        return self._own_file(remote) or self._downloaded(remote)
+        """A file that lists a split. It is small, so it is downloaded if the copy lacks it."""
+        return self._file_in_copy(remote) or self._download(remote)
 
-    def folder(self, *forms: Remote) -> Path:
-        """The copy may hold the set in any of these forms. The first is the one to download."""
-        for remote in forms if self.copy else ():
-            assert self.copy is not None
-            inner = self.copy / remote.folder
-            if (inner / remote.marker).exists():
-                return inner
+    def folder(self, *archives: Remote) -> Path:
+        """The unpacked set. A copy may be any of these archives, and a download is the first."""
+        if self.copy is None:
+            return self._unpack_once(archives[0], own_archive=None)
+        for remote in archives:
+            if (self.copy / remote.folder / remote.marker).exists():
+                return self.copy / remote.folder
             if remote.marker and (self.copy / remote.marker).exists():
                 return self.copy
-            if archive := self._own_file(remote):
-                return self._unpacked(remote, archive)
-        if self.copy:
-            wanted = " or ".join(f"{each.folder}/ or {each.name}" for each in forms)
-            raise EverlearnError(f"There is no {wanted} at {self.copy}. Check --copy.")
-        return self._unpacked(forms[0], None)
+            if archive := self._file_in_copy(remote):
+                return self._unpack_once(remote, archive)
+        wanted = " or ".join(f"{remote.folder}/ or {remote.name}" for remote in archives)
+        raise EverlearnError(f"There is no {wanted} at {self.copy}. Check --copy.")
 
-    def made(self, name: str, make: Callable[[Path], None]) -> Path:
-        """A folder that is made once, and appears only when whole."""
-        if not (folder := self.cache / name).is_dir():
-            with locked(folder.with_name(f"{name}.making")):
-                if not folder.is_dir():
-                    shutil.rmtree(draft := beside(folder, "tmp"), ignore_errors=True)
-                    try:
-                        draft.mkdir()
-                        make(draft)
-                        draft.rename(folder)
-                    finally:
-                        shutil.rmtree(draft, ignore_errors=True)
+    def make_once(self, name: str, fill: Callable[[Path], None]) -> Path:
+        """A folder in the cache, which `fill` makes the first time. It appears only when whole."""
+        folder = self.cache / name
+        if folder.is_dir():
+            return folder
+        with locked(folder.with_name(f"{name}.making")):
+            if folder.is_dir():  # another process made it while this one waited
+                return folder
+            draft = beside(folder, "tmp")
+            shutil.rmtree(draft, ignore_errors=True)
+            try:
+                draft.mkdir()
+                fill(draft)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
         return folder
 
-    def _own_file(self, remote: Remote) -> Path | None:
+    def _file_in_copy(self, remote: Remote) -> Path | None:
         if self.copy is None:
             return None
-        places = (self.copy, self.copy / remote.name, self.copy / "txt" / remote.name)
-        return next((at for at in places if at.name == remote.name and at.is_file()), None)
+        for place in (self.copy, self.copy / remote.name, self.copy / "txt" / remote.name):
+            if place.name == remote.name and place.is_file():
+                return place
+        return None
 
-    def _unpacked(self, remote: Remote, own: Path | None) -> Path:
-        def unpack(draft: Path) -> None:
-            if own:
-                _verify(own, remote.checksum)
-            archive = own or self._downloaded(remote)
+    def _unpack_once(self, remote: Remote, own_archive: Path | None) -> Path:
+        def fill(draft: Path) -> None:
+            if own_archive:
+                _verify(own_archive, remote.checksum)
+            archive = own_archive or self._download(remote)
             log.info("Unpacking %s, once.", remote.name)
             _unpack(archive, draft)
-            if not own:
+            if not own_archive:
                 archive.unlink()
 
-        return self.made(remote.name.partition(".")[0], unpack) / remote.folder
+        return self.make_once(remote.name.partition(".")[0], fill) / remote.folder
 
-    def _downloaded(self, remote: Remote) -> Path:
+    def _download(self, remote: Remote) -> Path:
         import pooch
 
-        bar = _Bar(f"downloading {remote.name}", self.progress)
+        bar = _DownloadProgress(f"downloading {remote.name}", self.progress)
         try:
             downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**20, timeout=30)
             self.cache.mkdir(parents=True, exist_ok=True)
-            registry, urls = {remote.name: remote.checksum}, {remote.name: remote.url}
-            files = pooch.Pooch(self.cache, "", registry, urls, retry_if_failed=RETRIES)
+            files = pooch.Pooch(
+                self.cache,
+                base_url="",
+                registry={remote.name: remote.checksum},
+                urls={remote.name: remote.url},
+                retry_if_failed=RETRIES,
+            )
             return Path(files.fetch(remote.name, downloader=downloader))
         except (OSError, ValueError) as error:
             raise EverlearnError(
@@ -116,7 +128,7 @@ class DataStore:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """It has the published checksum, so its members are known to stay inside the folder."""
+    """The archive must have the published checksum, which keeps its members inside the folder."""
     import pooch
 
     unpacker = pooch.Unzip if archive.suffix == ".zip" else pooch.Untar
@@ -134,11 +146,14 @@ def _verify(file: Path, checksum: str) -> None:
         raise EverlearnError(f"{file} does not have the published checksum. Download it again.")
 
 
-class _Bar:
-    """What pooch reports a download's bytes to."""
+class _DownloadProgress:
+    """Stands in for pooch's progress bar, and passes the bytes on. pooch sets `total`."""
 
     def __init__(self, activity: str, progress: OnProgress) -> None:
-        self.activity, self.progress, self.done, self.total = activity, progress, 0, 0
+        self.activity = activity
+        self.progress = progress
+        self.done = 0
+        self.total = 0
 
     def update(self, count: int) -> None:
         if self.done < self.total:
@@ -146,10 +161,12 @@ class _Bar:
             self.progress(self.activity, self.done, self.total)
 
     def reset(self) -> None:
-        """Called at the end."""
+        """pooch calls this and `close` at the end, when there is nothing more to report."""
 
     close = reset
 
+
+# Where the public sets are published
 
 _TORONTO = "https://www.cs.toronto.edu/~kriz"
 # Both papers use CODA-Prompt's split of ImageNet-R.

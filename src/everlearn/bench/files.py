@@ -10,22 +10,28 @@ import msgspec
 from everlearn.errors import EverlearnError
 from everlearn.runtime.files import locked, write_atomically
 
+OUTPUT_NAMES = ("results.json", "results.csv", "results.md", "results.tex", "report.html")
+FIGURES_FOLDER = "report-figures"
+FIGURE_PATTERN = "[0-9]*-[0-9]*-*.[sp][vd][gf]"  # COLUMN-NUMBER-NAME.svg or .pdf
+MANIFEST = ".everlearn-bench"
 
-def digest(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+def json_digest(value: object) -> str:
+    """A short hash of anything that JSON can hold. Results folders are named by it."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def file_digest(file: Path, algorithm: str) -> str:
-    found = hashlib.new(algorithm, usedforsecurity=False)
+def file_digest(file: Path, algorithm: str = "sha256") -> str:
+    hasher = hashlib.new(algorithm, usedforsecurity=False)
     with file.open("rb") as opened:
         while block := opened.read(2**20):
-            found.update(block)
-    return found.hexdigest()
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
-FIGURES = "report-figures"
-NAMES = ("results.json", "results.csv", "results.md", "results.tex", "report.html")
-LEDGER = ".everlearn-bench"
+def json_text(content: object, indent: int | None = 1) -> str:
+    # Not msgspec's encoder, which refuses a file name that is not valid Unicode.
+    return json.dumps(content, indent=indent, default=msgspec.to_builtins)
 
 
 def write_json(path: Path, content: object, indent: int | None = 1) -> None:
@@ -34,15 +40,10 @@ def write_json(path: Path, content: object, indent: int | None = 1) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with locked(path):
-        write_atomically(path, lambda draft: draft.write_bytes(text_bytes(text)))
+        write_atomically(path, lambda draft: draft.write_bytes(_encode(text)))
 
 
-def json_text(content: object, indent: int | None = 1) -> str:
-    # Python's own encoder, as a file's name need not be valid Unicode.
-    return json.dumps(content, indent=indent, default=msgspec.to_builtins)
-
-
-def text_bytes(text: str) -> bytes:
+def _encode(text: str) -> bytes:
     return text.replace("\n", os.linesep).encode(errors="backslashreplace")
 
 
@@ -54,35 +55,45 @@ def would_be_lost(file: Path) -> EverlearnError:
 
 
 class OutputFolder:
-    """A file is replaced or removed only if a ledger has its name and hash."""
+    """The folder of the results and the report, which may hold the user's own files too.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._ledger = folder, folder / LEDGER
+    A manifest lists the hash and name of every file written here. Only a file that it lists is
+    ever replaced or removed.
+    """
 
-    def require_room(self) -> None:
-        """Before the runs, and not after hours of them."""
-        figures = (self.folder / FIGURES).glob("[0-9]*-[0-9]*-*.[sp][vd][gf]")
-        for file in (*(self.folder / name for name in NAMES), *figures):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._manifest = path / MANIFEST
+
+    def require_replaceable(self) -> None:
+        """Refuse a file that is in the way now, and not after hours of runs."""
+        for name in OUTPUT_NAMES:
+            self._require_ours(self.path / name)
+        for figure in (self.path / FIGURES_FOLDER).glob(FIGURE_PATTERN):
+            self._require_ours(figure)
+
+    def write(self, name: str, content: str | bytes) -> None:
+        file = self.path / name
+
+        def write_draft(draft: Path) -> None:
+            draft.write_bytes(_encode(content) if isinstance(content, str) else content)
+            # Listed before it takes its name, in case this process is killed in between.
+            with self._manifest.open("a") as manifest:
+                manifest.write(f"{file_digest(draft)} {file.name}\n")
+
+        with locked(self._manifest):
             self._require_ours(file)
-
-    def write(self, name: str, content: bytes) -> None:
-        def write(draft: Path) -> None:
-            draft.write_bytes(content)
-            with self._ledger.open("a") as ledger:  # first, in case this process is killed
-                ledger.write(f"{file_digest(draft, 'sha256')} {Path(name).name}\n")
-
-        with locked(self._ledger):
-            self._require_ours(file := self.folder / name)
-            write_atomically(file, write)
+            write_atomically(file, write_draft)
 
     def remove_figures(self) -> None:
-        for file in filter(self._is_ours, list((self.folder / FIGURES).glob("*"))):
-            file.unlink()
+        for file in list((self.path / FIGURES_FOLDER).glob("*")):
+            if self._is_ours(file):
+                file.unlink()
 
     def _require_ours(self, file: Path) -> None:
         if file.exists() and not self._is_ours(file):
             raise would_be_lost(file)
 
     def _is_ours(self, file: Path) -> bool:
-        written = self._ledger.read_text().splitlines() if self._ledger.exists() else []
-        return file.is_file() and f"{file_digest(file, 'sha256')} {file.name}" in written
+        written = self._manifest.read_text().splitlines() if self._manifest.exists() else []
+        return file.is_file() and f"{file_digest(file)} {file.name}" in written

@@ -1,9 +1,10 @@
-"""The time and memory of a method's training steps and inference, on made-up images."""
+"""`everlearn profile`: the time and memory of a method's steps, on made-up images."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
+from typing import NamedTuple
 
 from everlearn.bench.probes import dense_multiply_adds
 from everlearn.core.loaded_model import LoadedModel
@@ -12,7 +13,7 @@ from everlearn.images.sources import Pixels
 from everlearn.methods.base import Classifier, Head
 from everlearn.recipes.recipe import Stage
 from everlearn.recipes.task import Task
-from everlearn.runtime.device import release_freed_memory
+from everlearn.runtime.device import Device, release_freed_memory
 from everlearn.runtime.energy import measuring
 from everlearn.runtime.machine import matmul_gflops, median_seconds
 from everlearn.runtime.random import Key
@@ -30,10 +31,10 @@ class StepCost:
     micro_batch: int
     recompute: bool
     seconds: float
-    """The median for all the step's images."""
+    """The median time of the whole step, with all its images."""
     energy_joules: float | None
     working_memory_bytes: int
-    """Live tensors at their peak, with the decoded images that wait, weights aside."""
+    """The peak of live tensors and waiting decoded images, without the weights."""
     peak_memory_bytes: int
     """The process's peak once this step, and those listed before it, have run."""
 
@@ -47,7 +48,7 @@ class Profile:
     steps: list[StepCost]
     matmul_gflops: float
     dense_multiply_adds: int | None
-    """To predict one image, as the papers count. None if another network takes part."""
+    """For predicting one image, as the papers count. None if another network takes part."""
 
 
 @dataclass(frozen=True)
@@ -56,53 +57,44 @@ class _Step:
     images: int
     plan: Plan
     run: Callable[[Plan, int], None]
-    """Does the step by a plan, on a number of images."""
+    """Carries out the step with a given plan and number of images."""
+
+
+class _Timing(NamedTuple):
+    seconds: float
+    joules: float | None
+    process_peak_bytes: int
 
 
 @computing()
 def profile_model(loaded: LoadedModel, repeats: int) -> Profile:
-    """Measure the very steps that a new model's `learn` and `predict` take, decoding aside."""
-    runtime, size, key = loaded.runtime, loaded.backbone.image_size, Key(0, 1)
-    device, batch, waiting = (
-        runtime.device,
-        loaded.recipe.training.batch,
-        loaded.reader.waiting_bytes,
-    )
-    task = Task(key, [image % CLASSES for image in range(batch)], known=0)
+    """Measure the very steps that a new model's `learn` and `predict` take, without decoding."""
+    runtime = loaded.runtime
+    device = runtime.device
+    size = loaded.backbone.image_size
+    key = Key(0, 1)
+    task = Task(key, [image % CLASSES for image in range(loaded.recipe.training.batch)], known=0)
     view = key.rng("pixels").integers(256, size=(size, size, 3), dtype="uint8")
-    encoder, head = loaded.method.classifier.encoder, loaded.method.classifier.head
-    on_onnx, before = isinstance(encoder, OnnxEncoder), device.used_bytes()
+    encoder = loaded.method.classifier.encoder
+    used_before = device.used_bytes()
+
+    head = loaded.method.classifier.head
     if isinstance(head, StatisticsHead):
         head = head.grown(task.new_classes)
-    steps, classifier = (
-        ([], Classifier(encoder, head)) if on_onnx else _training(loaded, task, view, head)
-    )
-
-    def predict(plan: Plan, images: int) -> None:
-        list(classifier.answers(plan, repeat(view, images)))
-
-    for images in dict.fromkeys((batch, 1)):
-        steps.append(_Step("predict", images, classifier.plan(images, waiting), predict))
-
-    def timed(step: _Step) -> tuple[float, float | None, int]:
-        release_freed_memory()
-        with measuring(device) as energy:
-            seconds = median_seconds(partial(step.run, step.plan, step.images), device, repeats)
-        return seconds, energy.joules and energy.joules / (repeats + 1), device.peak_bytes()
+    if isinstance(encoder, OnnxEncoder):
+        steps: list[_Step] = []
+        classifier = Classifier(encoder, head)
+    else:
+        steps, classifier = _training_steps(loaded, task, view, head)
+    steps += _predicting_steps(loaded, classifier, view)
 
     def working_bytes(step: _Step) -> int:
-        """The tracer sees one thread, so one lane is traced, and all are taken to peak at once."""
-        if on_onnx:  # which keeps the memory of a pass for the next
-            return max(device.used_bytes() - before, 0) + waiting
-        from everlearn.train.planning import live_peak_bytes
+        if isinstance(encoder, OnnxEncoder):  # ONNX Runtime keeps a pass's memory for the next
+            return max(device.used_bytes() - used_before, 0) + loaded.reader.waiting_bytes
+        return _traced_bytes(loaded, step, view)
 
-        size, lanes = step.plan.micro_batch, step.plan.lanes
-        images = min(step.images, 2 * size)  # every later micro-batch repeats the second
-        live = live_peak_bytes(partial(step.run, replace(step.plan, lanes=1), images), device.name)
-        decoded = 0 if runtime.on_gpu else waiting + (lanes + 1) * size * view.nbytes
-        return lanes * live + decoded
-
-    timings = [timed(step) for step in steps]  # first, as tracing takes memory of its own
+    # Every step is timed before any is traced, as tracing takes memory of its own.
+    timings = [_time(step, device, repeats) for step in steps]
     release_freed_memory()
     costs = [
         StepCost(
@@ -111,14 +103,14 @@ def profile_model(loaded: LoadedModel, repeats: int) -> Profile:
             lanes=step.plan.lanes,
             micro_batch=step.plan.micro_batch,
             recompute=step.plan.recompute,
-            seconds=seconds,
-            energy_joules=joules,
+            seconds=timing.seconds,
+            energy_joules=timing.joules,
             working_memory_bytes=working_bytes(step),
-            peak_memory_bytes=peak,
+            peak_memory_bytes=timing.process_peak_bytes,
         )
-        for step, (seconds, joules, peak) in zip(steps, timings, strict=True)
+        for step, timing in zip(steps, timings, strict=True)
     ]
-    own = loaded.backbone.other is None
+    countable = loaded.backbone.other is None
     return Profile(
         device=device.name,
         precision=runtime.precision,
@@ -126,14 +118,51 @@ def profile_model(loaded: LoadedModel, repeats: int) -> Profile:
         size=size,
         steps=costs,
         matmul_gflops=matmul_gflops(device),
-        dense_multiply_adds=dense_multiply_adds(classifier.encoder, view) if own else None,
+        dense_multiply_adds=dense_multiply_adds(classifier.encoder, view) if countable else None,
     )
 
 
-def _training(
+def _time(step: _Step, device: Device, repeats: int) -> _Timing:
+    release_freed_memory()
+    with measuring(device) as energy:
+        seconds = median_seconds(partial(step.run, step.plan, step.images), device, repeats)
+    runs = repeats + 1  # the meter also sees the untimed first run
+    joules = None if energy.joules is None else energy.joules / runs
+    return _Timing(seconds, joules, device.peak_bytes())
+
+
+def _traced_bytes(loaded: LoadedModel, step: _Step, view: Pixels) -> int:
+    """A step's working memory on torch."""
+    from everlearn.train.planning import live_peak_bytes
+
+    plan = step.plan
+    images = min(step.images, 2 * plan.micro_batch)  # every later micro-batch repeats the second
+    # The tracer sees one thread, so one lane is traced, and all are taken to peak at once.
+    one_lane = partial(step.run, replace(plan, lanes=1), images)
+    tensors = plan.lanes * live_peak_bytes(one_lane, loaded.runtime.device.name)
+    if loaded.runtime.on_gpu:  # decoded images are not in its memory
+        return tensors
+    return tensors + loaded.reader.waiting_bytes + (plan.lanes + 1) * plan.micro_batch * view.nbytes
+
+
+def _predicting_steps(
+    loaded: LoadedModel, classifier: Classifier[Head], view: Pixels
+) -> list[_Step]:
+    """Predicting a batch, and a single image."""
+
+    def predict(plan: Plan, images: int) -> None:
+        list(classifier.answers(plan, repeat(view, images)))
+
+    return [
+        _Step("predict", images, classifier.plan(images, loaded.reader.waiting_bytes), predict)
+        for images in dict.fromkeys([loaded.recipe.training.batch, 1])
+    ]
+
+
+def _training_steps(
     loaded: LoadedModel, task: Task, view: Pixels, head: Head
 ) -> tuple[list[_Step], Classifier[Head]]:
-    """The steps of a model on torch, and the classifier that they train."""
+    """A step of each stage of a model on torch, and the classifier that they train."""
     from everlearn.train.encoder import NetworkHead, TorchEncoder
     from everlearn.train.heads import FixedHead
     from everlearn.train.loop import Batch, Trainer
@@ -146,12 +175,12 @@ def _training(
         encoder.network.head.fix_on(head, encoder.engine.upload)
     else:
         head = NetworkHead(encoder)
-    trainer, waiting = Trainer(loaded.recipe, encoder, task), loaded.reader.waiting_bytes
+    trainer = Trainer(loaded.recipe, encoder, task)
 
     def train(stage: Stage, plan: Plan, images: int) -> None:
         trainer.step(stage, plan, Batch(stage.epochs[0], range(images)), repeat(view))
 
-    plans = plan_task(trainer, host_bytes=waiting) if trainer.stages else {}
+    plans = plan_task(trainer, host_bytes=loaded.reader.waiting_bytes) if trainer.stages else {}
     steps = [
         _Step(f"train {stage.name}", len(task.labels), plan, partial(train, stage))
         for stage, plan in plans.items()

@@ -1,7 +1,10 @@
-"""What a run is asked to do, what it measured, and the folder that keeps both."""
+"""What a run is asked to do, what it measured, and the folder that keeps both.
+
+The fields' names are the keys of experiment files and of results.json, and a run's id is a hash of
+them. To rename or add a field of `Run` or `DataProtocol` orphans every earlier run.
+"""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import format_exception
@@ -11,19 +14,19 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from everlearn.bench.files import digest, file_digest, would_be_lost, write_json, write_text
-from everlearn.errors import EverlearnError, require
+from everlearn.bench.files import file_digest, json_digest, would_be_lost, write_json, write_text
+from everlearn.errors import EverlearnError
 from everlearn.recipes.catalogue import DEFAULT_METHOD, recipe_of
+from everlearn.recipes.parts import Count
 from everlearn.recipes.recipe import Recipe
-from everlearn.recipes.settings import CHOSEN, Value, configured, settings_of
+from everlearn.recipes.settings import Value, configured
 from everlearn.runtime.random import LARGEST_SEED
 
-Count = Annotated[int, Meta(ge=1)]
 Seed = Annotated[int, Meta(ge=0, le=LARGEST_SEED)]
 
 
 class DataProtocol(Struct, frozen=True):
-    """How a data set becomes tasks."""
+    """Which data set a run uses, and how it is split into tasks."""
 
     data: str = ""
     copy: str | None = None
@@ -40,10 +43,12 @@ class DataProtocol(Struct, frozen=True):
 
 
 class Run(Struct, frozen=True):
+    """One method on one data set, with one seed."""
+
     protocol: DataProtocol
     seed: int
     settings: dict[str, Value]
-    """All of them, so that two ways to ask for one run come to the same."""
+    """All the method's settings, so that two ways to ask for one run give the same id."""
     method: str = DEFAULT_METHOD
     backbone: str | None = None
     size: Count | None = None
@@ -55,39 +60,36 @@ class Run(Struct, frozen=True):
 
     @property
     def id(self) -> str:
+        """A hash of all that can change the result."""
         protocol = replace(self.protocol, copy=None, encoding=None)
-        return digest(msgspec.to_builtins(replace(self, protocol=protocol, strict=False)))
+        return json_digest(msgspec.to_builtins(replace(self, protocol=protocol, strict=False)))
 
     @property
     def recipe(self) -> Recipe:
         return configured(recipe_of(self.method), self.settings)
 
 
-def settings_for(method: str, pairs: Iterable[str]) -> tuple[dict[str, Value], set[str]]:
-    """All the method's settings, and which of the `[METHOD:]NAME=VALUE` pairs it took.
+class RunJob(Struct):
+    """All that another process needs to carry out a run."""
 
-    One for a setting that the method lacks is passed over, so that one command can compare many.
-    """
-    recipe, asked = recipe_of(method), []
-    for pair in pairs:
-        key, equals, value = (part.strip() for part in pair.partition("="))
-        require(bool(equals), f"A setting is NAME=VALUE or METHOD:NAME=VALUE, not {pair!r}.")
-        only, _, name = key.rpartition(":")
-        if only in ("", method):
-            asked.append((pair, name, value))
-        else:
-            recipe_of(only)  # a misspelt one is an error
-    recipe = configured(recipe, {name: value for _, name, value in asked if name in CHOSEN})
-    taken = [each for each in asked if each[1] in settings_of(recipe)]
-    recipe = configured(recipe, {name: value for _, name, value in taken})
-    return settings_of(recipe), {pair for pair, _, _ in taken}
+    run: Run
+    label: str
+    lists: str
+    """The folder of the tasks' lists of files."""
+    tasks: int
+    inputs: str
+    """A hash of the tasks' images, the weights, everlearn's version and any added code."""
+    shares_machine: bool
+    keep_model: bool = False
 
 
 class TaskCost(Struct):
+    """What it took to learn one task."""
+
     images: int
     skipped: int
     images_seen: int
-    """In all epochs, stored ones included; with no epochs, each once."""
+    """Over all epochs, with replayed images. Without training, each image counts once."""
     seconds: float
     peak_memory_bytes: int
     flops: int | None
@@ -98,26 +100,31 @@ class TaskCost(Struct):
     resumed: bool = False
     """Whether it went on from an earlier try's epochs, so that its time and energy are too low."""
     epochs: int = 0
-    """Of training by gradient."""
+    """The epochs of training by gradient."""
 
 
-class Inference(Struct):
+class InferenceCost(Struct):
+    """What it takes the final model to predict."""
+
     flops: int | None
     latency_seconds: float
     batch_latency_seconds: float | None
 
 
-@dataclass(frozen=True)
-class Chance:
+class Chance(Struct):
+    """What guessing would score on a run's test images."""
+
     accuracy: float
     """The best ACC that can be expected without looking at the images."""
     limit: float
-    """The highest that luck explains, on so many test images."""
+    """The highest ACC that luck explains, given the number of test images."""
 
 
 class RunResult(Struct):
+    """What a run has measured so far."""
+
     inputs: str
-    """A hash of the tasks' images, the weights, everlearn's version and any added code."""
+    """The `inputs` of its job. A result on other inputs is out of date."""
     environment: dict[str, Any]
     tasks: list[TaskCost] = msgspec.field(default_factory=list)
     matrix: list[list[float]] = msgspec.field(default_factory=list)
@@ -128,10 +135,10 @@ class RunResult(Struct):
     """For each block with a pool, each prompt's share of the choices on test images."""
     chance: Chance | None = None
     warnings: list[str] = msgspec.field(default_factory=list)
-    """Those that put its figures in doubt."""
+    """The warnings that put its figures in doubt."""
     model_sha256: str = ""
-    """Of the final model, to tell whether a kept one has been changed since."""
-    inference: Inference | None = None
+    """The final model's hash, which tells whether a kept model has been changed since."""
+    inference: InferenceCost | None = None
     """Measured last, so that it also marks the run as finished."""
 
     @property
@@ -139,21 +146,10 @@ class RunResult(Struct):
         return any(task.epochs for task in self.tasks)
 
 
-class RunJob(Struct):
-    """All that another process needs for a run."""
-
-    run: Run
-    label: str
-    lists: str
-    """The folder of the tasks' lists of files."""
-    tasks: int
-    inputs: str
-    shares_machine: bool
-    keep_model: bool = False
-
-
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's own files. A sweep and the process that carries out the run talk through them."""
+
     path: Path
 
     @classmethod
@@ -168,59 +164,68 @@ class RunFolder:
     def patches(self) -> Path:
         return self.path / "patches.png"
 
-    @property
-    def failure(self) -> Path:
-        return self.path / "failure.txt"
-
-    @property
-    def traceback(self) -> Path:
-        return self.path / "traceback.txt"
-
-    def job(self) -> RunJob:
-        return msgspec.convert(json.loads((self.path / "job.json").read_bytes()), RunJob)
-
-    def result(self, inputs: str | None) -> RunResult | None:
-        """As far as it got, unless it was on other inputs. With None, on any."""
-        try:
-            result = msgspec.convert(
-                json.loads((self.path / "result.json").read_bytes()), RunResult
-            )
-        except (OSError, ValueError, msgspec.ValidationError):
-            return None
-        return result if inputs in (None, result.inputs) else None
-
-    def finished(self, inputs: str | None) -> RunResult | None:
-        result = self.result(inputs)
-        return result if result and result.inference else None
-
-    def done(self, job: RunJob) -> RunResult | None:
-        """A run whose model is now wanted, and was not kept, has to be repeated."""
-        return self.finished(job.inputs) if self.model.exists() or not job.keep_model else None
-
-    def require_room(self) -> None:
-        """Repeating a run replaces its kept model, which its user may have taught since."""
-        result = self.finished(None)
-        if (
-            result
-            and self.model.exists()
-            and file_digest(self.model, "sha256") != result.model_sha256
-        ):
-            raise would_be_lost(self.model)
-
     def write_job(self, job: RunJob) -> None:
         write_json(self.path / "job.json", job)
+
+    def read_job(self) -> RunJob:
+        return msgspec.convert(json.loads((self.path / "job.json").read_bytes()), RunJob)
 
     def write_result(self, result: RunResult) -> None:
         write_json(self.path / "result.json", result)
 
-    def cause_of_failure(self) -> str:
+    def partial_result(self, job: RunJob) -> RunResult | None:
+        """The result as far as the run got, if it was on this job's inputs."""
+        result = self._read_result()
+        return result if result and result.inputs == job.inputs else None
+
+    def finished_result(self, job: RunJob) -> RunResult | None:
+        """The result, or None if the job has still to be carried out."""
+        if job.keep_model and not self.model.exists():
+            return None
+        result = self.partial_result(job)
+        return result if result and result.inference else None
+
+    def has_finished(self) -> bool:
+        """Whether the run finished, on whatever inputs."""
+        result = self._read_result()
+        return result is not None and result.inference is not None
+
+    def require_replaceable(self) -> None:
+        """Refuse to repeat a run whose kept model the user has changed since."""
+        result = self._read_result()
+        if result is None or result.inference is None or not self.model.exists():
+            return
+        if file_digest(self.model) != result.model_sha256:
+            raise would_be_lost(self.model)
+
+    def write_failure(self, error: BaseException | str) -> None:
+        """An unexpected exception also leaves its traceback."""
+        if isinstance(error, BaseException) and not isinstance(error, EverlearnError):
+            write_text(self._traceback, "".join(format_exception(error)))
+            error = f"{type(error).__name__}: {error}. See {self._traceback}."
+        write_text(self._failure, str(error))
+
+    def read_failure(self) -> str:
         try:
-            return self.failure.read_text("utf-8")
+            return self._failure.read_text("utf-8")
         except OSError:
             return "It left no result that this machine can see yet."
 
-    def fail(self, error: BaseException | str) -> None:
-        if isinstance(error, BaseException) and not isinstance(error, EverlearnError):
-            write_text(self.traceback, "".join(format_exception(error)))
-            error = f"{type(error).__name__}: {error}. See {self.traceback}."
-        write_text(self.failure, str(error))
+    def clear_failure(self) -> None:
+        self._failure.unlink(missing_ok=True)
+        self._traceback.unlink(missing_ok=True)
+
+    @property
+    def _failure(self) -> Path:
+        return self.path / "failure.txt"
+
+    @property
+    def _traceback(self) -> Path:
+        return self.path / "traceback.txt"
+
+    def _read_result(self) -> RunResult | None:
+        try:
+            content = json.loads((self.path / "result.json").read_bytes())
+            return msgspec.convert(content, RunResult)
+        except (OSError, ValueError, msgspec.ValidationError):
+            return None

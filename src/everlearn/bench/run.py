@@ -1,17 +1,16 @@
-"""One run of the class-incremental protocol. It resumes at its last epoch."""
+"""One run: learn each task, and test on all the tasks so far. A stopped run resumes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 
 from everlearn.bench import probes
 from everlearn.bench.files import file_digest
-from everlearn.bench.metrics import average_accuracy, chance
+from everlearn.bench.metrics import average_accuracy, chance_level
 from everlearn.bench.records import RunFolder, RunJob, RunResult, TaskCost
-from everlearn.bench.tasks import read_lists
+from everlearn.bench.tasks import ImageList, read_task_lists
 from everlearn.core.learn import TaskOptions, learn_task
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.model_file import ModelFile
@@ -29,104 +28,82 @@ from everlearn.runtime.processes import is_main, world_size
 from everlearn.runtime.random import Key
 from everlearn.runtime.runtime import Runtime
 
-# Seconds between the epochs that are kept, so that writing them adds little to a task's cost.
-EPOCHS_APART = 60
+# An epoch is saved only this often, so that writing adds little to a task's measured cost.
+SECONDS_BETWEEN_SAVES = 60
 
 log = logging.getLogger(__name__)
 
 
 def execute_run(folder: RunFolder, job: RunJob, progress: OnProgress = no_progress) -> None:
-    """A failure is left in the folder, for the sweep to report."""
+    """Finish the run. Its result or its failure is left in the folder, for the sweep to report."""
     # A stopped sweep's process or cluster job may still be at work on it.
     with locked_by_main(folder.path / "run"):
         try:
-            if not folder.done(job):
-                with _sorted_warnings() as warnings:
-                    _Runner(folder, job, progress, warnings).finish()
+            if folder.finished_result(job) is None:
+                with _collecting_caveats() as caveats:
+                    _Runner(folder, job, progress, caveats).finish()
         except Exception as error:
             if is_main():
-                folder.fail(error)
+                folder.write_failure(error)
             if world_size() > 1:
-                raise  # which ends the others, or they could wait for this process for ever
+                raise  # this ends the other processes, which could otherwise wait for ever
 
 
 @contextmanager
-def _sorted_warnings() -> Iterator[list[str]]:
-    """Keep those that put a result in doubt, and hide advice on classes, which would bury them."""
-    kept: list[str] = []
+def _collecting_caveats() -> Iterator[list[str]]:
+    """Collect the warnings that put a result in doubt, and hide the advice that would bury them."""
+    caveats: list[str] = []
 
-    class Keeper(logging.Handler):
+    class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if CAVEAT.items() <= vars(record).items():
-                kept.append(record.getMessage())
+            if CAVEAT.items() <= vars(record).items():  # it was logged with `extra=CAVEAT`
+                caveats.append(record.getMessage())
 
-    everlearn = logging.getLogger("everlearn")
-    everlearn.addHandler(keeper := Keeper())
+    collector = Collector()
+    logger = logging.getLogger("everlearn")
+    logger.addHandler(collector)
     try:
         with without_advice():
-            yield kept
+            yield caveats
     finally:
-        everlearn.removeHandler(keeper)
+        logger.removeHandler(collector)
 
 
 class _Runner:
+    """A run's model and result as it goes. Tasks are numbered from 1."""
+
     def __init__(
-        self, folder: RunFolder, job: RunJob, progress: OnProgress, warnings: list[str]
+        self, folder: RunFolder, job: RunJob, progress: OnProgress, caveats: list[str]
     ) -> None:
-        self.warnings = warnings
-        self.folder, self.job, self.run, self.progress = folder, job, job.run, progress
-        self.runtime = Runtime.of(
-            choose_device(self.run.device), self.run.memory, self.run.precision
-        )
+        self.folder = folder
+        self.job = job
+        self.run = run = job.run
+        self.progress = progress
+        self.caveats = caveats
+        self.runtime = Runtime.of(choose_device(run.device), run.memory, run.precision)
         self.model_file = ModelFile(folder.model)
-        self.loaded, self.result = self._resumed() or self._begun()
+        self.loaded, self.result = self._resume() or self._begin()
 
     def finish(self) -> None:
-        numbers, result = list(range(1, self.job.tasks + 1)), self.result
-        steps = [numbers] if self.run.recipe.training.single_task else [[each] for each in numbers]
-        for step in steps[len(result.tasks) :]:
-            result.tasks.append(self._learn(step))
-            result.warnings = list(dict.fromkeys(result.warnings + self.warnings))
-            if not self.run.protocol.final_only:
-                result.matrix.append(self._accuracies(step[-1]))
-            self.loaded = self.loaded.without((), purge=True)
-            if is_main():
-                if "drift" in self.run.probes:
-                    result.drift.append(self._drift(step))
-                self.folder.write_result(
-                    result
-                )  # before the model, whose tasks say how much of it counts
-                self.model_file.write(self.loaded.model)
-            place = f"{self.job.label}: task {step[-1]} of {len(numbers)}"
-            found = (
-                f", and accuracy is {average_accuracy(result.matrix):.1%}" if result.matrix else ""
-            )
-            log.info("%s took %.1f s%s.", place, result.tasks[-1].seconds, found)
+        numbers = list(range(1, self.job.tasks + 1))
+        # A step is one call of `learn`: one task, or all of them at once for `joint`.
+        steps = [numbers] if self.run.recipe.training.single_task else [[task] for task in numbers]
+        for tasks in steps[len(self.result.tasks) :]:
+            self._step(tasks)
         if self.run.protocol.final_only:
-            result.matrix = [self._accuracies(len(numbers))]
+            self.result.matrix = [self._accuracies(last_task=self.job.tasks)]
         if is_main():
-            self._conclude()
+            self._probe_final_model()
+            self.result.model_sha256 = file_digest(self.folder.model)
+            self.folder.write_result(self.result)
+            self._clean_up(keep_model=self.job.keep_model)
+            if self.job.keep_model:
+                log.info("%s: the model is %s.", self.job.label, self.folder.model)
 
-    def _conclude(self) -> None:
-        paths, _ = read_lists(self.job.lists, "test", 1)
-        if self.run.recipe.tokens.needs_query:
-            key = Key(self.run.seed, 0)
-            probes.draw_patches(self.loaded, paths, key, self.folder.patches)
-        batches = "batch-latency" in self.run.probes
-        tests = [read_lists(self.job.lists, "test", task + 1) for task in range(self.job.tasks)]
-        self.result.chance = chance([labels for _, labels in tests])
-        every = [path for task, _ in tests for path in task]
-        self.result.pool_use = probes.pool_use(self.loaded, every)
-        self.result.warnings += probes.collapse(self.result.pool_use, self.run.recipe)
-        self.result.inference = probes.inference(self.loaded, paths, batches=batches)
-        self.result.model_sha256 = file_digest(self.folder.model, "sha256")
-        self.folder.write_result(self.result)
-        self._tidy(keep_model=self.job.keep_model)
-        if self.job.keep_model:
-            log.info("%s: the model is %s.", self.job.label, self.folder.model)
-
-    def _resumed(self) -> tuple[LoadedModel, RunResult] | None:
-        if (result := self.folder.result(self.job.inputs)) is None:
+    def _resume(self) -> tuple[LoadedModel, RunResult] | None:
+        """The model and result that an earlier try left, if they are of the same inputs."""
+        result = self.folder.partial_result(self.job)
+        if result is None:
             return None
         try:
             model = self.model_file.read()
@@ -138,19 +115,18 @@ class _Runner:
         log.info("%s: resuming after task %d.", self.job.label, done)
         return LoadedModel.of(model, self.runtime, path=self.folder.model), result
 
-    def _begun(self) -> tuple[LoadedModel, RunResult]:
+    def _begin(self) -> tuple[LoadedModel, RunResult]:
         if is_main():
-            # A model from other inputs must never be taken for this run's.
-            self._tidy(keep_model=False)
-        run, backbone = self.run, self.run.backbone or DEFAULT_BACKBONE
+            self._clean_up(keep_model=False)  # a model of other inputs must never pass for this one
+        run = self.run
+        backbone = run.backbone or DEFAULT_BACKBONE
         loaded = LoadedModel.new(
             self.runtime, backbone=backbone, method=run.method, size=run.size, settings=run.settings
         )
-        card = loaded.card
         environment = {
             "backbone": backbone,
-            "backbone_sha256": card.backbone.sha256,
-            "size": card.preprocessing.size,
+            "backbone_sha256": loaded.card.backbone.sha256,
+            "size": loaded.card.preprocessing.size,
             "precision": loaded.runtime.precision,
             "device": self.runtime.device.name,
             "processes": world_size(),
@@ -160,74 +136,134 @@ class _Runner:
         }
         result = RunResult(self.job.inputs, environment)
         if is_main():
-            if self.folder.result(self.job.inputs) is None:
+            if self.folder.partial_result(self.job) is None:
                 drop_epoch(self.folder.model)  # it may be of added code that has been edited since
             self.folder.write_result(result)
         return loaded, result
 
-    def _tidy(self, *, keep_model: bool) -> None:
-        for file in (*[self.folder.model] * (not keep_model), *self.folder.path.glob("[0-9]*.npy")):
-            file.unlink(missing_ok=True)
+    def _step(self, tasks: list[int]) -> None:
+        """Learn these tasks as one, test, and save the result and the model."""
+        result = self.result
+        result.tasks.append(self._learn(tasks))
+        result.warnings = list(dict.fromkeys(result.warnings + self.caveats))
+        if not self.run.protocol.final_only:
+            result.matrix.append(self._accuracies(last_task=tasks[-1]))
+        self.loaded = self.loaded.without((), purge=True)  # a run needs no copy to undo from
+        if is_main():
+            if "drift" in self.run.probes:
+                result.drift.append(self._drift(tasks[0]))
+            # The result goes first: on resuming, the model says how much of the result counts.
+            self.folder.write_result(result)
+            self.model_file.write(self.loaded.model)
+
+        message = f"task {tasks[-1]} of {self.job.tasks} took {result.tasks[-1].seconds:.1f} s"
+        if result.matrix:
+            message += f", and accuracy is {average_accuracy(result.matrix):.1%}"
+        log.info("%s: %s.", self.job.label, message)
 
     def _learn(self, tasks: list[int]) -> TaskCost:
-        seen = planned = 0
-        first_epoch = ""
-
-        def watch(activity: str, done: int, total: int) -> None:
-            nonlocal seen, planned, first_epoch
-            if activity == CHECKING:
-                planned = multiply_adds()  # planning passes blank images through the backbone
-            elif activity.startswith(EPOCH):
-                seen, first_epoch = total, first_epoch or activity
-            self.progress(activity, done, total)
-
-        given, run = find_labelled(read_lists(self.job.lists, "train", *tasks)), self.run
+        images = find_labelled(self._images("train", *tasks))
         options = TaskOptions(
-            seed=run.seed,
-            strict=run.strict,
+            seed=self.run.seed,
+            strict=self.run.strict,
             resume_beside=self.folder.model,
-            seconds_between_saves=EPOCHS_APART,
+            seconds_between_saves=SECONDS_BETWEEN_SAVES,
         )
         self.runtime.device.reset_peak()
         with self.loaded.method.classifier.encoder.counting_multiply_adds() as multiply_adds:
-            self.loaded, report = learn_task(self.loaded, given, options, progress=watch)
-            own = (multiply_adds() - planned, report.peak_memory_bytes)
-        counts, peaks = zip(*self.runtime.group.all_gather(own), strict=True)
-        networks = {run.settings.get(name) for name in ("prompts.query", "loss.reference")}
-        trained = self.loaded.model.info().history[-1].epochs
-        resumed = bool(trained) and not first_epoch.startswith(f"{EPOCH} 1/")
+            observer = _LearningObserver(self.progress, multiply_adds)
+            self.loaded, report = learn_task(self.loaded, images, options, progress=observer)
+            own_flops = multiply_adds() - observer.planning_flops
+        by_process = self.runtime.group.all_gather((own_flops, report.peak_memory_bytes))
+        flops, peaks = zip(*by_process, strict=True)
+
+        epochs = self.loaded.model.info().history[-1].epochs
+        resumed = epochs > 0 and not observer.began_at_first_epoch
         if resumed:
             message = "Task %d was resumed, and is left out of the time and energy."
             log.warning(message, tasks[-1], extra=CAVEAT)
+        networks = {self.run.settings.get(name) for name in ("prompts.query", "loss.reference")}
+        all_counted = networks <= {None, BACKBONE, OWN} and not resumed
         # A meter cannot tell runs on one machine apart, nor see other processes' devices.
-        alone = not self.job.shares_machine and world_size() == 1
+        metered_alone = not self.job.shares_machine and world_size() == 1
         return TaskCost(
             images=report.images,
             skipped=len(report.skipped),
-            images_seen=seen or report.images,
+            images_seen=observer.images_seen or report.images,
             seconds=report.seconds,
             peak_memory_bytes=max(peaks),
-            flops=sum(counts) if networks <= {None, BACKBONE, OWN} and not resumed else None,
-            energy_joules=report.energy_joules if alone else None,
-            energy_meter=report.energy_meter if alone else None,
+            flops=sum(flops) if all_counted else None,
+            energy_joules=report.energy_joules if metered_alone else None,
+            energy_meter=report.energy_meter if metered_alone else None,
             prompts=report.prompts,
             resumed=resumed,
-            epochs=trained,
+            epochs=epochs,
         )
 
-    def _accuracies(self, tasks: int) -> list[float]:
-        """On each of the first so many."""
-        score = partial(evaluate, self.loaded, strict=self.run.strict, progress=self.progress)
-        tests = (read_lists(self.job.lists, "test", task + 1) for task in range(tasks))
-        return [score(find_labelled(given)).accuracy for given in tests]
+    def _accuracies(self, last_task: int) -> list[float]:
+        """The accuracy on the test images of each task up to this one."""
+        accuracies = []
+        for task in range(1, last_task + 1):
+            images = find_labelled(self._images("test", task))
+            scores = evaluate(self.loaded, images, strict=self.run.strict, progress=self.progress)
+            accuracies.append(scores.accuracy)
+        return accuracies
 
-    def _drift(self, step: list[int]) -> list[list[float]]:
-        def tokens(task: int) -> np.ndarray:
-            paths, _ = read_lists(self.job.lists, "train", task)
-            return probes.class_tokens(self.loaded, paths)
+    def _drift(self, task: int) -> list[list[float]]:
+        """Save this task's class tokens, and measure how far each earlier task's have moved."""
 
-        np.save(self.folder.path / f"{step[0]}.npy", tokens(step[0]))
+        def tokens_now(number: int) -> np.ndarray:
+            return probes.class_tokens(self.loaded, self._images("train", number).paths)
+
+        np.save(self.folder.path / f"{task}.npy", tokens_now(task))
         return [
-            probes.drift(np.load(self.folder.path / f"{task}.npy"), tokens(task))
-            for task in range(1, step[0])
+            probes.cosine_drift(np.load(self.folder.path / f"{earlier}.npy"), tokens_now(earlier))
+            for earlier in range(1, task)
         ]
+
+    def _probe_final_model(self) -> None:
+        result = self.result
+        recipe = self.run.recipe
+        tests = [self._images("test", task) for task in range(1, self.job.tasks + 1)]
+        if recipe.tokens.needs_query:
+            key = Key(self.run.seed, 0)
+            probes.draw_patches(self.loaded, tests[0].paths, key, self.folder.patches)
+        result.chance = chance_level([test.labels for test in tests])
+        all_paths = [path for test in tests for path in test.paths]
+        result.pool_use = probes.pool_use(self.loaded, all_paths)
+        if warning := probes.collapse_warning(result.pool_use, recipe):
+            result.warnings.append(warning)
+        time_batch = "batch-latency" in self.run.probes
+        result.inference = probes.inference_cost(self.loaded, tests[0].paths, time_batch=time_batch)
+
+    def _images(self, split: str, *tasks: int) -> ImageList:
+        return read_task_lists(self.job.lists, split, *tasks)
+
+    def _clean_up(self, *, keep_model: bool) -> None:
+        if not keep_model:
+            self.folder.model.unlink(missing_ok=True)
+        for saved_tokens in list(self.folder.path.glob("[0-9]*.npy")):
+            saved_tokens.unlink(missing_ok=True)
+
+
+class _LearningObserver:
+    """Passes a task's progress on, and notes from it what the task's report does not say."""
+
+    def __init__(self, progress: OnProgress, multiply_adds: Callable[[], int]) -> None:
+        self._progress = progress
+        self._multiply_adds = multiply_adds
+        self._first_epoch = ""
+        self.images_seen = 0
+        self.planning_flops = 0  # planning passes blank images through the backbone
+
+    def __call__(self, activity: str, done: int, total: int) -> None:
+        if activity == CHECKING:  # which follows the planning
+            self.planning_flops = self._multiply_adds()
+        elif activity.startswith(EPOCH):
+            self.images_seen = total
+            self._first_epoch = self._first_epoch or activity
+        self._progress(activity, done, total)
+
+    @property
+    def began_at_first_epoch(self) -> bool:
+        return self._first_epoch.startswith(f"{EPOCH} 1/")

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from everlearn.cli import options
 from everlearn.cli.terminal import counted, say, say_json, say_table, show_progress
-from everlearn.errors import EverlearnError, needing, require
+from everlearn.errors import EverlearnError, require
 from everlearn.runtime.processes import is_main
 
 if TYPE_CHECKING:
@@ -90,32 +90,51 @@ def bench(
     Writes results.json, report.html and tables into DIR. The same command resumes a sweep.
     """
     from everlearn.bench.datasets import PUBLIC_SETS
-    from everlearn.bench.experiment import built_in_experiments, experiment_of
+    from everlearn.bench.experiment import load_experiment
 
     if listing:
-        return (
-            say_json(built_in_experiments())
-            if json
-            else say_table(list(built_in_experiments().items()))
-        )
+        _list_experiments(json)
+        return
+    is_copy_of_public_set = copy and data in PUBLIC_SETS  # even if a folder has the set's name
     given = {
-        "data": data if copy and data in PUBLIC_SETS else _place(data),
-        **{"copy": _place(copy), "backbone": _place(backbone)},
-        **{"tasks": tasks, "by": by, "seeds": _seeds(seeds), "shuffle": shuffle},
-        **{"classes": classes, "images": images, "test_images": test_images},
-        **{"validation": validation or None, "final_only": final_only or None},
-        **{"encoding": encoding, "strict": strict or None},
-        **{"size": size, "set": settings or None, "sweep": sweep or None, "epochs": epochs},
-        **{"memory": memory, "precision": precision, "device": device},
+        "data": data if is_copy_of_public_set else _resolve_if_on_disk(data),
+        "copy": _resolve_if_on_disk(copy),
+        "backbone": _resolve_if_on_disk(backbone),
+        "tasks": tasks,
+        "by": by,
+        "seeds": _parse_seeds(seeds),
+        "shuffle": shuffle,
+        "classes": classes,
+        "images": images,
+        "test_images": test_images,
+        "validation": validation or None,
+        "final_only": final_only or None,
+        "encoding": encoding,
+        "strict": strict or None,
+        "size": size,
+        "set": settings or None,
+        "sweep": sweep or None,
+        "epochs": epochs,
+        "memory": memory,
+        "precision": precision,
+        "device": device,
     }
-    given = {name: value for name, value in given.items() if value is not None}
-    chosen = experiment_of(experiment, _items(method), given)
+    overrides = {name: value for name, value in given.items() if value is not None}
+    chosen = load_experiment(experiment, _split_list(method), overrides)
     if dry_run:
-        return _list_runs(chosen, out, json)
-    summary = _sweep(chosen, out, jobs, slurm, keep_models)
+        _list_runs(chosen, out, json)
+        return
+
+    from everlearn.bench.launchers import choose_launcher
+    from everlearn.bench.sweep import run_sweep
+
+    launcher = choose_launcher(jobs, options.parse_settings(slurm, "--slurm"))
+    # Treat `kill` as Ctrl-C, so that it stops the runs too and does not leave them working unseen.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    progress = show_progress(unit="bytes")
+    summary = run_sweep(chosen, out, launcher, keep_models=keep_models, download_progress=progress)
     if is_main():
         _say_results(summary, out, json)
-    return None
 
 
 def bench_run(folder: Path) -> None:
@@ -123,92 +142,74 @@ def bench_run(folder: Path) -> None:
     from everlearn.bench.records import RunFolder
     from everlearn.bench.run import execute_run
 
-    job = RunFolder(folder).job()
+    run_folder = RunFolder(folder)
+    job = run_folder.read_job()
     with show_progress(quiet=job.shares_machine, lines=False) as progress:
-        execute_run(RunFolder(folder), job, progress)
+        execute_run(run_folder, job, progress)
 
 
-def _place(name: str | None) -> str | None:
-    """What is on disk goes before a public name, and must be found from any folder."""
+def _resolve_if_on_disk(name: str | None) -> str | None:
+    """A path wins over a public name, and is made absolute so that a run finds it anywhere."""
     return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 
-def _items(text: str | None) -> list[str]:
+def _split_list(text: str | None) -> list[str]:
     return [] if text is None else text.replace(",", " ").split()
 
 
-def _seeds(text: str | None) -> list[int] | None:
-    seeds = _items(text)
+def _parse_seeds(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    seeds = _split_list(text)
     require(all(map(str.isdecimal, seeds)), f"--seeds takes numbers such as 0,1,2, not {text!r}.")
-    return None if text is None else list(map(int, seeds))
+    return [int(seed) for seed in seeds]
+
+
+def _list_experiments(json: bool) -> None:
+    from everlearn.bench.experiment import built_in_experiments
+
+    titles = built_in_experiments()
+    if json:
+        say_json(titles)
+    else:
+        say_table(list(titles.items()))
 
 
 def _list_runs(experiment: "Experiment", out: Path, json: bool) -> None:
-    from everlearn.bench.estimate import estimated_seconds
-    from everlearn.bench.records import RunFolder
+    from everlearn.bench.estimate import estimate_runs
 
-    labels, runs = zip(*experiment.runs.values(), strict=True)
-    done = [RunFolder.of(out, run).finished(None) is not None for run in runs]
-    rows = list(zip(labels, map(round, estimated_seconds(runs)), done, strict=True))
-    left = sum(seconds for _, seconds, finished in rows if not finished)
+    runs = estimate_runs(experiment, out)
+    unfinished = [run for run in runs if not run.finished]
+    seconds = sum(run.seconds for run in unfinished)
     if json:
-        built_in_experiments = [
-            dict(zip(("label", "seconds", "finished"), row, strict=True)) for row in rows
-        ]
-        say_json({"runs": built_in_experiments, "seconds": left, "changes": experiment.changes})
+        rows = [run._asdict() for run in runs]
+        say_json({"runs": rows, "seconds": seconds, "changes": experiment.changes})
         return
-    say_table(
-        [(label, "finished" if over else str(timedelta(0, time))) for label, time, over in rows]
-    )
-    count = counted(done.count(False), "run", "runs")
-    say(f"{count} to go, in roughly {timedelta(0, left)} on this machine, one at a time.")
+    say_table([(run.label, "finished" if run.finished else _clock(run.seconds)) for run in runs])
+    count = counted(len(unfinished), "run", "runs")
+    say(f"{count} to go, in roughly {_clock(seconds)} on this machine, one at a time.")
 
 
-def _sweep(
-    experiment: "Experiment", out: Path, jobs: int, slurm: list[str] | None, keep_models: bool
-) -> "Summary":
-    with needing("bench", "A report"):
-        from everlearn.bench.report import write_report
-    from everlearn.bench.files import OutputFolder, json_text, text_bytes
-    from everlearn.bench.launchers import launcher_for
-    from everlearn.bench.sweep import jobs_of, sweep
-    from everlearn.runtime.files import locked_by_main
-
-    launch, shared = launcher_for(jobs, options.parse_settings(slurm, "--slurm"))
-    # As Ctrl-C, so that `kill` stops the runs as well and does not leave them to work on unseen.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with locked_by_main(out / "results.json"):
-        outputs = OutputFolder(out)
-        if is_main():
-            outputs.require_room()
-        with show_progress(unit="bytes") as progress:
-            planned = jobs_of(
-                experiment, out, progress, shares_machine=shared, keep_models=keep_models
-            )
-        for summary in sweep(experiment, planned, launch):
-            if is_main():
-                outputs.write("results.json", text_bytes(json_text(summary.as_json())))
-        if is_main():
-            write_report(summary, outputs)
-    return summary
+def _clock(seconds: int) -> str:
+    return str(timedelta(seconds=seconds))
 
 
 def _say_results(summary: "Summary", out: Path, json: bool) -> None:
-    from everlearn.bench.report import caption, tables_of
+    from everlearn.bench.report import caption_of, result_tables
 
     if json:
         say_json(summary.as_json())
     else:
-        say(caption(summary))
-        for table in tables_of(summary):
+        say(caption_of(summary))
+        for table in result_tables(summary):
             say("", table.name)
             if table.size_and_epochs:
                 say(table.size_and_epochs)
             say_table([table.headings, *table.rows])
         say()
         say(f"The report is {out / 'report.html'}.")
-    if failed := len(summary.failures):
+    if summary.failures:
+        failed = counted(len(summary.failures), "run", "runs")
         raise EverlearnError(
-            f"{counted(failed, 'run', 'runs')} failed, as the report says. The same command tries "
-            "again what is missing."
+            f"{failed} failed, as the report says. The same command tries again what is missing."
         )

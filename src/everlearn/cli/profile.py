@@ -1,12 +1,17 @@
 """`everlearn profile`"""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from everlearn.cli import options
 from everlearn.cli.terminal import say, say_json, say_table
 from everlearn.runtime.units import MIB, format_bytes, format_joules
+
+if TYPE_CHECKING:
+    from everlearn.bench.profile import StepCost
+
+HEADINGS = ("step", "images", "at a time", "time", "energy", "working memory", "process peak")
 
 
 def profile(
@@ -39,22 +44,24 @@ def profile(
     running = f"{result.device}, {result.precision}"
     say(f"{method} on {backbone}{weights} at size {result.size}, {running}")
     say()
-    rows = [("step", "images", "at a time", "time", "energy", "working memory", "process peak")]
-    rows += [
-        (
-            step.step,
-            str(step.images),
-            f"{step.lanes} x {step.micro_batch}{', recomputed' if step.recompute else ''}",
-            f"{step.seconds * 1000:.0f} ms",
-            format_joules(step.energy_joules),
-            f"{step.working_memory_bytes / MIB:.1f}MiB",
-            format_bytes(step.peak_memory_bytes),
-        )
-        for step in result.steps
-    ]
-    say_table(rows)
+    say_table([HEADINGS, *map(_row, result.steps)])
     say()
     if result.dense_multiply_adds is not None:
         count = result.dense_multiply_adds / 1e9
         say(f"Plain dense passes would take {count:.1f} G multiply-adds to predict an image.")
     say(f"Matrix products run at {result.matmul_gflops:.0f} GFLOP/s ({result.threads} threads).")
+
+
+def _row(step: "StepCost") -> tuple[str, ...]:
+    at_a_time = f"{step.lanes} x {step.micro_batch}"
+    if step.recompute:
+        at_a_time += ", recomputed"
+    return (
+        step.step,
+        str(step.images),
+        at_a_time,
+        f"{step.seconds * 1000:.0f} ms",
+        format_joules(step.energy_joules),
+        f"{step.working_memory_bytes / MIB:.1f}MiB",
+        format_bytes(step.peak_memory_bytes),
+    )

@@ -251,14 +251,12 @@ class CrossEntropy:
 
     name: ClassVar[str] = "cross-entropy"
     prompted_passes: ClassVar[int] = 1
-    guiding_passes: ClassVar[int] = 0
-    """Those with no gradient, which give it a target."""
+    """How many passes with prompts it makes of each image, whose activations are kept at once."""
 
 
 @dataclass(frozen=True)
 class Distillation(CrossEntropy):
     name: ClassVar[str] = "distillation"
-    guiding_passes: ClassVar[int] = 1
     weight: Weight = 1.0
     temperature: Annotated[float, Meta(gt=0)] = 2.0
 
@@ -266,7 +264,6 @@ class Distillation(CrossEntropy):
 @dataclass(frozen=True)
 class QueryPool(CrossEntropy):
     name: ClassVar[str] = "qr"
-    guiding_passes: ClassVar[int] = 1
     weight: Weight = 1e-4
     form: Literal["paper", "program"] = "paper"
     cosine: bool = True

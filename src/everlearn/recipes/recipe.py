@@ -8,13 +8,11 @@ from msgspec import Meta
 
 from everlearn.images.views import Views
 from everlearn.recipes.parts import (
-    OWN,
     Adam,
     AllPatches,
     CrossEntropy,
     Linear,
     MaskedLinear,
-    Merged,
     NoPrompts,
     NoReplay,
     PoolKind,
@@ -104,30 +102,3 @@ class Recipe:
             Stage("head", range(switch, epochs), AllPatches(), ("head",), reused),
         ]
         return [stage for stage in stages if stage.epochs]
-
-    def predicting_passes(self) -> float:
-        """What it costs to predict one image, in plain passes."""
-        merged = self.tokens.drop if isinstance(self.tokens, Merged) else 0
-        return (self.query not in (None, OWN)) + 1 - merged
-
-    def learning_passes(self, *, task: int, images: float) -> float:
-        """What it costs to learn that task, in plain passes of one image."""
-        views = 0 if isinstance(self.head, Linear) else max(self.head.views, 1)
-        if self.is_frozen and isinstance(self.prompts, Shared):
-            views = 2  # prompts on trial see each image once, and so does the plain head
-        total, own = images * views * self.predicting_passes(), self.for_task(task)
-        images = min(images, own.training.epoch_images or images)
-        images *= 2 if task > 1 and isinstance(self.replay, Reservoir) else 1
-        settled = isinstance(self.prompts, Shared) and task > 1 and not self.prompts.later_share
-        for stage in own.stages():
-            if stage.name == "head" and not isinstance(self.head, Linear):
-                continue
-            if stage.name == "prompts" and settled and not isinstance(self.head, Linear):
-                continue
-            # A backward pass costs as much as the forward one, or twice that through weights.
-            passes = {"head": 1, "prompts": 2, "backbone": 3}[stage.name]
-            prompted = (1 - stage.tokens.drop) * passes
-            query = self.query not in (None, OWN) or stage.tokens.needs_query
-            each = query + self.loss.guiding_passes + self.loss.prompted_passes * prompted
-            total += (stage.reused_views or len(stage.epochs)) * images * each
-        return total
