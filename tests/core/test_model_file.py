@@ -6,14 +6,16 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import time
 from collections import Counter
 
 import pytest
 from helpers.commands import COMMAND
 from helpers.faults import files_left
-from helpers.marks import torch_case
+from helpers.marks import (
+    on_posix,
+    torch_case,
+)
 from helpers.models import same
 from helpers.pictures import tinted
 from safetensors.numpy import load
@@ -22,13 +24,12 @@ from everlearn import EverlearnError, Learner
 from everlearn.model.file_format import read_model
 from everlearn.runtime.files import locked
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and limits")
 TASK = tinted([1, 2], 8)
 CALLS = 70
 """More than the calls and returns that `faulty_process` counts while the model is saved."""
 
 
-@posix
+@on_posix
 @pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
     method, taught_once, photos, tmp_path, request
@@ -107,7 +108,7 @@ def started(*words, until):
     return process
 
 
-@posix
+@on_posix
 def test_ctrl_c_exits_cleanly(cps_model, photos):
     before = cps_model.read_bytes()
     with started(

@@ -3,10 +3,16 @@
 import json
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import onnx
 import pytest
+from helpers.marks import (
+    method_cases,
+    needs_torch,
+    torch_case,
+)
 from helpers.models import write_backbone
 from helpers.pictures import picture, tinted
 from helpers.portability import tensorrt_refusals
@@ -71,7 +77,7 @@ def assert_alike(ours, theirs):
     assert [p.score for p in ours] == pytest.approx([p.score for p in theirs], abs=1e-3)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", method_cases(METHODS))
 def test_every_method_is_exported_and_predicts_as_its_learner(method, teach, run, tmp_path):
     learner = teach(tmp_path / "model", method)
     status, said, noted = run("export", tmp_path / "model", tmp_path / "out.onnx", "--json")
@@ -82,6 +88,7 @@ def test_every_method_is_exported_and_predicts_as_its_learner(method, teach, run
     assert_alike(Predictor(tmp_path / "out.onnx").predict(TESTS), learner.predict(TESTS))
 
 
+@needs_torch
 @pytest.mark.parametrize(("lead", "opset"), [(1, 14), (-1, 20)])
 def test_prompts_on_trial_are_exported_only_if_they_answer(
     lead, opset, teach, run, tmp_path, monkeypatch
@@ -176,13 +183,13 @@ def test_a_failed_export_names_the_method_and_keeps_the_old_file(
     [
         ("auto", "encoders.graph", False),
         ("auto", "encoders.graph", True),
-        ("ranpac", "export.tracing", True),
+        torch_case("ranpac", "export.tracing", True),
     ],
 )
 def test_an_int8_export_that_disagrees_keeps_the_old_file(
     method, writer, own_images, exported, teach, run, data_set, tmp_path, monkeypatch
 ):
-    writer = pytest.importorskip(f"everlearn.{writer}")
+    writer = import_module(f"everlearn.{writer}")
 
     def coarse(weight, usual=writer.weight_levels):
         levels, scales = usual(weight)

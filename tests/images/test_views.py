@@ -2,8 +2,11 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
+import numpy as np
 import torch
 from helpers.pictures import picture, seen
 from PIL import Image, ImageOps

@@ -6,7 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers.marks import needs_torch, torch_cases
+from helpers.marks import (
+    method_cases,
+    needs_torch,
+)
 from helpers.models import QUICK, same, write_backbone
 from helpers.pictures import tinted
 from safetensors.numpy import load_file
@@ -32,10 +35,6 @@ MIXES = {
 RECIPES = {method: (method, {}) for method in METHODS} | MIXES
 FIRST, SECOND, TESTS = tinted([0, 1], 8), tinted([2, 4], 8), tinted([0, 1, 2, 4], 4, seed=1)
 SEQUENTIAL = [name for name in RECIPES if name != "joint"]
-
-
-def cases(names):
-    return torch_cases(names, but=["auto", "slda", "ncm"])
 
 
 def stored(path):
@@ -86,7 +85,7 @@ def life(shallow, tmp_path_factory):
     return of
 
 
-@pytest.mark.parametrize("name", cases(RECIPES))
+@pytest.mark.parametrize("name", method_cases(RECIPES))
 def test_a_separable_task_is_learned(life, name):
     first = Learner.load(life(name).files[0]).evaluate(TESTS)
     assert (first.accuracy, first.images, first.untaught) == (1, 8, ["2", "4"])
@@ -98,13 +97,15 @@ def test_a_separable_task_is_learned(life, name):
 
 @pytest.mark.parametrize(
     "name",
-    cases(["auto", "prompts on trial", "er", "ncm", "slda", "ranpac", "cps with statistics"]),
+    method_cases(
+        ["auto", "prompts on trial", "er", "ncm", "slda", "ranpac", "cps with statistics"]
+    ),
 )
 def test_old_classes_are_kept_where_a_method_sees_to_that(life, name):
     assert Learner.load(life(name).files[1]).evaluate(TESTS).accuracy > 0.9
 
 
-@pytest.mark.parametrize("name", cases(RECIPES))
+@pytest.mark.parametrize("name", method_cases(RECIPES))
 def test_a_score_depends_on_neither_batch_nor_place_nor_task(life, name):
     learner, expected = Learner.load(life(name).files[-1]), life(name).answers
     assert learner.predict(TESTS[0]) == expected
@@ -116,7 +117,7 @@ def test_a_score_depends_on_neither_batch_nor_place_nor_task(life, name):
             assert each.score == pytest.approx(expected[place].score, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", cases(SEQUENTIAL))
+@pytest.mark.parametrize("name", method_cases(SEQUENTIAL))
 def test_saving_and_loading_equals_an_unbroken_run(life, name, tensors_of):
     first, second = life(name).files
     resumed = Learner.load(first)
@@ -124,7 +125,7 @@ def test_saving_and_loading_equals_an_unbroken_run(life, name, tensors_of):
     assert same(tensors_of(resumed), stored(second))
 
 
-@pytest.mark.parametrize("name", cases(RECIPES))
+@pytest.mark.parametrize("name", method_cases(RECIPES))
 def test_only_the_seed_decides_a_run(life, name, tensors_of):
     def run(seed):
         if torch := sys.modules.get("torch"):
@@ -139,7 +140,7 @@ def test_only_the_seed_decides_a_run(life, name, tensors_of):
 
 
 @pytest.mark.parametrize(
-    "name", cases(name for name in SEQUENTIAL if name not in ("ft", "er", "lwf"))
+    "name", method_cases(name for name in SEQUENTIAL if name not in ("ft", "er", "lwf"))
 )
 def test_what_is_frozen_stays_frozen(life, name):
     before, after = map(stored, life(name).files)
@@ -159,7 +160,7 @@ def test_what_is_frozen_stays_frozen(life, name):
         assert np.array_equal(after["head.weight"][:2], before["head.weight"])
 
 
-@pytest.mark.parametrize("name", cases(SEQUENTIAL))
+@pytest.mark.parametrize("name", method_cases(SEQUENTIAL))
 def test_a_class_may_come_again(life, name):
     learner = Learner.load(life(name).files[0])
     assert learner.learn(tinted([1, 2], 8, seed=2)).new_classes == ["2"]
@@ -167,7 +168,7 @@ def test_a_class_may_come_again(life, name):
     assert learner.evaluate(TESTS).accuracy >= 7 / 8
 
 
-@pytest.mark.parametrize("name", cases(RECIPES))
+@pytest.mark.parametrize("name", method_cases(RECIPES))
 def test_each_change_is_undone_exactly_and_once(life, name, tensors_of, tmp_path):
     first, last, path = life(name).files[0], life(name).files[-1], tmp_path / "model"
     if name in SEQUENTIAL:
@@ -188,7 +189,7 @@ def test_each_change_is_undone_exactly_and_once(life, name, tensors_of, tmp_path
             learner.undo()
 
 
-@pytest.mark.parametrize("name", cases(RECIPES))
+@pytest.mark.parametrize("name", method_cases(RECIPES))
 def test_forgetting_and_renaming_touch_only_their_class(life, name, tmp_path):
     learner, path = Learner.load(life(name).files[0]), tmp_path / "model"
     learner.rename("0", "secret")
@@ -200,7 +201,7 @@ def test_forgetting_and_renaming_touch_only_their_class(life, name, tmp_path):
     assert not any(word in path.read_bytes() for word in (b"secret", b"undo"))
 
 
-@pytest.mark.parametrize("name", cases(RECIPES))
+@pytest.mark.parametrize("name", method_cases(RECIPES))
 def test_a_task_of_one_class_is_learned_or_refused_with_advice(life, name):
     learner, task = life(name).new(), tinted([1], 2)
     if name in ("auto", "prompts on trial", "ncm", "slda", "ranpac"):
@@ -210,7 +211,7 @@ def test_a_task_of_one_class_is_learned_or_refused_with_advice(life, name):
             learner.learn(task)
 
 
-@pytest.mark.parametrize("name", cases(RECIPES))
+@pytest.mark.parametrize("name", method_cases(RECIPES))
 def test_training_that_breaks_down_is_an_error(life, name, shallow, tmp_path):
     broken = shallow | {"blocks.5.mlp.fc2.bias": np.full(32, np.nan, np.float32)}
     learner = life(name).new(

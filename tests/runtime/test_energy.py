@@ -7,11 +7,10 @@ import time
 from types import SimpleNamespace
 
 import pytest
-import torch
+from helpers.marks import needs_torch
 
 from everlearn.runtime import energy
 from everlearn.runtime.device import CPU
-from everlearn.train.gpu import Gpu
 
 PMIC = """ VDD_CORE_A current(7)=10.00000000A
  3V3_SYS_A current(1)=0.50000000A
@@ -81,7 +80,12 @@ def test_rapl_sums_the_packages_alone_and_allows_for_a_wrap(tmp_path):
     assert (found.joules, found.meter) == (1.75, "RAPL")
 
 
+@needs_torch
 def test_nvml_is_asked_for_the_gpu_that_torch_uses(monkeypatch):
+    import torch
+
+    from everlearn.train.gpu import Gpu
+
     counts = {"GPU-abc": iter([1000, 3500])}
     nvml = SimpleNamespace(nvmlInit=int, nvmlShutdown=int, nvmlDeviceGetHandleByUUID=counts.get)
     nvml.nvmlDeviceGetTotalEnergyConsumption = next

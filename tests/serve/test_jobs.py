@@ -1,7 +1,6 @@
 """Tasks that are learned in the background, and that outlive the server."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,7 +9,10 @@ from contextlib import ExitStack
 import pytest
 from helpers.commands import COMMAND
 from helpers.loopback import until
-from helpers.marks import needs_torch
+from helpers.marks import (
+    needs_torch,
+    on_posix,
+)
 from helpers.paths import ROOT
 from helpers.pictures import tinted
 from helpers.serving import ONE, THREE, TWO, Client, serving, uploads
@@ -57,7 +59,7 @@ def test_a_second_server_predicts_and_leaves_the_firsts_uploads(client, gate, pa
     assert len(uploads(path)) == 3
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@on_posix
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
 def test_accepted_tasks_are_finished_in_order_after_a_restart(path, backbone, ending):
     words = [COMMAND, "serve", path, "--backbone", backbone, "--port", "0"]

@@ -1,15 +1,17 @@
 """The page in headless Chromium, at a phone's size and with its made-up camera."""
 
 import io
-import os
 import re
-import shutil
 import threading
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from helpers.loopback import until
+from helpers.marks import (
+    CHROMIUM,
+    needs_chromium,
+)
 from helpers.pictures import tinted
 from helpers.serving import png_files, serving
 from PIL import Image
@@ -20,12 +22,11 @@ from everlearn.core import draft
 from everlearn.serve import served
 from everlearn.stats.head import StatisticsHead
 
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 CAMERA = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 HOSTILE = "<img src=x onerror=alert(1)>"
 WIDTH = 360
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH or in $CHROMIUM")
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")

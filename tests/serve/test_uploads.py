@@ -16,6 +16,9 @@ from pathlib import Path
 import pytest
 from helpers.clips import film
 from helpers.loopback import until
+from helpers.marks import (
+    on_linux,
+)
 from helpers.pictures import shots, tinted
 from helpers.serving import ONE, Client, form, serving, uploads
 from PIL import Image
@@ -31,8 +34,6 @@ from everlearn.serve import jobs
 IDLE, CAP = 400 * MIB, 500 * MIB
 FORM = "multipart/form-data; boundary=b"
 FILE_START = b'--b\r\nContent-Disposition: form-data; name="images"; filename="a"\r\n\r\n'
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def encoded(kind, side=32):
