@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from everlearn.recipes.parts import AllPatches
 from everlearn.train.blocks import recomputing
 from everlearn.train.losses import Examples, build_objective
-from everlearn.train.vit import BlockMerge
+from everlearn.train.vit import TokenMerger
 
 TASK = task_of(2, [3, 4, 5], known=3)
 
@@ -100,7 +100,7 @@ def test_l2p(known, vit, method, blocks, answer):
 
 
 def test_one_merge(known):
-    merge = BlockMerge(5, known["tome.sizes"].flatten(1))
+    merge = TokenMerger(5, known["tome.sizes"].flatten(1))
     merge.match(known["tome.keys"][:, None])
     close(merge(known["tome.tokens"]), known["tome.merged_tokens"])
     close(merge.following().sizes, known["tome.merged_sizes"].flatten(1))

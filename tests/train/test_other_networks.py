@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from everlearn import EverlearnError, Learner
 from everlearn.encoders.config import HALVES
 from everlearn.recipes.parts import lasting_name
-from everlearn.train.timm_network import OtherNetwork
+from everlearn.train.timm_network import TimmNetwork
 
 TASK = tinted([1, 2], 4)
 SMALL = {
@@ -53,7 +53,7 @@ def write_network(folder, name="vit_tiny_patch16_224", seed=0):
 
 
 def other(name, width):
-    return OtherNetwork(lasting_name(str(name)), "it", width, HALVES, torch.device("cpu"))
+    return TimmNetwork(lasting_name(str(name)), "it", width, HALVES, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("name", "width"), list(zip(SMALL, [24, 16, 512, 512, 24], strict=True)))

@@ -211,7 +211,7 @@ def test_a_graph_is_recorded_once_and_only_trusted_if_right(monkeypatch, caplog,
         return record(function, slot)
 
     monkeypatch.setattr(graphs, "record", recording)
-    graphed = graphs.Graphed(torch.exp)
+    graphed = graphs.GraphedFunction(torch.exp)
     for seed, size in enumerate([1, 2, 1, 2, 1, 1, 9, 9, 9]):
         assert_close(graphed(normal(size, 3, seed=seed)), normal(size, 3, seed=seed).exp())
     assert sizes == [1]

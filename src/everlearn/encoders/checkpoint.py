@@ -57,7 +57,7 @@ class Checkpoint:
         self.shapes: dict[str, Shape] = {}
         self._readers: dict[str, tuple[Callable[[], NDArray[Any]], slice]] = {}
         with self._reading():
-            self.stamp = stamp_of(path)
+            self.stamp = content_stamp(path)
             tensors = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
             for name, (shape, read) in tensors.items():
                 if not UNUSED.fullmatch(short := PREFIX.sub("", name)):
@@ -72,7 +72,7 @@ class Checkpoint:
         """A copy that no longer depends on the file."""
         read, rows = self._readers[name]
         with self._reading():
-            if stamp_of(self.path) != self.stamp:
+            if content_stamp(self.path) != self.stamp:
                 raise EverlearnError(
                     f"{self.path} changed while it was in use. Load the model again."
                 )
@@ -109,8 +109,12 @@ class Checkpoint:
             raise Unsupported(reason) from error
 
 
-def stamp_of(path: Path) -> tuple[int, ...]:
-    """It changes when the file does."""
+def content_stamp(path: Path) -> tuple[int, ...]:
+    """A value that changes when the file's content does.
+
+    Unlike `stamp_of`, it leaves out the time of a change of owner, mode or links, which must not
+    stop a model that is running on these weights.
+    """
     found = path.stat()
     return found.st_ino, found.st_size, found.st_mtime_ns
 

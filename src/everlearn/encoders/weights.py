@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from everlearn.encoders.architecture import Architecture, tensor_shapes, usual_pools
 from everlearn.encoders.cache import key_of, read_note, write_note
-from everlearn.encoders.checkpoint import Checkpoint, stamp_of
+from everlearn.encoders.checkpoint import Checkpoint, content_stamp
 from everlearn.encoders.config import (
     HALVES,
     IMAGENET,
@@ -183,7 +183,7 @@ def _found_again(name: str, was: BackboneRecord) -> tuple[Located, Checkpoint]:
     with suppress(OSError, ValueError, msgspec.DecodeError):
         note = read_note(key_of(name, was.sha256))
         file, revision, stamp = msgspec.json.decode(note, type=tuple[str, str | None, str])
-        if stamp == key_of(revision, stamp_of(Path(file))):
+        if stamp == key_of(revision, content_stamp(Path(file))):
             return Located(name, Path(file), revision), Checkpoint(Path(file))
     for located in locate_again(name, was.revision if name == was.name else None):
         if (checkpoint := Checkpoint(located.weights)).sha256() == was.sha256:

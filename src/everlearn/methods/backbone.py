@@ -25,7 +25,7 @@ from everlearn.runtime.runtime import AUTO, FULL, Runtime
 if TYPE_CHECKING:
     from everlearn.train.encoder import TorchEncoder
     from everlearn.train.engine import Engine
-    from everlearn.train.timm_network import OtherNetwork
+    from everlearn.train.timm_network import TimmNetwork
     from everlearn.train.vit import ViT
 
 GPU_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -60,7 +60,7 @@ class Backbone:
     def __init__(self, weights: Weights, runtime: Runtime, card: Card) -> None:
         self.weights = weights
         self.runtime = replace(runtime, precision=_precision(weights, runtime, card))
-        self.other: OtherNetwork | None = None
+        self.other: TimmNetwork | None = None
         """The network that gives the prompts their query, if another does."""
         self._onnx: dict[int, OnnxEncoder] = {}
         """By the number of blocks that take a prefix."""
@@ -121,7 +121,7 @@ class Backbone:
         with needing("train", _what_needs_torch(recipe, self.runtime)):
             from everlearn.train.encoder import TorchEncoder
         from everlearn.train.engine import Engine, runtime_for_torch
-        from everlearn.train.timm_network import OtherNetwork
+        from everlearn.train.timm_network import TimmNetwork
         from everlearn.train.vit import ViT
 
         first_use = self._engine is None
@@ -136,7 +136,7 @@ class Backbone:
             vit = self._vit = self._vit or engine.fastest(ViT.of(self.weights), trains=False)
         if self.other is None and recipe.query not in (None, BACKBONE, OWN):
             given = (self.width, normalisation, engine.device)
-            self.other = OtherNetwork(str(recipe.query), "prompts.query", *given)
+            self.other = TimmNetwork(str(recipe.query), "prompts.query", *given)
         encoder = TorchEncoder.build(
             recipe, vit, normalisation=normalisation, engine=engine, other=self.other, stored=stored
         )

@@ -19,7 +19,7 @@ from everlearn.stats.moments import Moments
 from everlearn.train.encoder import NetworkHead, TorchEncoder
 from everlearn.train.heads import FixedHead, ProjectionHead
 from everlearn.train.loop import Trainer
-from everlearn.train.planning import FEATURES, plan_task
+from everlearn.train.planning import FEATURES_PASS, plan_task
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Solved(Trained):
         def fit(work: Work) -> FitResult:
             epochs = trainer.run(work, plans)
             with closing(work.reader.plain_views(work.group.share(work.sources))) as views:
-                batches = encoder.encode(plans[FEATURES], views)
+                batches = encoder.encode(plans[FEATURES_PASS], views)
                 class_tokens = (pooled[0] for batch in batches for pooled in batch)
                 of_all_processes = work.group.joined(class_tokens, count)
                 features = stacked(work.counted("features", of_all_processes), count)
@@ -150,7 +150,7 @@ class PromptTraining:
         seen = replace(task, labels=[task.labels[image] for image in self._seen])
         self.trainer = Trainer(recipe, encoder, seen)
         self._plans = plan_task(self.trainer, host_bytes=host_bytes, views=fitting.passes)
-        self.features_plan = self._plans[FEATURES]
+        self.features_plan = self._plans[FEATURES_PASS]
 
     def run(
         self, work: Work, *, before: CrossValidation, after: HeadFitting, views: int | None = None

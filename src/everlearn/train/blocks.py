@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from everlearn.train.vit import Block, Merge, ViT
+from everlearn.train.vit import Block, TokenMerger, ViT
 
 
 def recomputing(vit: ViT) -> ViT:
@@ -20,7 +20,7 @@ class _RecomputedBlock(nn.Module):
         super().__init__()
         self.block = block
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None) -> Tensor:
         trained = [weight for weight in self.block.parameters() if weight.requires_grad]
         return _Recompute.apply(self.block, merge, tokens, prefix, *trained)
 
@@ -30,7 +30,7 @@ class _Recompute(torch.autograd.Function):
     def forward(
         ctx: Any,
         block: nn.Module,
-        merge: Merge | None,
+        merge: TokenMerger | None,
         tokens: Tensor,
         prefix: Tensor | None,
         *trained: Tensor,
@@ -61,7 +61,7 @@ class OnnxBlock(Block):
     def __init__(self, block: Block, session: Any) -> None:
         vars(self).update(vars(block), session=session)
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None) -> Tensor:
         halves = (tokens[:, :0] if prefix is None else prefix).unflatten(1, (2, -1))
         if merge is not None or (
             torch.is_grad_enabled() and (tokens.requires_grad or halves.requires_grad)

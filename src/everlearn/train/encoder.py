@@ -19,11 +19,11 @@ from everlearn.results import Answers
 from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan
 from everlearn.train.engine import Engine, Workload, in_lanes
-from everlearn.train.gpu import Graphed
+from everlearn.train.gpu import GraphedFunction
 from everlearn.train.heads import LinearHead, ProjectionHead
 from everlearn.train.network import Network
 from everlearn.train.prompts import SharedPrompts, frozen
-from everlearn.train.timm_network import OtherNetwork
+from everlearn.train.timm_network import TimmNetwork
 from everlearn.train.vit import ViT, counting_multiply_adds
 
 LARGEST_BATCH = 64
@@ -48,7 +48,7 @@ class TorchEncoder:
         *,
         normalisation: Normalisation,
         engine: Engine,
-        other: OtherNetwork | None = None,
+        other: TimmNetwork | None = None,
         stored: tuple[Arrays, int] | None = None,
     ) -> "TorchEncoder":
         """Before any task or, given a model's arrays and number of classes, as stored."""
@@ -153,8 +153,10 @@ class TorchEncoder:
         return self._graphed if graphs else self.tokens
 
     @cached_property
-    def _graphed(self) -> Graphed:
-        return Graphed(replace(self).tokens)  # of a twin, since a cycle would keep its memory
+    def _graphed(self) -> GraphedFunction:
+        return GraphedFunction(
+            replace(self).tokens
+        )  # of a twin, since a cycle would keep its memory
 
 
 @dataclass(frozen=True)

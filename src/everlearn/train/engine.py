@@ -78,7 +78,7 @@ class Processor:
 GPU = Processor(lanes=1, overhead=4096, saturation=65536)
 
 
-def cpu_shares(threads: int) -> list[Processor]:
+def cpu_processors(threads: int) -> list[Processor]:
     """The ways to share out a CPU's threads. Past four lanes, they queue for the interpreter."""
     shares = {lanes: threads // lanes for lanes in (1, 2, 3, 4) if threads % lanes == 0}
     return [
@@ -165,7 +165,7 @@ class Engine:
     ) -> None:
         self._block_sessions = block_sessions
         self.runtime, self.device = runtime, torch.device(runtime.device.name)
-        shares = cpu_shares(torch.get_num_threads())
+        shares = cpu_processors(torch.get_num_threads())
         # Only under OpenMP does each lane have a thread count of its own.
         shares = shares if torch.backends.openmp.is_available() else shares[:1]
         self.processors = [GPU] if runtime.on_gpu else shares

@@ -97,7 +97,7 @@ def _failure(index: int) -> str | None:
     return None
 
 
-class Graphed:
+class GraphedFunction:
     """A gradient-free function with settled weights, replayed once a batch size recurs."""
 
     def __init__(self, function: Function) -> None:

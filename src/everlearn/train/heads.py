@@ -22,7 +22,7 @@ LARGEST_SAMPLE = 5000
 CHUNK = 256
 
 
-class Head(nn.Module):
+class TorchHead(nn.Module):
     """What a network asks of its head. As it stands, it holds nothing."""
 
     def begin_task(self, task: Task) -> None:
@@ -41,7 +41,7 @@ class Head(nn.Module):
         return encoding.class_token
 
 
-class FixedHead(Head):
+class FixedHead(TorchHead):
     """A statistics head's scorer on tensors. It stays as it is, and only the features move."""
 
     def fix_on(self, head: StatisticsHead, upload: Callable[[Any], Tensor]) -> None:
@@ -60,7 +60,7 @@ class FixedHead(Head):
         return F.cross_entropy(self(features), labels)
 
 
-class LinearHead(Head):
+class LinearHead(TorchHead):
     """One linear layer, trained among all classes or, as in the papers, among the task's alone."""
 
     def __init__(self, width: int, *, masked: bool) -> None:
@@ -110,7 +110,7 @@ class Gram(nn.Module):
         self.register_buffer("matrix", matrix)
 
 
-class ProjectionHead(Head):
+class ProjectionHead(TorchHead):
     """RanPAC's head (McDonnell et al., NeurIPS 2023): ridge regression on a wide random projection.
 
     With h = ReLU(f·projection) of width W, it holds Σ hhᵀ, each class's Σ h and the solution.
@@ -211,7 +211,7 @@ def best_ridge(rows: Tensor, targets: Tensor, ridges: list[float]) -> float:
     return min(ridges, key=error)
 
 
-def build_head(kind: Linear | Statistics | Projection, width: int) -> Head:
+def build_head(kind: Linear | Statistics | Projection, width: int) -> TorchHead:
     if isinstance(kind, Linear):
         return LinearHead(width, masked=kind.masked)
     return ProjectionHead(width, kind.width) if isinstance(kind, Projection) else FixedHead()

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.errors import cause_of
 from everlearn.runtime.device import release_freed_memory
-from everlearn.train.vit import Block, ViT, finished
+from everlearn.train.vit import Block, ViT, with_epilogue
 
 # Kernels that only emulate a precision are several times slower. Noise must not look like one.
 MOST_SLOWDOWN = 1.5
@@ -32,7 +32,7 @@ class NarrowLinear(nn.Module):
     def forward(
         self, rows: Tensor, *, gelu: bool = False, residual: Tensor | None = None
     ) -> Tensor:
-        return finished(self.product(rows), gelu=gelu, residual=residual)
+        return with_epilogue(self.product(rows), gelu=gelu, residual=residual)
 
 
 Narrowing = Callable[[Tensor, Tensor, bool], NarrowLinear]
@@ -177,9 +177,11 @@ class SteadyLinear(nn.Module):
         self, rows: Tensor, *, gelu: bool = False, residual: Tensor | None = None
     ) -> Tensor:
         if rows.requires_grad or rows.shape[:-1] != (1,):
-            return finished(F.linear(rows, self.weight, self.bias), gelu=gelu, residual=residual)
+            return with_epilogue(
+                F.linear(rows, self.weight, self.bias), gelu=gelu, residual=residual
+            )
         products = np.einsum("bi,oi->bo", rows.numpy(), self.weight.numpy())
-        return finished(torch.from_numpy(products) + self.bias, gelu=gelu, residual=residual)
+        return with_epilogue(torch.from_numpy(products) + self.bias, gelu=gelu, residual=residual)
 
 
 def steadied(vit: ViT) -> ViT:
@@ -203,7 +205,7 @@ class OneDnnLinear(nn.Module):
         weight, bias = self.weight, self.bias
         needs_gradient = rows.requires_grad or (residual is not None and residual.requires_grad)
         if needs_gradient or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            return finished(F.linear(rows, weight, bias), gelu=gelu, residual=residual)
+            return with_epilogue(F.linear(rows, weight, bias), gelu=gelu, residual=residual)
         product = torch.ops.mkldnn._linear_pointwise
         if residual is not None:
             return product.binary(rows, residual, weight, bias, "add")

@@ -14,10 +14,10 @@ from everlearn.recipes.task import Task
 from everlearn.runtime.random import Key
 from everlearn.train.encoder import TorchEncoder
 from everlearn.train.heads import FixedHead, LinearHead
-from everlearn.train.network import Input, Pass
+from everlearn.train.network import EmbeddedImages, PromptedPass
 from everlearn.train.pools import CodaPool, TaskTokens
 from everlearn.train.prompts import CURRENT
-from everlearn.train.timm_network import OtherNetwork
+from everlearn.train.timm_network import TimmNetwork
 from everlearn.train.vit import ViT
 
 
@@ -39,7 +39,7 @@ class Examples:
         return [self.key.rng(purpose, self.epoch, image) for image in self.images]
 
 
-class Previous(NamedTuple):
+class PreviousOutputs(NamedTuple):
     """What the model from before the task makes of some images."""
 
     features: Tensor
@@ -68,26 +68,26 @@ class Objective:
     def __call__(self, vit: ViT, examples: Examples) -> Tensor:
         return self.usual_loss(self.run(vit, self.input(vit, examples)), examples)
 
-    def input(self, vit: ViT, examples: Examples) -> Input:
+    def input(self, vit: ViT, examples: Examples) -> EmbeddedImages:
         drawn = [rng.gumbel(size=self.shape.patches) for rng in examples.rngs("patches")]
         noise = self.engine.upload(np.array(drawn, np.float32))
         return self.network.input(vit, examples.pixels, examples.sampler, noise)
 
-    def run(self, vit: ViT, given: Input) -> Pass:
+    def run(self, vit: ViT, given: EmbeddedImages) -> PromptedPass:
         """A pass under the current task's prompts."""
         tasks = torch.full((len(given.tokens),), CURRENT, device=self.device)
         return self.network.prompted(vit, given, tasks)
 
     @torch.no_grad()
-    def previous(self, examples: Examples) -> Previous | None:
+    def previous(self, examples: Examples) -> PreviousOutputs | None:
         """None while no class is known."""
         if (old := self._previous) is None:
             return None
         features = old.network.encode(old.vit, examples.pixels).class_token
         head = old.network.head
-        return Previous(features, head(features) if isinstance(head, LinearHead) else None)
+        return PreviousOutputs(features, head(features) if isinstance(head, LinearHead) else None)
 
-    def usual_loss(self, seen: Pass, examples: Examples) -> Tensor:
+    def usual_loss(self, seen: PromptedPass, examples: Examples) -> Tensor:
         keys = self.network.prompts.key_loss(seen.queries, examples.labels, examples.batch)
         return self.head.loss(seen.features, examples.labels, self.classes) + keys
 
@@ -124,7 +124,7 @@ class _Regularised(Objective):
         self.settings, self.other = settings, None
         if settings.reference != BACKBONE:
             given = (self.shape.width, encoder.normalisation, self.device)
-            self.other = OtherNetwork(settings.reference, "loss.reference", *given)
+            self.other = TimmNetwork(settings.reference, "loss.reference", *given)
             self.other_bytes = self.other.image_bytes
 
     def __call__(self, vit: ViT, examples: Examples) -> Tensor:

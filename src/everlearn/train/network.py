@@ -14,18 +14,18 @@ from everlearn.model.model import Arrays
 from everlearn.recipes.parts import OWN, AllPatches, Merged, NoPrompts, Reservoir, Sampler, Shared
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task
-from everlearn.train.heads import Head, build_head
+from everlearn.train.heads import TorchHead, build_head
 from everlearn.train.pools import POOLS
 from everlearn.train.prompts import Prompts, Queries, SharedPrompts, frozen
 from everlearn.train.replay import StoredImages
-from everlearn.train.timm_network import OtherNetwork
-from everlearn.train.vit import BlockMerge, Encoding, ViT
+from everlearn.train.timm_network import TimmNetwork
+from everlearn.train.vit import Encoding, TokenMerger, ViT
 
 ALL_PATCHES = AllPatches()
 
 
 @dataclass
-class Input:
+class EmbeddedImages:
     """Images made ready for any number of prompted passes."""
 
     tokens: Tensor
@@ -39,7 +39,7 @@ class Input:
         return self.plain_pass().class_token if self.fixed_query is None else self.fixed_query
 
 
-class Pass(NamedTuple):
+class PromptedPass(NamedTuple):
     features: Tensor
     """[B, F]"""
     queries: Queries
@@ -48,12 +48,12 @@ class Pass(NamedTuple):
 class Network(nn.Module):
     """A frozen backbone is passed in, not held: it is never copied or stored with the parts."""
 
-    def __init__(self, recipe: Recipe, vit: ViT, other: OtherNetwork | None = None) -> None:
+    def __init__(self, recipe: Recipe, vit: ViT, other: TimmNetwork | None = None) -> None:
         super().__init__()
         self.recipe, self.other = recipe, other
         self.backbone = vit if recipe.training.backbone else None
         self.prompts = _build_prompts(recipe.prompts, vit.shape)
-        self.head: Head = build_head(recipe.head, vit.shape.width)
+        self.head: TorchHead = build_head(recipe.head, vit.shape.width)
         stores = recipe.replay.images if isinstance(recipe.replay, Reservoir) else 0
         self.replay = StoredImages(stores, vit.shape.size) if stores else None
         self.float()  # whatever the host program's default type
@@ -100,7 +100,7 @@ class Network(nn.Module):
 
     def input(
         self, vit: ViT, pixels: Tensor, sampler: Sampler = ALL_PATCHES, noise: Tensor | None = None
-    ) -> Input:
+    ) -> EmbeddedImages:
         """One embedding serves the query and the prompted pass."""
         query = None if self.other is None else self.other(pixels)
         asks_vit = query is None and self.recipe.query not in (None, OWN)
@@ -111,7 +111,7 @@ class Network(nn.Module):
             kept = sampler.kept(plain_pass() if sampler.needs_query else None, noise)
         plain_pass.cache_clear()  # its patches would be held through the whole step
         sampled = tokens if kept is None else keep_patches(tokens, vit.shape.special, kept)
-        return Input(sampled, query, plain_pass)
+        return EmbeddedImages(sampled, query, plain_pass)
 
     def queries_of(self, vit: ViT, pixels: Tensor) -> Queries:
         """What these images choose their prompts by, at inference."""
@@ -119,11 +119,13 @@ class Network(nn.Module):
         self._encode(vit, given.tokens, self.prompts, queries := Queries(given.fixed_query))
         return queries
 
-    def prompted(self, vit: ViT, given: Input, tasks: Tensor | None = None) -> Pass:
+    def prompted(
+        self, vit: ViT, given: EmbeddedImages, tasks: Tensor | None = None
+    ) -> PromptedPass:
         """`tasks` is given in training alone. Without it, each image chooses by its query."""
         queries = Queries(given.fixed_query, tasks)
         encoding = self._encode(vit, given.tokens, self.prompts, queries)
-        return Pass(self.head.read(encoding), queries)
+        return PromptedPass(self.head.read(encoding), queries)
 
     def arrays(self) -> Arrays:
         """Under their attribute paths, which are thus part of the model file's format."""
@@ -153,7 +155,7 @@ class Network(nn.Module):
     def _encode(self, vit: ViT, tokens: Tensor, prompts: Prompts, queries: Queries) -> Encoding:
         merge = None
         if isinstance(kind := self.recipe.tokens, Merged):
-            merge = BlockMerge(
+            merge = TokenMerger(
                 kind.pairs(vit.shape.patches), sizes=tokens.new_ones(tokens.shape[:2])
             )
         return self._as_read(vit(tokens, prompts(queries), prompts.joining(queries), merge))
@@ -163,7 +165,7 @@ class Network(nn.Module):
             replace(encoding, class_token=encoding.unnormed) if self.prompts.unnormed else encoding
         )
 
-    def _by_class(self) -> list[Prompts | Head | StoredImages]:
+    def _by_class(self) -> list[Prompts | TorchHead | StoredImages]:
         return [self.prompts, self.head, *([] if self.replay is None else [self.replay])]
 
 

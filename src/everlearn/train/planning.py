@@ -15,7 +15,7 @@ from everlearn.train.engine import Workload
 from everlearn.train.loop import Trainer
 from everlearn.train.vit import ViT
 
-FEATURES = Stage("features", range(1), AllPatches(), ())
+FEATURES_PASS = Stage("features", range(1), AllPatches(), ())
 """The pass that a head which is worked out, not trained, gets its features from."""
 
 
@@ -26,7 +26,7 @@ def plan_task(
     encoder, replay = trainer.encoder, trainer.network.replay
     workloads = {stage: _workload(trainer, stage) for stage in trainer.stages}
     if views:
-        workloads[FEATURES] = encoder.workload(views)
+        workloads[FEATURES_PASS] = encoder.workload(views)
 
     def warm_up(vit: ViT) -> None:
         for stage in trainer.stages[:1]:

@@ -16,7 +16,7 @@ from everlearn.errors import EverlearnError, cause_of, needing
 LIVE_OUTPUTS = 6
 
 
-class OtherNetwork:
+class TimmNetwork:
     """Pixels as the backbone takes them [B, 3, size, size] -> features of its width [B, D]."""
 
     def __init__(
@@ -39,7 +39,7 @@ class OtherNetwork:
             drawn = np.random.RandomState(0).normal(0, own_width**-0.5, (own_width, width))
             self.projection = torch.from_numpy(drawn).to(self.scale)
 
-    def __deepcopy__(self, memo: object) -> "OtherNetwork":
+    def __deepcopy__(self, memo: object) -> "TimmNetwork":
         return self
 
     @torch.no_grad()

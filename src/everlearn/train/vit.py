@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -45,8 +45,8 @@ def summed(rows: Tensor, matches: Matches) -> Tensor:
     return torch.cat([even[images, matches.kept], odd], dim=1)
 
 
-class BlockMerge:
-    """A block's `Merge`. It keeps its first matches, so that a recomputed block repeats them."""
+class TokenMerger:
+    """A block's `TokenMerger`. It keeps its first matches, so that a recomputed block repeats them."""
 
     def __init__(self, pairs: int, sizes: Tensor) -> None:
         self.pairs, self.sizes = pairs, sizes
@@ -61,8 +61,8 @@ class BlockMerge:
         assert self.matches is not None
         return summed(tokens * self.sizes[..., None], self.matches) / self.merged_sizes
 
-    def following(self) -> "BlockMerge":
-        return BlockMerge(self.pairs, self.merged_sizes[..., 0])
+    def following(self) -> "TokenMerger":
+        return TokenMerger(self.pairs, self.merged_sizes[..., 0])
 
 
 Prefixes = Callable[[int, Tensor], Tensor | None]
@@ -73,29 +73,13 @@ def no_prefixes(block: int, tokens: Tensor) -> None:
     """The `Prefixes` of a plain pass."""
 
 
-class Merge(Protocol):
-    """One block's merging of tokens, between its attention and its MLP."""
-
-    sizes: Tensor
-    """[B, T], how many tokens each of those entering the block stands for."""
-
-    def match(self, keys: Tensor) -> None:
-        """Choose the pairs, by the tokens' keys [B, H, T, D/H]."""
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        """[B, T, D] -> fewer tokens."""
-
-    def following(self) -> "Merge":
-        """The next block's."""
-
-
-def finished(products: Tensor, *, gelu: bool, residual: Tensor | None) -> Tensor:
+def with_epilogue(products: Tensor, *, gelu: bool, residual: Tensor | None) -> Tensor:
     """What may follow a linear layer. Each layer is told, since a faster one can fuse it."""
     products = F.gelu(products) if gelu else products
     return products if residual is None else residual + products
 
 
-class Linear(nn.Linear):
+class ViTLinear(nn.Linear):
     """It may keep a LayerScale apart. Folded in, a small one would make each update too large."""
 
     def __init__(self, inputs: int, outputs: int, *, layer_scale: bool = False) -> None:
@@ -110,7 +94,7 @@ class Linear(nn.Linear):
     ) -> Tensor:
         products = super().forward(rows)
         products = products if self.scale is None else products * self.scale
-        return finished(products, gelu=gelu, residual=residual)
+        return with_epilogue(products, gelu=gelu, residual=residual)
 
 
 class Embedding(nn.Module):
@@ -120,7 +104,7 @@ class Embedding(nn.Module):
         super().__init__()
         self.patch = shape.patch
         # Patches do not overlap, so a product does the work without loading convolution kernels.
-        self.projection = Linear(3 * shape.patch**2, shape.width)
+        self.projection = ViTLinear(3 * shape.patch**2, shape.width)
         self.special = nn.Parameter(torch.empty(shape.special, shape.width))
         self.positions = nn.Parameter(torch.empty(shape.patches, shape.width))
 
@@ -137,7 +121,7 @@ def by_head(tokens: Tensor, heads: int) -> Tensor:
 
 
 def attend(
-    projected: Iterable[Tensor], heads: int, prefix: Tensor | None, merge: Merge | None = None
+    projected: Iterable[Tensor], heads: int, prefix: Tensor | None, merge: TokenMerger | None = None
 ) -> Tensor:
     """Queries, keys and values, each [B, T, D] -> the mixed values [B, T, D]."""
     queries, keys, values = projected
@@ -166,13 +150,13 @@ class Layers(nn.Module):
         self.attention_norm = nn.LayerNorm(shape.width, shape.eps)
         # Apart rather than fused: attention saves its query for the backward pass, and a view of a
         # fused output would keep the keys and values alive beside their prefixed copies.
-        self.query = Linear(shape.width, shape.width)
-        self.key = Linear(shape.width, shape.width)
-        self.value = Linear(shape.width, shape.width)
-        self.output = Linear(shape.width, shape.width, layer_scale=scaled)
+        self.query = ViTLinear(shape.width, shape.width)
+        self.key = ViTLinear(shape.width, shape.width)
+        self.value = ViTLinear(shape.width, shape.width)
+        self.output = ViTLinear(shape.width, shape.width, layer_scale=scaled)
         self.mlp_norm = nn.LayerNorm(shape.width, shape.eps)
-        self.expand = Linear(shape.width, shape.hidden)
-        self.contract = Linear(shape.hidden, shape.width, layer_scale=scaled)
+        self.expand = ViTLinear(shape.width, shape.hidden)
+        self.contract = ViTLinear(shape.hidden, shape.width, layer_scale=scaled)
 
     def mlp(self, tokens: Tensor) -> Tensor:
         return self.contract(self.expand(self.mlp_norm(tokens), gelu=True), residual=tokens)
@@ -188,7 +172,7 @@ class Block(Layers):
         super().__init__(shape)
         self.qkv: nn.Module | None = None
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None) -> Tensor:
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None) -> Tensor:
         mixed = attend(self._projected(tokens, prefix), self.heads, prefix, merge)
         tokens = self.output(mixed, residual=tokens)
         del mixed
@@ -217,7 +201,7 @@ class LastBlock(Layers):
         self.product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
 
     def forward(
-        self, tokens: Tensor, prefix: Tensor | None, merge: Merge | None
+        self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None
     ) -> tuple[Tensor, Tensor]:
         normed = self.attention_norm(tokens)
         split = (self.heads, -1)
@@ -331,7 +315,7 @@ class ViT(nn.Module):
         tokens: Tensor,
         prefixes: Prefixes = no_prefixes,
         joining: Mapping[int, Tensor] | None = None,
-        merge: Merge | None = None,
+        merge: TokenMerger | None = None,
     ) -> Encoding:
         """`joining` has tokens [B, J, D] that enter behind the class token, by block index."""
         # Merging leaves only the class token in its place.
