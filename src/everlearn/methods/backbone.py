@@ -33,9 +33,11 @@ AMD_GPU = Path("/dev/kfd")
 
 
 def choose_device(name: str) -> Device:
+    """The device that a user named: auto, cpu, cuda or cuda:N."""
     if name == "cpu" or (name == "auto" and not _may_have_gpu()):
         return CPU
-    if not (asked := re.fullmatch(r"auto|cuda(?::(\d+))?", str(name))):
+    asked = re.fullmatch(r"auto|cuda(?::(\d+))?", str(name))
+    if not asked:
         raise SettingError(f"There is no device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
     with needing("train", "A GPU"):
         from everlearn.train.gpu import usable_gpu
@@ -43,7 +45,7 @@ def choose_device(name: str) -> Device:
 
 
 def _may_have_gpu() -> bool:
-    """Only torch can be sure, and importing it takes seconds and half a gigabyte."""
+    """A quick guess. Only torch can be sure, and importing it takes seconds and 500 MB."""
     if "torch" in sys.modules or not find_spec("torch"):
         return bool(sys.modules.get("torch"))
     with suppress(OSError):
@@ -100,7 +102,10 @@ class Backbone:
         return shape.merged_share(tokens.pairs(shape.patches))
 
     def frozen_encoder(self, recipe: Recipe, *, may_train: bool = False) -> Encoder:
-        """For plain passes, and those with shared prompts. Where torch is loaded, it serves."""
+        """An encoder for plain passes and those with shared prompts.
+
+        It is on ONNX Runtime, unless torch is needed or holds the weights already.
+        """
         if (
             may_train
             or self._vit is not None
@@ -110,14 +115,15 @@ class Backbone:
         ):
             return self.torch_encoder(recipe).with_prefixes(None)
         shared = recipe.prompts.blocks if isinstance(recipe.prompts, Shared) else 0
-        if (blocks := min(shared, self.depth)) not in self._onnx:
+        blocks = min(shared, self.depth)
+        if blocks not in self._onnx:
             self._onnx[blocks] = OnnxEncoder.open(self.weights, self.runtime, blocks)
         return self._onnx[blocks]
 
     def torch_encoder(
         self, recipe: Recipe, stored: tuple[Arrays, int] | None = None
     ) -> "TorchEncoder":
-        """Before any task or, given a model's arrays and number of classes, as stored."""
+        """A new encoder or, given a model's arrays and number of classes, a stored one."""
         with needing("train", _what_needs_torch(recipe, self.runtime)):
             from everlearn.train.encoder import TorchEncoder
         from everlearn.train.engine import Engine, runtime_for_torch
@@ -133,10 +139,13 @@ class Backbone:
             own = ViT.of(self.weights) if stored is None else ViT.unfilled(self.weights.shape)
             vit = engine.fastest(own, trains=True)
         else:
-            vit = self._vit = self._vit or engine.fastest(ViT.of(self.weights), trains=False)
+            if self._vit is None:
+                self._vit = engine.fastest(ViT.of(self.weights), trains=False)
+            vit = self._vit
         if self.other is None and recipe.query not in (None, BACKBONE, OWN):
-            given = (self.width, normalisation, engine.device)
-            self.other = TimmNetwork(str(recipe.query), "prompts.query", *given)
+            self.other = TimmNetwork(
+                str(recipe.query), "prompts.query", self.width, normalisation, engine.device
+            )
         encoder = TorchEncoder.build(
             recipe, vit, normalisation=normalisation, engine=engine, other=self.other, stored=stored
         )
@@ -146,14 +155,18 @@ class Backbone:
 
 
 def _precision(weights: Weights, runtime: Runtime, card: Card) -> str:
-    if (wanted := runtime.asked_precision or card.precision) != AUTO:
+    """The precision that the caller asked for, or else the model's own, with "auto" settled."""
+    wanted = runtime.asked_precision or card.precision
+    if wanted != AUTO:
         return wanted
     # On a GPU, bfloat16 has not been shown to be faster at these sizes.
-    may = not (runtime.on_gpu or card.settings.get("training.backbone"))
-    return "int8" if may and suits_int8(weights) else FULL
+    if runtime.on_gpu or card.settings.get("training.backbone"):
+        return FULL
+    return "int8" if suits_int8(weights) else FULL
 
 
 def _what_needs_torch(recipe: Recipe, runtime: Runtime) -> str:
+    """The subject of the message that asks the user to install torch."""
     if not isinstance(recipe.head, Statistics):
         return f"This method has head={recipe.head.name}, which"
     if not recipe.is_frozen or isinstance(recipe.tokens, Merged):

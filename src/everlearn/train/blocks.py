@@ -11,7 +11,11 @@ from everlearn.train.vit import Block, TokenMerger, ViT
 
 
 def recomputing(vit: ViT) -> ViT:
-    """The same ViT on the same weights, with every full block recomputed."""
+    """A ViT on the same weights whose blocks keep only their input, and run again for gradients.
+
+    `torch.utils.checkpoint` does the same, but imports torch's compiler, which takes more memory
+    than recomputing saves.
+    """
     return vit.with_blocks(_RecomputedBlock)
 
 
@@ -20,9 +24,9 @@ class _RecomputedBlock(nn.Module):
         super().__init__()
         self.block = block
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None) -> Tensor:
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merger: TokenMerger | None) -> Tensor:
         trained = [weight for weight in self.block.parameters() if weight.requires_grad]
-        return _Recompute.apply(self.block, merge, tokens, prefix, *trained)
+        return _Recompute.apply(self.block, merger, tokens, prefix, *trained)
 
 
 class _Recompute(torch.autograd.Function):
@@ -30,53 +34,61 @@ class _Recompute(torch.autograd.Function):
     def forward(
         ctx: Any,
         block: nn.Module,
-        merge: TokenMerger | None,
+        merger: TokenMerger | None,
         tokens: Tensor,
         prefix: Tensor | None,
         *trained: Tensor,
     ) -> Any:
-        ctx.block, ctx.merge, ctx.trained = block, merge, trained
+        ctx.block = block
+        ctx.merger = merger
+        ctx.trained = trained
         ctx.save_for_backward(tokens, prefix)
-        return block(tokens, prefix, merge)
+        return block(tokens, prefix, merger)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        needs = ctx.needs_input_grad[2:]
+        needs = ctx.needs_input_grad[2:]  # of the tokens, the prefix and each trained weight
         inputs: list[Any] = [
             None if saved is None else saved.detach().requires_grad_(needed)
             for saved, needed in zip(ctx.saved_tensors, needs, strict=False)
         ]
         with torch.enable_grad():
             # Through a scalar, because `backward(gradient)` imports sympy to compare shapes.
-            product = (ctx.block(*inputs, ctx.merge) * gradient).sum()
-        found = iter(torch.autograd.grad(product, list(compress([*inputs, *ctx.trained], needs))))
+            product = (ctx.block(*inputs, ctx.merger) * gradient).sum()
+        wanted = list(compress([*inputs, *ctx.trained], needs))
+        found = iter(torch.autograd.grad(product, wanted))
         return None, None, *(next(found) if needed else None for needed in needs)
 
 
 class OnnxBlock(Block):
-    """A block's twin, which shares its layers for the passes that it leaves to torch."""
+    """An int8 block that runs on ONNX Runtime wherever no gradient is needed.
+
+    Its kernels are faster than torch's, by enough to make a `cps` task a fifth to a third faster.
+    """
 
     session: Any
 
     def __init__(self, block: Block, session: Any) -> None:
+        # It shares the block's layers and hooks, for the passes that it leaves to torch.
         vars(self).update(vars(block), session=session)
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None) -> Tensor:
-        halves = (tokens[:, :0] if prefix is None else prefix).unflatten(1, (2, -1))
-        if merge is not None or (
-            torch.is_grad_enabled() and (tokens.requires_grad or halves.requires_grad)
-        ):
-            return super().forward(tokens, prefix, merge)
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merger: TokenMerger | None) -> Tensor:
+        empty_prefix = tokens[:, :0]
+        halves = (empty_prefix if prefix is None else prefix).unflatten(1, (2, -1))
+        needs_gradient = torch.is_grad_enabled() and (tokens.requires_grad or halves.requires_grad)
+        if needs_gradient or merger is not None:
+            return super().forward(tokens, prefix, merger)
         outputs = torch.empty_like(tokens)
         images = zip(tokens.detach().numpy(), halves.detach().numpy(), outputs.numpy(), strict=True)
-        for own, own_halves, output in images:
-            [output[:]] = self.session.run(None, {"tokens": own[None], "prefix": own_halves})
+        for image_tokens, image_prefix, output in images:
+            inputs = {"tokens": image_tokens[None], "prefix": image_prefix}
+            [output[:]] = self.session.run(None, inputs)
         return outputs
 
 
 def on_onnx(vit: ViT, sessions: Sequence[Any]) -> ViT:
-    """There is a session for each block from the second on."""
-    twins = dict(zip(vit.blocks[1:], sessions, strict=True))
+    """A ViT on the same weights whose full blocks, from the second on, each use their session."""
+    session_of = dict(zip(vit.blocks[1:], sessions, strict=True))
     return vit.with_blocks(
-        lambda block: OnnxBlock(block, twins[block]) if block in twins else block
+        lambda block: OnnxBlock(block, session_of[block]) if block in session_of else block
     )

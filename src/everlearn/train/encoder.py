@@ -31,13 +31,18 @@ LARGEST_BATCH = 64
 
 @dataclass
 class TorchEncoder:
+    """A network's prompts and a ViT, as an `Encoder`.
+
+    `replace` gives one that is not in training, since it leaves out `previous`.
+    """
+
     network: Network
     vit: ViT
     normalisation: Normalisation
     engine: Engine
     prompted: bool = True
     previous: "TorchEncoder | None" = field(default=None, init=False)
-    """What it was before the task that it is being trained on."""
+    """The encoder from before the task that this one is being trained on."""
     _warm: bool = field(default=False, init=False)
 
     @classmethod
@@ -51,7 +56,7 @@ class TorchEncoder:
         other: TimmNetwork | None = None,
         stored: tuple[Arrays, int] | None = None,
     ) -> "TorchEncoder":
-        """Before any task or, given a model's arrays and number of classes, as stored."""
+        """A new encoder or, given a model's arrays and number of classes, a stored one."""
         if stored is not None:
             # Tried without memory first, so that settings take no more of it than the file has.
             with torch.device("meta"):
@@ -63,7 +68,7 @@ class TorchEncoder:
         return cls(network, vit, normalisation, engine)
 
     def copy(self) -> "TorchEncoder":
-        """Every change is made to a copy, so that a failure leaves this one whole."""
+        """A copy to make changes to, so that a failure leaves this encoder whole."""
         network = self.network.copy()
         return replace(self, network=network, vit=network.backbone or self.vit)
 
@@ -88,7 +93,9 @@ class TorchEncoder:
 
     def normalised(self, images: Tensor) -> Tensor:
         """Bytes [B, size, size, 3] -> [B, 3, size, size]"""
-        mean, std, planes = self._scaling[0], self._scaling[1], images.permute(0, 3, 1, 2)
+        mean = self._scaling[0]
+        std = self._scaling[1]
+        planes = images.permute(0, 3, 1, 2)
         return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
     def tokens(self, pixels: Tensor) -> Tensor:
@@ -99,7 +106,7 @@ class TorchEncoder:
         return np.zeros((self.vit.shape.size, self.vit.shape.size, 3), np.uint8)
 
     def workload(self, images: int) -> Workload:
-        """Of a pass with no gradient."""
+        """The workload of a pass with no gradient."""
         network = self.network
         return Workload(
             batch=min(images, LARGEST_BATCH),
@@ -142,21 +149,22 @@ class TorchEncoder:
 
     @cached_property
     def _scaling(self) -> Tensor:
+        """The mean and the deviation of each channel's bytes: [2, 3, 1, 1]."""
         scaling = np.array([self.normalisation.mean, self.normalisation.std], np.float32)
         return self.engine.upload(255 * scaling[..., None, None])
 
     @property
     def _settled_tokens(self) -> Callable[[Tensor], Tensor]:
-        # A graph holds memory of its own, which no plan allows for, and weights that never change.
+        """`tokens`, as a CUDA graph where one may be used."""
+        # A graph holds memory that no plan allows for, and needs weights that no longer train.
         runtime = self.engine.runtime
         graphs = runtime.on_gpu and runtime.memory.cap is None and self.previous is None
         return self._graphed if graphs else self.tokens
 
     @cached_property
     def _graphed(self) -> GraphedFunction:
-        return GraphedFunction(
-            replace(self).tokens
-        )  # of a twin, since a cycle would keep its memory
+        twin = replace(self)  # a cycle of references to this encoder would keep its memory
+        return GraphedFunction(twin.tokens)
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from everlearn.runtime.device import CPU, Device
 from everlearn.runtime.memory import ran_out_of_memory
 from everlearn.runtime.processes import local_rank, world_size
 
-LARGEST_BATCH = 4
+LARGEST_GRAPHED_BATCH = 4
 # Recording costs several passes, which a command that answers once would never win back.
 PLAIN_CALLS = 2
 
-Function = Callable[[Tensor], Tensor]
+TensorFunction = Callable[[Tensor], Tensor]
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,9 @@ class Gpu(Device):
         # Always with its index, which the torch of JetPack 6 needs to say what is free.
         self._device = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(self._device)
-        self.name, self.gpu_name, self.gpu_uuid = (
-            f"cuda:{index}",
-            properties.name,
-            str(properties.uuid),
-        )
+        self.name = f"cuda:{index}"
+        self.gpu_name = properties.name
+        self.gpu_uuid = str(properties.uuid)
         self._shares_memory = properties.is_integrated
 
     def used_bytes(self) -> int:
@@ -63,7 +61,7 @@ class Gpu(Device):
 
 
 def usable_gpu(index: int | None, *, required: bool) -> Device:
-    """That GPU, or this process's own. Unless it is required, the CPU stands in for it."""
+    """The GPU of this index, or the process's own. If none is required, the CPU may stand in."""
     if not (required or torch.cuda.is_available()):
         return CPU
     count = torch.cuda.device_count()
@@ -71,7 +69,8 @@ def usable_gpu(index: int | None, *, required: bool) -> Device:
         index = local_rank() if world_size() > 1 or not count else torch.cuda.current_device()
     if index >= count:
         raise EverlearnError(f"torch sees no GPU cuda:{index} on this machine. Use --device cpu.")
-    if (failure := _failure(index)) is None:
+    failure = _failure(index)
+    if failure is None:
         return Gpu(index)
     if required:
         raise EverlearnError(
@@ -84,10 +83,10 @@ def usable_gpu(index: int | None, *, required: bool) -> Device:
 
 @cache
 def _failure(index: int) -> str | None:
-    """A build may lack this GPU's kernels, or be unable to load the solver that a head needs."""
+    """Why torch cannot use this GPU, if it cannot: it may lack the kernels, or a head's solver."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of the very thing that is then reported
+            warnings.simplefilter("ignore")  # torch warns of the failure that we then report
             square = torch.eye(2, dtype=torch.float32, device=torch.device("cuda", index))
             torch.linalg.cholesky(square @ square).sum().item()
     except RuntimeError as error:
@@ -98,15 +97,20 @@ def _failure(index: int) -> str | None:
 
 
 class GraphedFunction:
-    """A gradient-free function with settled weights, replayed once a batch size recurs."""
+    """A gradient-free function with settled weights, replayed as a CUDA graph once a size recurs.
 
-    def __init__(self, function: Function) -> None:
-        self._function, self._calls = function, Counter[int]()
-        self._replays: dict[int, Function] = {}
+    That pays for small batches, where launching the kernels takes longer than running them.
+    """
+
+    def __init__(self, function: TensorFunction) -> None:
+        self._function = function
+        self._calls = Counter[int]()
+        self._replays: dict[int, TensorFunction] = {}
         self._lock = threading.Lock()  # a graph has one input and one output
 
     def __call__(self, given: Tensor) -> Tensor:
-        if (size := len(given)) > LARGEST_BATCH:
+        size = len(given)
+        if size > LARGEST_GRAPHED_BATCH:
             return self._function(given)
         with self._lock:
             if self._calls[size] == PLAIN_CALLS:
@@ -114,7 +118,7 @@ class GraphedFunction:
             self._calls[size] += 1
             return self._replays.get(size, self._function)(given)
 
-    def _checked_replay(self, given: Tensor) -> Function:
+    def _checked_replay(self, given: Tensor) -> TensorFunction:
         try:
             replay = record(self._function, torch.zeros_like(given))
             if torch.allclose(replay(given), self._function(given), rtol=1e-2, atol=1e-3):
@@ -126,8 +130,8 @@ class GraphedFunction:
         return self._function
 
 
-def record(function: Function, slot: Tensor) -> Function:
-    """`slot` becomes the graph's input."""
+def record(function: TensorFunction, slot: Tensor) -> TensorFunction:
+    """Record a function as a CUDA graph whose input is `slot`. Gives what replays it."""
     with torch.cuda.device(slot.device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

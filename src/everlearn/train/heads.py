@@ -17,13 +17,15 @@ from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.head import StatisticsHead, read_features
 from everlearn.train.vit import Encoding
 
+# RanPAC's ridge is the best of these powers of ten, on a sample of a task's images.
 RIDGE_POWERS = range(-8, 9)
 LARGEST_SAMPLE = 5000
+# How many images are projected at a time.
 CHUNK = 256
 
 
 class TorchHead(nn.Module):
-    """What a network asks of its head. As it stands, it holds nothing."""
+    """What a network asks of its head. This base holds nothing, and reads the class token."""
 
     def begin_task(self, task: Task) -> None:
         """Make room for the task's new classes."""
@@ -45,7 +47,9 @@ class FixedHead(TorchHead):
     """A statistics head's scorer on tensors. It stays as it is, and only the features move."""
 
     def fix_on(self, head: StatisticsHead, upload: Callable[[Any], Tensor]) -> None:
-        self.scorer, self.count = head.scorer.converted(upload), head.count
+        """Score from now on as this statistics head does."""
+        self.scorer = head.scorer.converted(upload)
+        self.count = head.count
         self.lengths = None if head.lengths is None else upload(head.lengths)
 
     def read(self, encoding: Encoding) -> Tensor:
@@ -71,7 +75,8 @@ class LinearHead(TorchHead):
 
     def begin_task(self, task: Task, purpose: str = "head") -> None:
         """Add rows from U(±1/√D), as in the papers: starting at zero changes their results."""
-        count, width = task.known + task.new_classes - len(self.bias), self.weight.shape[1]
+        count = task.known + task.new_classes - len(self.bias)
+        width = self.weight.shape[1]
         drawn = task.key.rng(purpose).uniform(-1, 1, (count, width + 1)) / width**0.5
         rows = torch.from_numpy(drawn).to(self.weight)
         self.weight = nn.Parameter(torch.cat([self.weight, rows[:, :-1]]), requires_grad=False)
@@ -101,7 +106,7 @@ class LinearHead(TorchHead):
 
 
 class Gram(nn.Module):
-    """A module of its own, since it grows with the first task and not with the classes."""
+    """The Gram matrix. It is a module apart, as it grows with the first task, not the classes."""
 
     matrix: Tensor
 
@@ -123,20 +128,24 @@ class ProjectionHead(TorchHead):
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.width, self.gram = width, Gram(torch.empty(0, 0))
-        shapes = {"projection": (features, width), "sums": (0, width), "weight": (0, width)}
-        for name, shape in (shapes | {"ridge": ()}).items():
-            self.register_buffer(name, torch.zeros(shape))
+        self.width = width
+        self.gram = Gram(torch.empty(0, 0))
+        self.register_buffer("projection", torch.zeros(features, width))
+        self.register_buffer("sums", torch.zeros(0, width))
+        self.register_buffer("weight", torch.zeros(0, width))
+        self.register_buffer("ridge", torch.zeros(()))
 
     def begin_task(self, task: Task) -> None:
         if task.key.task == 1:
             drawn = task.key.rng("head").standard_normal(self.projection.shape, np.float32)
             self.projection = torch.from_numpy(drawn).to(self.projection)
-        more = (0, 0, 0, task.new_classes)
-        self.sums, self.weight = F.pad(self.sums, more), F.pad(self.weight, more)
+        new_rows = (0, 0, 0, task.new_classes)
+        self.sums = F.pad(self.sums, new_rows)
+        self.weight = F.pad(self.weight, new_rows)
 
     def keep(self, classes: list[int]) -> None:
-        self.sums, self.weight = self.sums[classes], self.weight[classes]
+        self.sums = self.sums[classes]
+        self.weight = self.weight[classes]
 
     def restored(self, classes: int) -> None:
         if len(self.gram.matrix) not in (0, self.width):
@@ -151,8 +160,9 @@ class ProjectionHead(TorchHead):
         return _all_known(estimates, estimates.clamp(0, 1))
 
     def fitting_bytes(self, images: int) -> int:
-        """The features and new sums, beside what choosing the ridge or solving with it takes."""
-        sample, square = min(images, LARGEST_SAMPLE), self.width**2
+        """What `add` takes: features and new sums, then choosing the ridge or solving."""
+        sample = min(images, LARGEST_SAMPLE)
+        square = self.width**2
         choosing = 3 * sample * self.width + 8 * sample**2
         held = 2 * images * len(self.projection) + (2 * CHUNK + 4 * len(self.sums)) * self.width
         return FLOAT * (held + square + max(choosing, square))
@@ -165,7 +175,8 @@ class ProjectionHead(TorchHead):
 
     def add(self, features: Tensor, labels: Tensor, rng: np.random.Generator) -> None:
         """End a task: add its images [B, D] to the sums, choose the ridge, and solve."""
-        old, sums = self.gram.matrix, self.sums.clone()
+        sums = self.sums.clone()
+        old = self.gram.matrix
         gram = old.clone() if len(old) else old.new_zeros(self.width, self.width)
         targets = F.one_hot(labels, len(sums)).to(sums)
         for rows, wanted in zip(features.split(CHUNK), targets.split(CHUNK), strict=True):
@@ -174,9 +185,8 @@ class ProjectionHead(TorchHead):
             sums.addmm_(wanted.T, projected)
 
         # A smaller ridge would be lost in the rounding of the sums.
-        least = math.ceil(
-            math.log10(1e-8 + torch.finfo(gram.dtype).eps * float(gram.diagonal().sum()))
-        )
+        rounding = torch.finfo(gram.dtype).eps * float(gram.diagonal().sum())
+        least = math.ceil(math.log10(1e-8 + rounding))
         sample = rng.permutation(len(labels))[:LARGEST_SAMPLE].tolist()
         ridges = [10.0**power for power in RIDGE_POWERS if power >= least]
         if len(sample) >= 5 and ridges:
@@ -189,21 +199,25 @@ class ProjectionHead(TorchHead):
         torch.linalg.cholesky(factor, out=factor)
         half = torch.linalg.solve_triangular(factor, sums.T, upper=False)
         self.weight = torch.linalg.solve_triangular(factor.T, half, upper=True).T.contiguous()
-        self.gram, self.sums, self.ridge = Gram(gram), sums, self.ridge.new_tensor(ridge)
+        self.gram = Gram(gram)
+        self.sums = sums
+        self.ridge = self.ridge.new_tensor(ridge)
 
     def _projected(self, features: Tensor) -> Tensor:
         return (features @ self.projection).relu_()
 
 
 def best_ridge(rows: Tensor, targets: Tensor, ridges: list[float]) -> float:
-    """The one with the least squared error on the last fifth, when fitted to the rest.
+    """The ridge with the least squared error on the last fifth, when fitted to the rest.
 
     The fit is over images rather than features, so that one small decomposition serves them all.
     """
-    fitted, rows = len(rows) - len(rows) // 5, rows.double()
+    fitted = len(rows) - len(rows) // 5
+    rows = rows.double()
     kernel = rows @ rows[:fitted].T
     values, vectors = torch.linalg.eigh(kernel[:fitted])
-    left, right = kernel[fitted:] @ vectors, vectors.T @ targets[:fitted].double()
+    left = kernel[fitted:] @ vectors
+    right = vectors.T @ targets[:fitted].double()
 
     def error(ridge: float) -> float:
         return float((left / (values + ridge) @ right - targets[fitted:]).square().sum())
@@ -214,9 +228,19 @@ def best_ridge(rows: Tensor, targets: Tensor, ridges: list[float]) -> float:
 def build_head(kind: Linear | Statistics | Projection, width: int) -> TorchHead:
     if isinstance(kind, Linear):
         return LinearHead(width, masked=kind.masked)
-    return ProjectionHead(width, kind.width) if isinstance(kind, Projection) else FixedHead()
+    if isinstance(kind, Projection):
+        return ProjectionHead(width, kind.width)
+    return FixedHead()
 
 
 def _all_known(logits: Tensor, scores: Tensor) -> Answers:
+    """The answers of a head that never says "unknown"."""
     similarity = torch.ones_like(scores[:, 0])
-    return Answers(logits.argmax(dim=-1), scores, similarity, similarity < 0, logits, scores < 0)
+    return Answers(
+        label=logits.argmax(dim=-1),
+        scores=scores,
+        similarity=similarity,
+        unknown=similarity < 0,  # all false, as is `unlike`
+        logits=logits,
+        unlike=scores < 0,
+    )

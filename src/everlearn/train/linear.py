@@ -21,10 +21,12 @@ from everlearn.train.vit import Block, ViT, with_epilogue
 
 # Kernels that only emulate a precision are several times slower. Noise must not look like one.
 MOST_SLOWDOWN = 1.5
+# The last arguments of oneDNN's int8 product: no bias, an unscaled float32 output, no activation.
+PLAIN_FLOAT_OUTPUT = (None, 1.0, 0, torch.float32, "none", [], "")
 
 
 class NarrowLinear(nn.Module):
-    """It is made from a weight, its bias and whether it follows a GELU."""
+    """A frozen linear layer whose product is worked out in fewer bits than float32."""
 
     @abstractmethod
     def product(self, rows: Tensor) -> Tensor: ...
@@ -36,38 +38,44 @@ class NarrowLinear(nn.Module):
 
 
 Narrowing = Callable[[Tensor, Tensor, bool], NarrowLinear]
+"""Makes a narrow layer from a weight, its bias, and whether the layer follows a GELU."""
 
 
 class Bfloat16Linear(NarrowLinear):
-    """Its output stays narrow, for flash attention. Unlike float16, no gradient underflows."""
+    """Leaves its output in bfloat16, for flash attention. In float16, gradients would underflow."""
 
     def __init__(self, weight: Tensor, bias: Tensor, after_gelu: bool = False) -> None:
         super().__init__()
-        self.weight, self.bias = (nn.Parameter(each.bfloat16(), False) for each in (weight, bias))
+        self.weight = nn.Parameter(weight.bfloat16(), requires_grad=False)
+        self.bias = nn.Parameter(bias.bfloat16(), requires_grad=False)
 
     def product(self, rows: Tensor) -> Tensor:
         return F.linear(rows.bfloat16(), self.weight, self.bias)
 
 
 class Int8Linear(NarrowLinear):
-    """On oneDNN, forward and backward."""
+    """Multiplies in int8 on oneDNN, in the forward and the backward pass."""
 
     def __init__(self, weight: Tensor, bias: Tensor, after_gelu: bool = False) -> None:
         super().__init__()
-        self.bias, self.transposed = bias, _Int8Product(weight.T, ZERO)
-        self.straight = _Int8Product(weight, ZERO_AFTER_GELU if after_gelu else ZERO)
+        self.bias = bias
+        self.backward_product = _Int8Product(weight.T, ZERO)
+        self.forward_product = _Int8Product(weight, ZERO_AFTER_GELU if after_gelu else ZERO)
 
     def product(self, rows: Tensor) -> Tensor:
         if rows.requires_grad:
             return _StraightThrough.apply(rows, self)
-        return self.straight(rows, self.bias)
+        return self.forward_product(rows, self.bias)
 
 
 NARROW: dict[str, Narrowing] = {"int8": Int8Linear, "bfloat16": Bfloat16Linear}
 
 
 def quantised(vit: ViT, narrow: Narrowing) -> ViT:
-    """Changed in place, a block at a time, so that both forms are never in memory whole."""
+    """The same ViT, with narrow linear layers in every block but the first and the last.
+
+    It is changed in place, a block at a time, so that both forms are never in memory whole.
+    """
 
     def joined(*layers: Any, after_gelu: bool = False) -> Any:
         weight = torch.cat([layer.weight for layer in layers])
@@ -76,7 +84,8 @@ def quantised(vit: ViT, narrow: Narrowing) -> ViT:
     for block in cast(list[Block], vit.blocks)[1:]:
         block.qkv = joined(block.query, block.key, block.value)  # so that its input is rounded once
         del block.query, block.key, block.value
-        block.output, block.expand = joined(block.output), joined(block.expand)
+        block.output = joined(block.output)
+        block.expand = joined(block.expand)
         block.contract = joined(block.contract, after_gelu=True)
         release_freed_memory()
     return vit
@@ -92,7 +101,8 @@ def unsupported_reason(precision: str, device: torch.device) -> str | None:
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(384, 384, dtype=torch.float32, generator=generator) / 384**0.5
     # Rows at their peak throughout are those that would overflow a sum.
-    rows, bias = weight[:192].sign(), weight[0]
+    rows = weight[:192].sign()
+    bias = weight[0]
     plain = partial(F.linear, rows, weight, bias)
     try:
         narrow = partial(NARROW[precision](weight, bias, False), rows)
@@ -107,7 +117,7 @@ def unsupported_reason(precision: str, device: torch.device) -> str | None:
 
 
 def _slowdown(ours: Callable[[], object], plain: Callable[[], object]) -> float:
-    """By the best of a few runs on one thread, which a busy machine hardly changes."""
+    """The ratio of best times over a few runs on one thread, which a busy machine hardly moves."""
 
     def seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()
@@ -117,10 +127,11 @@ def _slowdown(ours: Callable[[], object], plain: Callable[[], object]) -> float:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        best = np.min([(seconds(ours), seconds(plain)) for _ in range(10)], axis=0)
+        turns = [(seconds(ours), seconds(plain)) for _ in range(10)]
     finally:
         torch.set_num_threads(threads)
-    return best[0] / best[1]
+    our_best, plain_best = np.min(turns, axis=0)
+    return our_best / plain_best
 
 
 def token_peaks(rows: Tensor, zero: int) -> Tensor:
@@ -136,38 +147,45 @@ class _Int8Product:
     def __init__(self, weight: Tensor, zero: int) -> None:
         levels, self.scales = map(torch.from_numpy, weight_levels(weight.numpy()))
         self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
-        self.zero, self.weight_zeros = zero, torch.zeros(len(weight), dtype=torch.long)
+        self.zero = zero
+        self.weight_zeros = torch.zeros(len(weight), dtype=torch.long)
         # The cast rounds down. A whole row of these is added faster than one number is.
         self.offsets = torch.full(weight.shape[1:], zero + 0.5, dtype=torch.float32)
 
     def __call__(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-        levels, peaks = 255 - self.zero, token_peaks(rows, self.zero)
+        levels = 255 - self.zero
+        peaks = token_peaks(rows, self.zero)
         shifted = torch.addcdiv(self.offsets, rows, peaks, value=levels).numpy()
         with np.errstate(invalid="ignore"):  # a row of zeros or infinities is set by its peak
             rows = torch.from_numpy(shifted.astype(np.uint8))  # five times as fast as torch's cast
         del shifted
-        sums = torch.ops.onednn.qlinear_pointwise.default(
-            *(rows, 1 / levels, self.zero, self.packed, self.scales, self.weight_zeros),
-            *(None, 1.0, 0, torch.float32, "none", [], ""),
-        )
+        # Each operand comes with its scale and zero point.
+        left = (rows, 1 / levels, self.zero)
+        right = (self.packed, self.scales, self.weight_zeros)
+        sums = torch.ops.onednn.qlinear_pointwise.default(*left, *right, *PLAIN_FLOAT_OUTPUT)
         return sums.mul_(peaks) if bias is None else torch.addcmul(bias, sums, peaks, out=sums)
 
 
 class _StraightThrough(torch.autograd.Function):
-    """The gradient ignores the rounding."""
+    """The straight-through estimator: an int8 product whose gradient ignores the rounding."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layer: Int8Linear) -> Tensor:
         ctx.layer = layer
-        return layer.straight(rows.detach(), layer.bias)
+        return layer.forward_product(rows.detach(), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return ctx.layer.transposed(gradient.contiguous()), None
+        return ctx.layer.backward_product(gradient.contiguous()), None
 
 
 class SteadyLinear(nn.Module):
-    """One row's product is the same on any number of threads, which torch's is not."""
+    """A linear layer whose product with one row is the same on any number of threads.
+
+    An image must get the same answer alone, on all cores, as among others, on one lane's cores.
+    The last digits of torch's product differ between the two, and where they are those of a query,
+    the int8 pass that follows rounds them into other features.
+    """
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -185,7 +203,7 @@ class SteadyLinear(nn.Module):
 
 
 def steadied(vit: ViT) -> ViT:
-    """Changed in place. In int8, a query's last digits would be rounded into other answers."""
+    """The same ViT, changed in place so that the threads do not alter its last block's result."""
     _swap_linears(vit.last_block, SteadyLinear)
     # The threads then change only digits that float32 drops.
     vit.last_block.product = lambda left, right: (left.double() @ right.double()).float()
@@ -193,7 +211,11 @@ def steadied(vit: ViT) -> ViT:
 
 
 class OneDnnLinear(nn.Module):
-    """It applies GELU or the residual sum inside its product, where no gradient is needed."""
+    """A float32 linear layer on oneDNN, with its epilogue fused, where no gradient is needed.
+
+    torch's own product runs on MKL. Where MKL leaves AVX-512 unused, as it is reported to on AMD's
+    processors, this makes a task a quarter to a third faster. Elsewhere it gains little.
+    """
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -209,11 +231,13 @@ class OneDnnLinear(nn.Module):
         product = torch.ops.mkldnn._linear_pointwise
         if residual is not None:
             return product.binary(rows, residual, weight, bias, "add")
-        return product(rows, weight, bias, *(("gelu", [], "none") if gelu else ("none", [], "")))
+        if gelu:
+            return product(rows, weight, bias, "gelu", [], "none")  # "none": no approximation
+        return product(rows, weight, bias, "none", [], "")
 
 
 def on_onednn(vit: ViT) -> ViT:
-    """Changed in place, on the same weights."""
+    """The same ViT, changed in place to run its full blocks on oneDNN."""
     for block in vit.blocks:
         _swap_linears(block, OneDnnLinear)
     return vit
@@ -227,12 +251,13 @@ def _swap_linears(block: nn.Module, kind: Callable[[nn.Linear], nn.Module]) -> N
 
 @cache
 def onednn_is_faster() -> bool:
-    """The operator is private to torch, so it is checked before it is trusted."""
+    """Whether to use `OneDnnLinear`. Its operator is private to torch, so it is tried first."""
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False  # with AVX2 the plain layers measured faster, and Arm is unmeasured
     with torch.random.fork_rng(devices=[]):
         plain = nn.Linear(8, 8, dtype=torch.float32).requires_grad_(False)
-    rows, fused = torch.linspace(-1, 1, 48, dtype=torch.float32).view(2, 3, 8), OneDnnLinear(plain)
+    fused = OneDnnLinear(plain)
+    rows = torch.linspace(-1, 1, 48, dtype=torch.float32).view(2, 3, 8)
     try:
         ours = fused(fused(fused(rows, gelu=True)), residual=rows)
     except (AttributeError, RuntimeError):

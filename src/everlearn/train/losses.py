@@ -35,7 +35,7 @@ class Examples:
     images: Sequence[int]
 
     def rngs(self, purpose: str) -> list[np.random.Generator]:
-        """One for each image, the same in whichever micro-batch it falls."""
+        """A generator for each image, the same in whichever micro-batch the image falls."""
         return [self.key.rng(purpose, self.epoch, image) for image in self.images]
 
 
@@ -55,12 +55,15 @@ class Objective:
     """What one image takes in a network of the loss's own."""
 
     def __init__(self, encoder: TorchEncoder, task: Task) -> None:
-        self.network, self.engine, self.task = encoder.network, encoder.engine, task
+        self.task = task
+        self.network = encoder.network
+        self.engine = encoder.engine
         self._previous = encoder.previous if task.known else None
-        self.device, self.shape = encoder.engine.device, encoder.vit.shape
+        self.device = encoder.engine.device
+        self.shape = encoder.vit.shape
         self.classes = torch.tensor(task.classes, device=self.device)
         self.weights: list[Tensor] = []
-        """Those of heads that train along, and end with the task."""
+        """The weights of throwaway heads, which train along and end with the task."""
         head = self.network.head
         # A projection is solved for and has no gradient to give.
         self.head = head if isinstance(head, LinearHead | FixedHead) else self.throwaway_head()
@@ -69,6 +72,7 @@ class Objective:
         return self.usual_loss(self.run(vit, self.input(vit, examples)), examples)
 
     def input(self, vit: ViT, examples: Examples) -> EmbeddedImages:
+        """The images' tokens, with the patches that this stage's sampler keeps."""
         drawn = [rng.gumbel(size=self.shape.patches) for rng in examples.rngs("patches")]
         noise = self.engine.upload(np.array(drawn, np.float32))
         return self.network.input(vit, examples.pixels, examples.sampler, noise)
@@ -80,25 +84,28 @@ class Objective:
 
     @torch.no_grad()
     def previous(self, examples: Examples) -> PreviousOutputs | None:
-        """None while no class is known."""
-        if (old := self._previous) is None:
+        """What the model from before the task makes of the images, or None if it knew no class."""
+        old = self._previous
+        if old is None:
             return None
         features = old.network.encode(old.vit, examples.pixels).class_token
         head = old.network.head
         return PreviousOutputs(features, head(features) if isinstance(head, LinearHead) else None)
 
     def usual_loss(self, seen: PromptedPass, examples: Examples) -> Tensor:
+        """The pass's cross-entropy, plus the loss of the pool's keys if it has one."""
         keys = self.network.prompts.key_loss(seen.queries, examples.labels, examples.batch)
         return self.head.loss(seen.features, examples.labels, self.classes) + keys
 
     def throwaway_head(self) -> LinearHead:
+        """A new linear head that trains along with the task, and is not kept."""
         head = LinearHead(self.shape.width, masked=True).to(self.device, torch.float32)
         head.begin_task(self.task, "throwaway head")
         self.weights += head.requires_grad_().trained()
         return head
 
 
-class _Distilled(Objective):
+class _DistillationObjective(Objective):
     """Learning without Forgetting (Li and Hoiem, ECCV 2016): old logits are held in place."""
 
     def __init__(self, encoder: TorchEncoder, task: Task, settings: Distillation) -> None:
@@ -106,7 +113,8 @@ class _Distilled(Objective):
         self.settings = settings
 
     def __call__(self, vit: ViT, examples: Examples) -> Tensor:
-        old, temperature = self.previous(examples), self.settings.temperature
+        temperature = self.settings.temperature
+        old = self.previous(examples)
         assert old is not None
         assert old.logits is not None
         targets = old.logits / temperature
@@ -116,19 +124,26 @@ class _Distilled(Objective):
         return self.usual_loss(seen, examples) + self.settings.weight * term
 
 
-class _Regularised(Objective):
+class _QueryPoolObjective(Objective):
     """OS-Prompt++'s query-pool term: a block's query should choose as a reference would."""
 
     def __init__(self, encoder: TorchEncoder, task: Task, settings: QueryPool) -> None:
         super().__init__(encoder, task)
-        self.settings, self.other = settings, None
+        self.settings = settings
+        self.other = None
         if settings.reference != BACKBONE:
-            given = (self.shape.width, encoder.normalisation, self.device)
-            self.other = TimmNetwork(settings.reference, "loss.reference", *given)
+            self.other = TimmNetwork(
+                settings.reference,
+                "loss.reference",
+                self.shape.width,
+                encoder.normalisation,
+                self.device,
+            )
             self.other_bytes = self.other.image_bytes
 
     def __call__(self, vit: ViT, examples: Examples) -> Tensor:
-        pool, settings = self.network.prompts, self.settings
+        settings = self.settings
+        pool = self.network.prompts
         assert isinstance(pool, CodaPool)
         reference = self._reference(vit, examples.pixels)
         seen = self.run(vit, self.input(vit, examples))
@@ -144,7 +159,7 @@ class _Regularised(Objective):
         return vit.class_token_after(blocks, vit.embed(pixels))
 
 
-class _Consistent(Objective):
+class _ConsistencyObjective(Objective):
     """C-Prompt's losses: earlier heads stay quiet on new images, and any task's prompts will do.
 
     A task's head is its classes' rows of the one linear layer.
@@ -155,15 +170,18 @@ class _Consistent(Objective):
         prompts, head = self.network.prompts, self.network.head
         assert isinstance(prompts, TaskTokens)
         assert isinstance(head, LinearHead)
-        self.settings, self.tasks = settings, len(prompts.tokens)
-        self.kept_head, self.head = head, self.throwaway_head()
+        self.settings = settings
+        self.tasks = len(prompts.tokens)
+        self.kept_head = head
+        self.head = self.throwaway_head()
         routes = prompts.routes
-        absent = ~torch.isin(routes.classes, self.classes)  # one that comes again is current
+        absent = ~torch.isin(routes.classes, self.classes)  # a class that comes again is current
         rows = (routes.classes[absent & (routes.tasks == old)] for old in range(self.tasks - 1))
         self.earlier_heads = [each for each in rows if len(each)]
 
     def __call__(self, vit: ViT, examples: Examples) -> Tensor:
-        given, head = self.input(vit, examples), self.kept_head
+        head = self.kept_head
+        given = self.input(vit, examples)
         seen = self.run(vit, given)
         logits = F.linear(seen.features, head.weight.detach(), head.bias.detach())
         best = logits[:, self.classes].amax(dim=-1)
@@ -185,20 +203,26 @@ def query_distance(settings: QueryPool, query: Tensor, reference: Tensor, keys: 
     both = torch.stack([query, reference])
     if settings.cosine:
         both, keys = F.normalize(both, dim=-1), F.normalize(keys, dim=-1)
-    ours, theirs = (both @ keys.T).softmax(dim=-1) if settings.softmax else both @ keys.T
+    scores = both @ keys.T
+    ours, theirs = scores.softmax(dim=-1) if settings.softmax else scores
     return (ours - theirs).square().sum(dim=-1).mean()
 
 
 def smoothing(settings: Consistency, earlier: Tensor, best_current: Tensor) -> Tensor:
     """One earlier head's term, from its logits [B, C] and the current head's best [B]."""
     beaten = best_current > earlier.amax(dim=-1) + settings.margin
-    softened = earlier.detach() / torch.where(beaten, 1, settings.temperature).to(earlier)[:, None]
+    temperatures = torch.where(beaten, 1, settings.temperature).to(earlier)
+    softened = earlier.detach() / temperatures[:, None]
     return F.cross_entropy(earlier, softened.softmax(dim=-1))
 
 
 def build_objective(loss: Any, encoder: TorchEncoder, task: Task) -> Objective:
     if hasattr(loss, "build"):  # it was added from outside
         return loss.build(encoder, task)
-    ours: dict[type, Any] = {QueryPool: _Regularised, Consistency: _Consistent}
-    ours |= {Distillation: _Distilled} if task.known else {}
-    return ours[type(loss)](encoder, task, loss) if type(loss) in ours else Objective(encoder, task)
+    if type(loss) is QueryPool:
+        return _QueryPoolObjective(encoder, task, loss)
+    if type(loss) is Consistency:
+        return _ConsistencyObjective(encoder, task, loss)
+    if type(loss) is Distillation and task.known:
+        return _DistillationObjective(encoder, task, loss)
+    return Objective(encoder, task)

@@ -30,33 +30,40 @@ class EmbeddedImages:
 
     tokens: Tensor
     fixed_query: Tensor | None
-    """None unless the prompts take one for all blocks."""
+    """[B, D], if the prompts take one query for all blocks."""
     plain_pass: Callable[[], Encoding]
+    """Gives the pass without prompts, which runs only when first asked for."""
 
     @property
     def query(self) -> Tensor:
-        """For a loss. A method that has no query pass runs one here, once."""
+        """The query [B, D], for a loss. A method that has no query pass runs one here, once."""
         return self.plain_pass().class_token if self.fixed_query is None else self.fixed_query
 
 
 class PromptedPass(NamedTuple):
+    """What a pass with prompts gave, and what it chose them by."""
+
     features: Tensor
     """[B, F]"""
     queries: Queries
 
 
 class Network(nn.Module):
-    """A frozen backbone is passed in, not held: it is never copied or stored with the parts."""
+    """The parts that a method trains or stores: prompts, a head, and perhaps images or a ViT.
+
+    A frozen ViT is passed in and not held, so that it is never copied or stored with the parts.
+    """
 
     def __init__(self, recipe: Recipe, vit: ViT, other: TimmNetwork | None = None) -> None:
         super().__init__()
-        self.recipe, self.other = recipe, other
+        self.recipe = recipe
+        self.other = other
         self.backbone = vit if recipe.training.backbone else None
         self.prompts = _build_prompts(recipe.prompts, vit.shape)
         self.head: TorchHead = build_head(recipe.head, vit.shape.width)
         stores = recipe.replay.images if isinstance(recipe.replay, Reservoir) else 0
         self.replay = StoredImages(stores, vit.shape.size) if stores else None
-        self.float()  # whatever the host program's default type
+        self.float()  # the host program may have set another default type
 
     def copy(self) -> "Network":
         """The copy shares every tensor, so a part must replace its tensors and not change them."""
@@ -88,11 +95,11 @@ class Network(nn.Module):
 
     @property
     def nbytes(self) -> int:
-        """The weights of prompts and head, statistics aside."""
+        """The bytes of the prompts' and the head's weights, statistics aside."""
         return sum(each.nbytes for part in (self.prompts, self.head) for each in part.parameters())
 
     def encode(self, vit: ViT, pixels: Tensor, *, prompted: bool = True) -> Encoding:
-        """[B, 3, size, size], as at inference."""
+        """Pass pixels [B, 3, size, size] through the ViT as at inference."""
         if not prompted:
             return self._encode(vit, vit.embed(pixels), Prompts(), Queries(None))
         given = self.input(vit, pixels)
@@ -101,12 +108,18 @@ class Network(nn.Module):
     def input(
         self, vit: ViT, pixels: Tensor, sampler: Sampler = ALL_PATCHES, noise: Tensor | None = None
     ) -> EmbeddedImages:
-        """One embedding serves the query and the prompted pass."""
+        """Embed the images once for all passes, find their query, and keep the sampled patches."""
         query = None if self.other is None else self.other(pixels)
         asks_vit = query is None and self.recipe.query not in (None, OWN)
         tokens = vit.embed(pixels)
-        plain_pass = cache(torch.no_grad()(lambda: self._as_read(vit(tokens))))
-        query = plain_pass().class_token if asks_vit else query
+
+        @cache
+        @torch.no_grad()
+        def plain_pass() -> Encoding:
+            return self._as_read(vit(tokens))
+
+        if asks_vit:
+            query = plain_pass().class_token
         with torch.no_grad():
             kept = sampler.kept(plain_pass() if sampler.needs_query else None, noise)
         plain_pass.cache_clear()  # its patches would be held through the whole step
@@ -116,33 +129,40 @@ class Network(nn.Module):
     def queries_of(self, vit: ViT, pixels: Tensor) -> Queries:
         """What these images choose their prompts by, at inference."""
         given = self.input(vit, pixels)
-        self._encode(vit, given.tokens, self.prompts, queries := Queries(given.fixed_query))
+        queries = Queries(given.fixed_query)
+        self._encode(vit, given.tokens, self.prompts, queries)  # which records each block's query
         return queries
 
     def prompted(
         self, vit: ViT, given: EmbeddedImages, tasks: Tensor | None = None
     ) -> PromptedPass:
-        """`tasks` is given in training alone. Without it, each image chooses by its query."""
+        """A pass with prompts: those of `tasks` in training, or else those that queries pick."""
         queries = Queries(given.fixed_query, tasks)
         encoding = self._encode(vit, given.tokens, self.prompts, queries)
         return PromptedPass(self.head.read(encoding), queries)
 
     def arrays(self) -> Arrays:
-        """Under their attribute paths, which are thus part of the model file's format."""
+        """Every tensor under its attribute path. Those paths are part of the file's format."""
         return {name: each.cpu().contiguous().numpy() for name, each in self.state_dict().items()}
 
     def require_shapes(self, arrays: Arrays, classes: int) -> None:
-        """Raise ValueError unless they could fill this new network, whose empty axes may grow."""
-        grown = {"head": classes}
+        """Raise ValueError unless the arrays could fill this new network.
+
+        An axis that starts empty grows with the tasks, alike in all the tensors of one module.
+        """
+        grown_lengths = {"head": classes}
         for name, blank in self.state_dict().items():
             if name not in arrays:
                 raise ValueError(f"tensor {name} is missing")
-            tensor, shape = torch.from_numpy(arrays[name]), tuple(blank.shape)
+            tensor = torch.from_numpy(arrays[name])
+            shape = tuple(blank.shape)
             if 0 in shape:
-                owner, axis = name.rpartition(".")[0], shape.index(0)
-                length = grown.setdefault(owner, sum(tensor.shape[axis : axis + 1]))
+                module = name.rpartition(".")[0]
+                axis = shape.index(0)
+                stored_length = tensor.shape[axis] if axis < tensor.ndim else 0
+                length = grown_lengths.setdefault(module, stored_length)
                 shape = tuple(side or length for side in shape)
-            if (tensor.shape, tensor.dtype) != (shape, blank.dtype):
+            if tensor.shape != shape or tensor.dtype != blank.dtype:
                 raise ValueError(f"tensor {name} is not {blank.dtype} of shape {shape}")
 
     def restore(self, arrays: Arrays, classes: int) -> None:
@@ -153,20 +173,23 @@ class Network(nn.Module):
             part.restored(classes)
 
     def _encode(self, vit: ViT, tokens: Tensor, prompts: Prompts, queries: Queries) -> Encoding:
-        merge = None
-        if isinstance(kind := self.recipe.tokens, Merged):
-            merge = TokenMerger(
-                kind.pairs(vit.shape.patches), sizes=tokens.new_ones(tokens.shape[:2])
-            )
-        return self._as_read(vit(tokens, prompts(queries), prompts.joining(queries), merge))
+        merger = None
+        if isinstance(self.recipe.tokens, Merged):
+            pairs = self.recipe.tokens.pairs(vit.shape.patches)
+            merger = TokenMerger(pairs, sizes=tokens.new_ones(tokens.shape[:2]))
+        return self._as_read(vit(tokens, prompts(queries), prompts.joining(queries), merger))
 
     def _as_read(self, encoding: Encoding) -> Encoding:
-        return (
-            replace(encoding, class_token=encoding.unnormed) if self.prompts.unnormed else encoding
-        )
+        """The encoding, with the class token that these prompts' method reads."""
+        if self.prompts.unnormed:
+            return replace(encoding, class_token=encoding.unnormed)
+        return encoding
 
     def _by_class(self) -> list[Prompts | TorchHead | StoredImages]:
-        return [self.prompts, self.head, *([] if self.replay is None else [self.replay])]
+        """The parts that may hold something for each class."""
+        if self.replay is None:
+            return [self.prompts, self.head]
+        return [self.prompts, self.head, self.replay]
 
 
 def keep_patches(tokens: Tensor, special: int, kept: Tensor) -> Tensor:
@@ -176,5 +199,10 @@ def keep_patches(tokens: Tensor, special: int, kept: Tensor) -> Tensor:
 
 
 def _build_prompts(kind: Any, shape: Architecture) -> Prompts:
-    ours: dict[type, Any] = {NoPrompts: lambda *_: Prompts(), Shared: SharedPrompts, **POOLS}
-    return ours[type(kind)](kind, shape) if type(kind) in ours else kind.build(shape)
+    if type(kind) is NoPrompts:
+        return Prompts()
+    if type(kind) is Shared:
+        return SharedPrompts(kind, shape)
+    if type(kind) in POOLS:
+        return POOLS[type(kind)](kind, shape)
+    return kind.build(shape)  # it was added from outside

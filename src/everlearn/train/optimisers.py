@@ -39,13 +39,15 @@ def _sgd(rule: Sgd, weight: Tensor, gradient: Tensor, state: _State, rate: float
 
 
 class Optimiser:
-    """A weight gets memory of its own at its first update, so copies of a model can share all."""
+    """Adam or SGD. It copies a weight at its first update, so that models may share the rest."""
 
     def __init__(
         self, rule: Adam | Sgd, clip: float, factors: Mapping[Tensor, float] | None = None
     ) -> None:
         """`factors` are for the weights whose rate is a multiple of the others'."""
-        self.rule, self.clip, self._factors = rule, clip, factors or {}
+        self.rule = rule
+        self.clip = clip
+        self._factors = factors or {}
         self._update = partial(_sgd, rule) if isinstance(rule, Sgd) else _adam
         self.states: dict[Tensor, _State] = {}
 
@@ -78,7 +80,7 @@ class Optimiser:
         return arrays
 
     def restore(self, weights: Sequence[Tensor], arrays: Mapping[str, NDArray[Any]]) -> None:
-        """The reverse of `arrays`."""
+        """Put back the weights and states that `arrays` gave."""
         for place, weight in enumerate(weights):
             if f"{place}.steps" in arrays:
                 stored = (arrays[f"{place}.{number}"] for number in range(1 + self.rule.moments))

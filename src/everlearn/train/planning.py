@@ -1,4 +1,4 @@
-"""What a task's stages will take, for the engine to plan them by."""
+"""Measuring the memory that a task's stages will take, for the engine to plan them by."""
 
 import os
 import weakref
@@ -23,14 +23,17 @@ def plan_task(
     trainer: Trainer, *, host_bytes: int, views: int = 0, tensor_bytes: int = 0
 ) -> dict[Stage, Plan]:
     """How each stage will run, and then a pass over so many views. Raises if one cannot."""
-    encoder, replay = trainer.encoder, trainer.network.replay
+    encoder = trainer.encoder
+    replay = trainer.network.replay
+    if replay is not None:
+        host_bytes += replay.bytes_with(len(trainer.task.labels))
     workloads = {stage: _workload(trainer, stage) for stage in trainer.stages}
     if views:
         workloads[FEATURES_PASS] = encoder.workload(views)
 
     def warm_up(vit: ViT) -> None:
-        for stage in trainer.stages[:1]:
-            _warm_up(trainer, stage, vit)
+        if trainer.stages:
+            _warm_up(trainer, trainer.stages[0], vit)
         if views:
             encoder.warm_up()
 
@@ -39,14 +42,14 @@ def plan_task(
         list(workloads.values()),
         warm_up=warm_up,
         tensor_bytes=_reserved_bytes(trainer) + tensor_bytes,
-        host_bytes=host_bytes + (replay.bytes_with(len(trainer.task.labels)) if replay else 0),
+        host_bytes=host_bytes,
     )
     return dict(zip(workloads, plans, strict=True))
 
 
 def _workload(trainer: Trainer, stage: Stage) -> Workload:
     new = min(trainer.recipe.training.batch, len(trainer.task.labels))
-    batch, objective = new * (2 if trainer.stored else 1), trainer.objective
+    batch = 2 * new if trainer.stored else new
     plain = trainer.encoder.workload(batch)
     # First, as what a pass saves depends on what is frozen.
     trained = sum(weight.nbytes for weight in trainer.train_only(stage))
@@ -56,14 +59,14 @@ def _workload(trainer: Trainer, stage: Stage) -> Workload:
         # Temporaries of the parts, and gradients: growing, and waiting to be summed.
         lane_bytes=plain.lane_bytes + 2 * trained,
         stretch=plain.stretch * trainer.recipe.loss.prompted_passes,
-        other_bytes=max(plain.other_bytes, objective.other_bytes),
+        other_bytes=max(plain.other_bytes, trainer.objective.other_bytes),
     )
 
 
 def _reserved_bytes(trainer: Trainer) -> int:
-    """For the penalty's backward pass, the trained weights' copies, and reused features."""
+    """What every plan must leave: for the penalty, the optimiser, and features that are reused."""
     network, stages = trainer.network, trainer.stages
-    trained = sum(weight.nbytes for stage in stages[:1] for weight in trainer.train_only(stage))
+    trained = sum(weight.nbytes for weight in trainer.train_only(stages[0])) if stages else 0
     penalty = _saved_bytes(trainer, network.prompts.penalty)
     copies = (2 + trainer.recipe.optimiser.moments) * trained + network.nbytes
     # A head trains alone only if it is linear, and then it reads the class token.
@@ -74,8 +77,8 @@ def _reserved_bytes(trainer: Trainer) -> int:
 def _warm_up(trainer: Trainer, stage: Stage, vit: ViT) -> None:
     weights = trainer.train_only(stage)
     # Gradients of a whole backbone would break the very cap that is being planned for.
-    if (backbone := trainer.network.backbone) is not None:
-        backbone.blocks.requires_grad_(False)
+    if trainer.network.backbone is not None:
+        trainer.network.backbone.blocks.requires_grad_(False)
     wanted = [weight for weight in weights if weight.requires_grad]
     torch.autograd.grad(trainer.blank_loss(vit, stage), wanted, allow_unused=True)
 

@@ -9,7 +9,15 @@ from torch import Tensor, nn
 from everlearn.encoders.architecture import Architecture
 from everlearn.recipes.parts import L2P, Coda, Consistent, Dual, OverBlocks
 from everlearn.recipes.task import Task
-from everlearn.train.prompts import CURRENT, Prompts, Queries, frozen, new_rows, uniform
+from everlearn.train.prompts import (
+    CURRENT,
+    Prompts,
+    Queries,
+    frozen,
+    new_rows,
+    rows_of_classes,
+    uniform,
+)
 from everlearn.train.vit import Prefixes
 
 
@@ -35,17 +43,21 @@ class CodaPool(Prompts):
 
     def __init__(self, settings: Coda, shape: Architecture) -> None:
         super().__init__()
-        self.settings, blocks, width = settings, min(settings.blocks, shape.depth), shape.width
+        self.settings = settings
+        blocks, width = min(settings.blocks, shape.depth), shape.width
         widths = {"keys": width, "attention": width, "prompts": settings.length * width}
         if not settings.attention:
             del widths["attention"]
         empty = {name: torch.empty(blocks, 0, across) for name, across in widths.items()}
-        self.names, self.earlier, self.current = list(widths), Components(empty), Components(empty)
+        self.names = list(widths)
+        self.earlier = Components(empty)
+        self.current = Components(empty)
 
     def begin_task(self, task: Task) -> None:
         """Freeze what there is, and add this task's components."""
         known = {name: self.joined(name) for name in self.names}
-        count, rng = self.settings.components, task.key.rng("prompts")
+        count = self.settings.components
+        rng = task.key.rng("prompts")
         self.earlier = Components(known)
         self.current = Components({name: new_rows(known[name], count, rng) for name in known})
 
@@ -57,13 +69,16 @@ class CodaPool(Prompts):
         keys = F.normalize(self.joined("keys"), dim=-1)
         attention = self.joined("attention") if self.settings.attention else torch.ones_like(keys)
         # Both sums of the cosine are products with the query, so q ⊙ a [B, M, D] is never formed.
-        tensors = ((attention * keys).mT, attention.square().mT)
-        pools = list(zip(*tensors, self.earlier.prompts, self.current.prompts, strict=True))
+        for_dots, for_norms = (attention * keys).mT, attention.square().mT
+        pools = list(
+            zip(for_dots, for_norms, self.earlier.prompts, self.current.prompts, strict=True)
+        )
 
         def prefix(block: int, tokens: Tensor) -> Tensor | None:
             if block >= len(pools):
                 return None
-            query, (dots, squares, earlier, current) = queries.of(block, tokens), pools[block]
+            query = queries.of(block, tokens)
+            dots, squares, earlier, current = pools[block]
             cosines = (query @ dots) * (query.square() @ squares).clamp(min=1e-24).rsqrt()
             of_earlier, of_current = cosines.split([len(earlier), len(current)], dim=1)
             mixed = (of_earlier @ earlier).addmm(of_current, current)
@@ -88,7 +103,7 @@ class CodaPool(Prompts):
         return self.settings.orthogonality * errors.square().mean(dim=(1, 2, 3)).sum()
 
     def joined(self, name: str) -> Tensor:
-        """That tensor of all components so far."""
+        """The keys, attention or prompts of all components so far."""
         return torch.cat([getattr(self.earlier, name), getattr(self.current, name)], dim=1)
 
 
@@ -100,14 +115,16 @@ class L2PPool(Prompts):
 
     def __init__(self, settings: L2P, shape: Architecture) -> None:
         super().__init__()
-        self.settings, blocks, width = settings, min(settings.blocks, shape.depth), shape.width
+        self.settings = settings
+        blocks, width = min(settings.blocks, shape.depth), shape.width
         self.keys = frozen(torch.zeros(blocks, settings.size, width))
         self.prompts = frozen(torch.zeros(blocks, settings.size, settings.length, width))
 
     def begin_task(self, task: Task) -> None:
         if task.key.task == 1:
             rng = task.key.rng("prompts")
-            self.keys, self.prompts = (frozen(uniform(x, rng, 0, 1)) for x in self.trained())
+            self.keys = frozen(uniform(self.keys, rng, 0, 1))
+            self.prompts = frozen(uniform(self.prompts, rng, 0, 1))
 
     def trained(self) -> list[nn.Parameter]:
         return [self.keys, self.prompts]
@@ -132,7 +149,7 @@ class L2PPool(Prompts):
     def key_loss(self, queries: Queries, labels: Tensor, batch: int) -> Tensor:
         scores = (cosines(query, self.keys[block]) for block, query in queries.asked.items())
         best = [each.topk(self.settings.chosen).values for each in scores]
-        return pull(best, batch, self.settings.over_blocks)
+        return key_pull_loss(best, batch, self.settings.over_blocks)
 
 
 class DualPool(Prompts):
@@ -144,7 +161,8 @@ class DualPool(Prompts):
 
     def __init__(self, settings: Dual, shape: Architecture) -> None:
         super().__init__()
-        self.settings, width = settings, shape.width
+        self.settings = settings
+        width = shape.width
         expert_blocks = min(settings.blocks, shape.depth) - settings.shared_blocks
         self.shared = frozen(torch.zeros(settings.shared_blocks, settings.shared_length, width))
         self.keys = frozen(torch.empty(expert_blocks, 0, width))
@@ -154,10 +172,13 @@ class DualPool(Prompts):
         rng = task.key.rng("prompts")
         if task.key.task == 1:
             self.shared = frozen(uniform(self.shared, rng, 0, 1))
-        self.keys, self.prompts = (
-            frozen(torch.cat([old, uniform(old, rng, 0, 1, len(old), 1, *old.shape[2:])], dim=1))
-            for old in (self.keys, self.prompts)
-        )
+
+        def with_new_expert(old: Tensor) -> nn.Parameter:
+            new = uniform(old, rng, 0, 1, shape=(len(old), 1, *old.shape[2:]))
+            return frozen(torch.cat([old, new], dim=1))
+
+        self.keys = with_new_expert(self.keys)
+        self.prompts = with_new_expert(self.prompts)
 
     def restored(self, classes: int) -> None:
         if classes and not self.keys.numel():
@@ -183,11 +204,13 @@ class DualPool(Prompts):
         return prefix
 
     def use(self, queries: Queries) -> list[Tensor]:
-        return [_nearest(*pair, 1) for pair in zip(queries.asked.values(), self.keys, strict=True)]
+        pairs = zip(queries.asked.values(), self.keys, strict=True)
+        return [_nearest(query, keys, 1) for query, keys in pairs]
 
     def key_loss(self, queries: Queries, labels: Tensor, batch: int) -> Tensor:
         pairs = zip(queries.asked.values(), self.keys[:, CURRENT:], strict=True)
-        return pull([cosines(*pair) for pair in pairs], batch, self.settings.over_blocks)
+        chosen = [cosines(query, key) for query, key in pairs]
+        return key_pull_loss(chosen, batch, self.settings.over_blocks)
 
 
 class Routes(nn.Module):
@@ -204,7 +227,7 @@ class Routes(nn.Module):
 
 
 class TaskTokens(Prompts):
-    """C-Prompt's (Gao, Cen and Chang, CVPR 2024): tokens for each task, keys for each class.
+    """C-Prompt's pool (Gao, Cen and Chang, CVPR 2024): tokens for each task, keys for each class.
 
     `tokens` is [tasks, 2, L, D]: a set for the first block, and one for a later block.
     """
@@ -215,13 +238,21 @@ class TaskTokens(Prompts):
     def __init__(self, settings: Consistent, shape: Architecture) -> None:
         super().__init__()
         width = shape.width
-        self.settings, self.joining_tokens = settings, 2 * settings.length
+        self.settings = settings
+        self.joining_tokens = 2 * settings.length
         self.tokens = frozen(torch.empty(0, 2, settings.length, width))
-        self.routes = Routes(torch.empty(0, width), *torch.empty(2, 0, dtype=torch.long))
+        self.routes = Routes(
+            keys=torch.empty(0, width),
+            tasks=torch.empty(0, dtype=torch.long),
+            classes=torch.empty(0, dtype=torch.long),
+        )
 
     def begin_task(self, task: Task) -> None:
-        rng, old, bound = task.key.rng("prompts"), self.routes, self.tokens.shape[-1] ** -0.5
-        drawn = uniform(self.tokens, rng, -bound, bound, 1, *self.tokens.shape[1:])
+        """Add a key for each of the task's classes, and tokens that start as the last task's."""
+        rng = task.key.rng("prompts")
+        bound = self.tokens.shape[-1] ** -0.5
+        drawn = uniform(self.tokens, rng, -bound, bound, shape=(1, *self.tokens.shape[1:]))
+        old = self.routes
         classes = old.classes.new_tensor(task.classes)
         self.routes = Routes(
             torch.cat([old.keys, new_rows(old.keys[None], len(classes), rng)[0]]),
@@ -233,11 +264,12 @@ class TaskTokens(Prompts):
 
     def keep(self, classes: list[int]) -> None:
         old = self.routes
-        kept, numbers = (old.classes[:, None] == old.classes.new_tensor(classes)).nonzero().T
+        kept, numbers = rows_of_classes(old.classes, classes)
         self.routes = Routes(old.keys[kept], old.tasks[kept], numbers)
 
     def restored(self, classes: int) -> None:
-        routed, tasks = set(self.routes.classes.tolist()), set(self.routes.tasks.tolist())
+        routed = set(self.routes.classes.tolist())
+        tasks = set(self.routes.tasks.tolist())
         if routed != set(range(classes)) or not tasks <= set(range(len(self.tokens))):
             raise ValueError("its keys do not match its classes and tasks")
 
@@ -246,9 +278,11 @@ class TaskTokens(Prompts):
 
     def joining(self, queries: Queries) -> Mapping[int, Tensor]:
         assert queries.fixed is not None
-        tasks, count = queries.tasks, len(self.tokens)
+        tasks = queries.tasks
+        count = len(self.tokens)
         if tasks is None:
             tasks = self.routes.tasks[cosines(queries.fixed, self.routes.keys).argmax(dim=-1)]
+        # Only the current task's tokens get a gradient. It is given by number, or as `CURRENT`.
         current = (tasks % count == count - 1)[:, None, None, None]
         sets = torch.where(current, self.tokens[CURRENT], self.tokens.detach()[tasks])
         return {0: sets[:, 0], self.settings.second_block - 1: sets[:, 1]}
@@ -281,7 +315,7 @@ def _nearest(query: Tensor, keys: Tensor, count: int) -> Tensor:
     return F.one_hot(cosines(query, keys).topk(count).indices, len(keys)).sum(dim=1).float()
 
 
-def pull(chosen: Sequence[Tensor], batch: int, over_blocks: OverBlocks) -> Tensor:
+def key_pull_loss(chosen: Sequence[Tensor], batch: int, over_blocks: OverBlocks) -> Tensor:
     """Each block's cosines to the keys that each image chose [B, K] -> the key loss.
 
     It is a sum over the batch, so a micro-batch's mean is scaled up to that.

@@ -15,6 +15,7 @@ from everlearn.recipes.task import Task
 from everlearn.train.vit import Prefixes, no_prefixes
 
 CURRENT = -1
+"""The index of the task that is being learned, among all tasks so far."""
 
 
 @dataclass
@@ -29,18 +30,21 @@ class Queries:
     """The query of each block so far."""
 
     def of(self, block: int, tokens: Tensor) -> Tensor:
+        """The query [B, D] of a block that these tokens [B, T, D] enter."""
         # A view would keep all the block's tokens alive.
         self.asked[block] = tokens[:, 0].clone() if self.fixed is None else self.fixed
         return self.asked[block]
 
 
 class Prompts(nn.Module):
+    """What a network asks of its prompts. This base adds none."""
+
     unnormed: ClassVar[bool] = False
     """Whether features and query are taken before the final LayerNorm."""
     drifts: ClassVar[bool] = True
     """Whether training a task changes the features of earlier tasks' images."""
     joining_tokens = 0
-    """How many `joining` adds in all."""
+    """How many tokens `joining` adds in all."""
 
     def begin_task(self, task: Task) -> None:
         """Make ready what the task will train."""
@@ -52,9 +56,11 @@ class Prompts(nn.Module):
         """Raise ValueError unless the tensors just loaded make sense."""
 
     def trained(self) -> list[nn.Parameter]:
+        """The weights that the current task may change."""
         return []
 
     def forward(self, queries: Queries) -> Prefixes:
+        """The function that gives each block its prefix, for one pass."""
         return no_prefixes
 
     def use(self, queries: Queries) -> list[Tensor]:
@@ -66,7 +72,7 @@ class Prompts(nn.Module):
         return {}
 
     def key_loss(self, queries: Queries, labels: Tensor, batch: int) -> Tensor | float:
-        """Its mean over a micro-batch's images, out of a batch of `batch`."""
+        """The loss that trains a pool's keys: its mean over part of a batch of `batch` images."""
         return 0
 
     def penalty(self) -> Tensor | None:
@@ -83,7 +89,8 @@ class SharedPrompts(Prompts):
 
     def __init__(self, settings: Shared, shape: Architecture) -> None:
         super().__init__()
-        self.settings, self.blocks = settings, min(settings.blocks, shape.depth)
+        self.settings = settings
+        self.blocks = min(settings.blocks, shape.depth)
         self.training_now = False
         self.prefixes = frozen(torch.empty(0, settings.length, shape.width))
 
@@ -92,7 +99,8 @@ class SharedPrompts(Prompts):
         self.training_now = first or bool(self.settings.later_share and len(self.prefixes))
         if first:
             shape = (self.blocks, *self.prefixes.shape[1:])
-            self.prefixes = frozen(uniform(self.prefixes, task.key.rng("prompts"), -1, 1, *shape))
+            rng = task.key.rng("prompts")
+            self.prefixes = frozen(uniform(self.prefixes, rng, -1, 1, shape=shape))
 
     def trained(self) -> list[nn.Parameter]:
         return [self.prefixes] if self.training_now else []
@@ -110,8 +118,16 @@ def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-def uniform(like: Tensor, rng: np.random.Generator, low: float, high: float, *shape: int) -> Tensor:
-    """Draws of the shape given, or else of that tensor's."""
+def rows_of_classes(labels: Tensor, classes: list[int]) -> tuple[Tensor, Tensor]:
+    """Which rows have a label among `classes`, and each one's new label: its place among them."""
+    rows, places = (labels[:, None] == labels.new_tensor(classes)).nonzero().T
+    return rows, places
+
+
+def uniform(
+    like: Tensor, rng: np.random.Generator, low: float, high: float, shape: tuple[int, ...] = ()
+) -> Tensor:
+    """Uniform draws with the type and device of `like` and, unless one is given, its shape."""
     return torch.from_numpy(rng.uniform(low, high, shape or like.shape)).to(like)
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from everlearn.images.sources import Pixels
+from everlearn.train.prompts import rows_of_classes
 
 
 class StoredImages(nn.Module):
-    """Every image taught is as likely to be here as any other, until `keep` makes room."""
+    """A reservoir sample: each image taught is as likely to be here, until `keep` makes room."""
 
     images: Tensor
     labels: Tensor
@@ -28,7 +29,7 @@ class StoredImages(nn.Module):
         return self  # they are read like any image, so they stay off the GPU
 
     def keep(self, classes: list[int]) -> None:
-        kept, self.labels = (self.labels[:, None] == self.labels.new_tensor(classes)).nonzero().T
+        kept, self.labels = rows_of_classes(self.labels, classes)
         self.images = self.images[kept]
 
     def restored(self, classes: int) -> None:
@@ -36,6 +37,7 @@ class StoredImages(nn.Module):
             raise ValueError("its stored images do not match its classes")
 
     def bytes_with(self, more: int) -> int:
+        """The bytes of the stored images, once so many more have been offered."""
         return min(self.room, len(self.labels) + more) * self.images.shape[1:].numel()
 
     def add(
@@ -45,16 +47,24 @@ class StoredImages(nn.Module):
         rng: np.random.Generator,
     ) -> None:
         """Offer a task's images. `read` is asked only for those that stay."""
-        count, seen = len(self.labels), int(self.seen)
-        entering: dict[int, int] = {}
+        count = len(self.labels)
+        seen = int(self.seen)
+        entering: dict[int, int] = {}  # the task's image that takes each slot
         for image in range(len(labels)):
             if count < self.room:
-                entering[count], count = image, count + 1
-            elif (slot := int(rng.integers(seen + image + 1))) < self.room:
+                entering[count] = image
+                count += 1
+                continue
+            slot = int(rng.integers(seen + image + 1))
+            if slot < self.room:
                 entering[slot] = image
         images = self.images.new_empty(count, *self.images.shape[1:])
         numbers = self.labels.new_empty(count)
-        images[: len(self.images)], numbers[: len(self.labels)] = self.images, self.labels
+        images[: len(self.images)] = self.images
+        numbers[: len(self.labels)] = self.labels
         for (slot, image), pixels in zip(entering.items(), read(entering.values()), strict=True):
-            images.numpy()[slot], numbers[slot] = pixels, labels[image]
-        self.images, self.labels, self.seen = images, numbers, self.seen + len(labels)
+            images.numpy()[slot] = pixels
+            numbers[slot] = labels[image]
+        self.images = images
+        self.labels = numbers
+        self.seen = self.seen + len(labels)  # not in place, since copies share the tensor

@@ -1,6 +1,7 @@
 """Any timm network, frozen, as the source of a query or a reference."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,19 @@ class TimmNetwork:
     def __init__(
         self, name: str, setting: str, width: int, given: Normalisation, device: torch.device
     ) -> None:
+        """`setting` is the one that named the network, for messages."""
         self.model, self.sha256 = _load(name, setting)
         self.model.float().eval().requires_grad_(False).to(device)
         config: dict[str, Any] = self.model.pretrained_cfg
         self.size = tuple(config["input_size"][1:])
-        rows = [given.mean, given.std, config["mean"], config["std"]]
-        mean, std, own_mean, own_std = torch.tensor(rows, dtype=torch.float32, device=device)[
-            ..., None, None
-        ]
-        self.scale, self.shift = std / own_std, (mean - own_mean) / own_std
+
+        def per_channel(values: Sequence[float]) -> Tensor:
+            return torch.tensor(values, dtype=torch.float32, device=device)[:, None, None]
+
+        # These turn the backbone's normalisation into the network's own.
+        own_mean, own_std = per_channel(config["mean"]), per_channel(config["std"])
+        self.scale = per_channel(given.std) / own_std
+        self.shift = (per_channel(given.mean) - own_mean) / own_std
         own_width, largest = self._probe(device)
         self.image_bytes = LIVE_OUTPUTS * largest
         self.projection: Tensor | None = None
@@ -40,7 +45,7 @@ class TimmNetwork:
             self.projection = torch.from_numpy(drawn).to(self.scale)
 
     def __deepcopy__(self, memo: object) -> "TimmNetwork":
-        return self
+        return self  # it never changes, so copies of a `Network` share it
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:

@@ -14,9 +14,16 @@ from everlearn.encoders.architecture import Architecture
 from everlearn.encoders.weights import Weights
 from everlearn.model.card import Pool
 
+Prefixes = Callable[[int, Tensor], Tensor | None]
+"""A block's index and the tokens entering it [B, T, D] -> its prefix [B, L, D], if it has one."""
+
+
+def no_prefixes(block: int, tokens: Tensor) -> None:
+    """The `Prefixes` of a plain pass."""
+
 
 class Matches(NamedTuple):
-    """Places among the even-placed tokens, and for `targets` among the odd-placed ones."""
+    """Which tokens merge. `kept` and `sources` index the even tokens, and `targets` the odd."""
 
     kept: Tensor
     sources: Tensor
@@ -34,8 +41,8 @@ def best_matches(keys: Tensor, pairs: int) -> Matches:
     return Matches(kept.sort().values, sources, partners.gather(1, sources))
 
 
-def summed(rows: Tensor, matches: Matches) -> Tensor:
-    """[B, T, E] -> the even rows that are left, then the odd ones with their matches added."""
+def sum_matched(rows: Tensor, matches: Matches) -> Tensor:
+    """[B, T, E] -> the even rows that are left, then the odd ones plus their matches."""
     even, odd = rows[:, ::2], rows[:, 1::2]
     # Indexing, because `gather` would keep all the rows for the backward pass.
     images = torch.arange(rows.shape[0], device=rows.device)[:, None]
@@ -46,41 +53,44 @@ def summed(rows: Tensor, matches: Matches) -> Tensor:
 
 
 class TokenMerger:
-    """A block's `TokenMerger`. It keeps its first matches, so that a recomputed block repeats them."""
+    """One block's token merging (Bolya et al., ICLR 2023), between its attention and its MLP.
+
+    It keeps its first matches, so that a recomputed block repeats them.
+    """
 
     def __init__(self, pairs: int, sizes: Tensor) -> None:
-        self.pairs, self.sizes = pairs, sizes
+        self.pairs = pairs
+        self.sizes = sizes
+        """[B, T], how many tokens each of those entering the block stands for."""
         self.matches: Matches | None = None
 
     def match(self, keys: Tensor) -> None:
+        """Choose the most similar pairs, by the tokens' keys [B, H, T, D/H]."""
         if self.matches is None:
             self.matches = best_matches(keys.detach().float().mean(dim=1), self.pairs)
-            self.merged_sizes = summed(self.sizes[..., None], self.matches)
+            self.merged_sizes = sum_matched(self.sizes[..., None], self.matches)
 
     def __call__(self, tokens: Tensor) -> Tensor:
+        """[B, T, D] -> fewer tokens, each the weighted mean of those that it joins."""
         assert self.matches is not None
-        return summed(tokens * self.sizes[..., None], self.matches) / self.merged_sizes
+        return sum_matched(tokens * self.sizes[..., None], self.matches) / self.merged_sizes
 
     def following(self) -> "TokenMerger":
+        """The merger for the next block."""
         return TokenMerger(self.pairs, self.merged_sizes[..., 0])
 
 
-Prefixes = Callable[[int, Tensor], Tensor | None]
-"""A block's index and the tokens entering it [B, T, D] -> its prefix [B, L, D], if it has one."""
-
-
-def no_prefixes(block: int, tokens: Tensor) -> None:
-    """The `Prefixes` of a plain pass."""
-
-
 def with_epilogue(products: Tensor, *, gelu: bool, residual: Tensor | None) -> Tensor:
-    """What may follow a linear layer. Each layer is told, since a faster one can fuse it."""
+    """Apply what may follow a linear layer. Layers do so themselves, as a faster one fuses it."""
     products = F.gelu(products) if gelu else products
     return products if residual is None else residual + products
 
 
 class ViTLinear(nn.Linear):
-    """It may keep a LayerScale apart. Folded in, a small one would make each update too large."""
+    """A linear layer with an epilogue, and a LayerScale of its own in a ViT that trains.
+
+    Folded into the weights, a small scale would make each update too large.
+    """
 
     def __init__(self, inputs: int, outputs: int, *, layer_scale: bool = False) -> None:
         super().__init__(inputs, outputs)
@@ -115,54 +125,59 @@ class Embedding(nn.Module):
         return torch.cat([special, self.projection(patches) + self.positions], dim=1)
 
 
-def by_head(tokens: Tensor, heads: int) -> Tensor:
+def split_heads(tokens: Tensor, heads: int) -> Tensor:
     """[B, T, D] -> [B, H, T, D/H]"""
     return tokens.unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
 def attend(
-    projected: Iterable[Tensor], heads: int, prefix: Tensor | None, merge: TokenMerger | None = None
+    projected: Iterable[Tensor],
+    heads: int,
+    prefix: Tensor | None,
+    merger: TokenMerger | None = None,
 ) -> Tensor:
     """Queries, keys and values, each [B, T, D] -> the mixed values [B, T, D]."""
     queries, keys, values = projected
-    if merge is not None:
-        merge.match(by_head(keys, heads))
+    if merger is not None:
+        merger.match(split_heads(keys, heads))
     if prefix is not None:
         prefix_keys, prefix_values = prefix.to(keys).chunk(2, dim=1)
         keys = torch.cat([prefix_keys, keys], dim=1)
         values = torch.cat([prefix_values, values], dim=1)
     bias = None
-    if merge is not None:
-        sizes = merge.sizes.log().to(keys)
-        bias = F.pad(sizes, (keys.shape[1] - queries.shape[1], 0))[:, None, None]
+    if merger is not None:
+        # A merged token draws the attention of all those that it stands for.
+        log_sizes = merger.sizes.log().to(keys)
+        prefix_length = keys.shape[1] - queries.shape[1]
+        bias = F.pad(log_sizes, (prefix_length, 0))[:, None, None]
     mixed = F.scaled_dot_product_attention(
-        by_head(queries, heads), by_head(keys, heads), by_head(values, heads), bias
+        split_heads(queries, heads), split_heads(keys, heads), split_heads(values, heads), bias
     )
     return mixed.transpose(1, 2).flatten(2)
 
 
-class Layers(nn.Module):
+class BlockLayers(nn.Module):
     """The weights of a transformer block."""
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.heads, scaled = shape.heads, shape.layer_scale
+        self.heads = shape.heads
         self.attention_norm = nn.LayerNorm(shape.width, shape.eps)
         # Apart rather than fused: attention saves its query for the backward pass, and a view of a
         # fused output would keep the keys and values alive beside their prefixed copies.
         self.query = ViTLinear(shape.width, shape.width)
         self.key = ViTLinear(shape.width, shape.width)
         self.value = ViTLinear(shape.width, shape.width)
-        self.output = ViTLinear(shape.width, shape.width, layer_scale=scaled)
+        self.output = ViTLinear(shape.width, shape.width, layer_scale=shape.layer_scale)
         self.mlp_norm = nn.LayerNorm(shape.width, shape.eps)
         self.expand = ViTLinear(shape.width, shape.hidden)
-        self.contract = ViTLinear(shape.hidden, shape.width, layer_scale=scaled)
+        self.contract = ViTLinear(shape.hidden, shape.width, layer_scale=shape.layer_scale)
 
     def mlp(self, tokens: Tensor) -> Tensor:
         return self.contract(self.expand(self.mlp_norm(tokens), gelu=True), residual=tokens)
 
 
-class Block(Layers):
+class Block(BlockLayers):
     """Tokens [B, T, D] and an optional prefix [B, L, D] -> tokens [B, T, D].
 
     `linear.py` swaps its linear layers for faster ones, and may join the first three as `qkv`.
@@ -172,14 +187,17 @@ class Block(Layers):
         super().__init__(shape)
         self.qkv: nn.Module | None = None
 
-    def forward(self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None) -> Tensor:
-        mixed = attend(self._projected(tokens, prefix), self.heads, prefix, merge)
+    def forward(self, tokens: Tensor, prefix: Tensor | None, merger: TokenMerger | None) -> Tensor:
+        mixed = attend(self._projected(tokens, prefix), self.heads, prefix, merger)
         tokens = self.output(mixed, residual=tokens)
         del mixed
-        return self.mlp(tokens if merge is None else merge(tokens))
+        return self.mlp(tokens if merger is None else merger(tokens))
 
     def _projected(self, tokens: Tensor, prefix: Tensor | None) -> Iterator[Tensor]:
-        """Yielded, so that nothing here keeps the keys and values alive beside longer copies."""
+        """The queries, keys and values.
+
+        They are yielded, so that nothing here keeps them alive beside their prefixed copies.
+        """
         normed = self.attention_norm(tokens)
         if self.qkv is None:
             yield from (layer(normed) for layer in (self.query, self.key, self.value))
@@ -188,7 +206,7 @@ class Block(Layers):
             yield from (queries if prefix is None else queries.contiguous(), keys, values)
 
 
-class LastBlock(Layers):
+class LastBlock(BlockLayers):
     """A block that works out the class token's row alone, since nothing reads the others.
 
     With one query, no token needs projecting: q·(Wx + b) = (Wᵀq)·x + q·b folds the keys'
@@ -201,7 +219,7 @@ class LastBlock(Layers):
         self.product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
 
     def forward(
-        self, tokens: Tensor, prefix: Tensor | None, merge: TokenMerger | None
+        self, tokens: Tensor, prefix: Tensor | None, merger: TokenMerger | None
     ) -> tuple[Tensor, Tensor]:
         normed = self.attention_norm(tokens)
         split = (self.heads, -1)
@@ -210,16 +228,17 @@ class LastBlock(Layers):
         folded = torch.einsum("bhe,hed->bhd", query, self.key.weight.unflatten(0, split))
         offset = (query * self.key.bias.unflatten(0, split)).sum(-1, keepdim=True)
         logits = self.product(folded, normed.transpose(1, 2)) + offset
-        if merge is not None:  # the class token never merges, so only the sizes matter here
-            logits = logits + merge.sizes.log()[:, None]
+        if merger is not None:  # the class token never merges, so only the sizes matter here
+            logits = logits + merger.sizes.log()[:, None]
         if prefix is None:
             attention = logits.softmax(-1)
             mixed = self.mix_values(attention, normed)
         else:
-            keys, values = by_head(prefix, self.heads).chunk(2, dim=2)
+            keys, values = split_heads(prefix, self.heads).chunk(2, dim=2)
             logits = torch.cat([torch.einsum("bhe,bhle->bhl", query, keys), logits], dim=-1)
             # Sliced, as torch exports `tensor_split` wrongly.
-            shares, length = logits.softmax(-1), keys.shape[2]
+            shares = logits.softmax(-1)
+            length = keys.shape[2]
             to_prefix, attention = shares[..., :length], shares[..., length:]
             mixed = self.mix_values(attention, normed)
             mixed = mixed + torch.einsum("bhl,bhle->bhe", to_prefix, values)
@@ -263,7 +282,10 @@ class Encoding:
 
 
 class ViT(nn.Module):
-    """Embedding is a step of its own, so that passes can share it and drop patches after it."""
+    """Embedded tokens [B, T, D] -> an `Encoding`.
+
+    `embed` is a step of its own, so that passes can share it and drop patches after it.
+    """
 
     def __init__(
         self,
@@ -295,6 +317,7 @@ class ViT(nn.Module):
 
     @classmethod
     def of(cls, weights: Weights) -> "ViT":
+        """A frozen ViT with these weights."""
         assert weights.read is not None
         with torch.device("meta"):
             vit = cls.unfilled(weights.shape)
@@ -315,23 +338,27 @@ class ViT(nn.Module):
         tokens: Tensor,
         prefixes: Prefixes = no_prefixes,
         joining: Mapping[int, Tensor] | None = None,
-        merge: TokenMerger | None = None,
+        merger: TokenMerger | None = None,
     ) -> Encoding:
         """`joining` has tokens [B, J, D] that enter behind the class token, by block index."""
         # Merging leaves only the class token in its place.
-        first, earlier = 1 if merge else self.shape.special, {}
+        first_patch = self.shape.special if merger is None else 1
+        patches_after: dict[int, Tensor] = {}
         for index in range(self.shape.depth):
             if joining and index in joining:
                 tokens = torch.cat([tokens[:, :1], joining[index], tokens[:, 1:]], dim=1)
-                first += joining[index].shape[1]
+                first_patch += joining[index].shape[1]
             if any(pool.after == index for pool in self.shape.pools):
-                earlier[index] = tokens[:, first:]
+                patches_after[index] = tokens[:, first_patch:]
             if index < len(self.blocks):
-                tokens = self.blocks[index](tokens, prefixes(index, tokens), merge)
-                merge = merge and merge.following()
-        token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens), merge)
-        patches, attention = tokens[:, first:], attention[..., first:]
-        pools = [self._pool(pool, earlier[pool.after], attention) for pool in self.shape.pools]
+                tokens = self.blocks[index](tokens, prefixes(index, tokens), merger)
+                merger = None if merger is None else merger.following()
+        token, attention = self.last_block(tokens, prefixes(len(self.blocks), tokens), merger)
+        patches = tokens[:, first_patch:]
+        attention = attention[..., first_patch:]
+        pools = [
+            self._pool(pool, patches_after[pool.after], attention) for pool in self.shape.pools
+        ]
         return Encoding(self.norm(token), token, pools, patches, attention, self.last_block)
 
     def _pool(self, pool: Pool, patches: Tensor, attention: Tensor) -> Tensor:
@@ -339,16 +366,18 @@ class ViT(nn.Module):
         weights = torch.ones_like(patches[:, None, :, 0])
         if pool.sigma and patches.shape[1] == self.shape.patches:
             side = self.shape.grid
-            squares = ((torch.arange(side, device=patches.device) + 0.5) / side - 0.5) ** 2
-            radii = (squares[:, None] + squares).flatten().to(patches.dtype)
-            weights = weights * (-radii / (2 * pool.sigma**2)).exp()
+            offsets = (torch.arange(side, device=patches.device) + 0.5) / side - 0.5
+            squares = offsets**2
+            squared_radii = (squares[:, None] + squares).flatten().to(patches.dtype)
+            weights = weights * (-squared_radii / (2 * pool.sigma**2)).exp()
         if pool.attended and patches.shape[1] == attention.shape[2]:
             weights = weights * (attention.sum(dim=1, keepdim=True) + 1e-12)
         weights = weights / weights.sum(dim=2, keepdim=True)
         mean = weights @ patches
-        return (
-            mean if pool.statistic == "mean" else (weights @ (patches - mean) ** 2 + 1e-12) ** 0.5
-        )
+        if pool.statistic == "mean":
+            return mean
+        variance = weights @ (patches - mean) ** 2
+        return (variance + 1e-12) ** 0.5
 
     def class_token_after(self, blocks: int, tokens: Tensor) -> Tensor:
         """[B, D] from a plain pass cut short. Only the last block's goes through the final norm."""
@@ -368,8 +397,10 @@ def counting_multiply_adds(vit: ViT) -> Iterator[Callable[[], int]]:
     """
     from torch.utils.module_tracker import ModuleTracker
 
-    shape, total = vit.shape, 0
-    lock, tracker = threading.Lock(), ModuleTracker()
+    shape = vit.shape
+    tracker = ModuleTracker()
+    lock = threading.Lock()
+    total = 0
 
     def count(block: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         nonlocal total
