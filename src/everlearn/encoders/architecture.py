@@ -1,4 +1,4 @@
-"""The shape of a Vision Transformer.
+"""The shape of a Vision Transformer: its sizes, its tensors and its cost.
 
 Shapes, here and throughout the package:
     B images     T tokens    N patches    S special tokens (class, distillation, registers)
@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 
 
 def usual_pools(depth: int) -> tuple[Pool, ...]:
+    """The summaries of the patches that a new model joins to its class token."""
     # Colour and texture show in earlier blocks. Attention finds the object wherever it is, and of
     # several things the one in the middle is usually meant. These vary less between images than
     # class tokens do, so at length 1 shrinkage would drown them.
@@ -29,15 +30,19 @@ def usual_pools(depth: int) -> tuple[Pool, ...]:
 @dataclass(frozen=True)
 class Architecture:
     size: int
+    """The side of an image, in pixels."""
     patch: int
+    """The side of a patch, in pixels."""
     width: int
     depth: int
     heads: int
     hidden: int
+    """The width within the MLP."""
     special: int = 1
+    """The number of tokens that come before the patches."""
     eps: float = 1e-6
     layer_scale: bool = False
-    """Whether it is kept apart. It is folded into the layer before it, unless the ViT trains."""
+    """Whether LayerScale is kept apart. Unless the ViT trains, it is folded into the weights."""
     pools: tuple[Pool, ...] = ()
 
     @property
@@ -60,6 +65,7 @@ class Architecture:
 
     @property
     def block_weights(self) -> int:
+        """The number of weights in one block's linear layers."""
         return self.width * (4 * self.width + 2 * self.hidden)
 
     def block_multiply_adds(self, *, entering: int, leaving: int, prefix: int) -> int:
@@ -72,7 +78,8 @@ class Architecture:
 
     def merged_share(self, pairs: int) -> float:
         """The share of the blocks' input tokens that goes if each block merges so many pairs."""
-        tokens, entering = self.tokens, 0
+        tokens = self.tokens
+        entering = 0
         for _ in range(self.depth):
             entering += tokens
             tokens -= min(pairs, (tokens - 1) // 2)

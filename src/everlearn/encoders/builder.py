@@ -11,19 +11,24 @@ import onnx
 from onnx import helper, numpy_helper
 
 LEAST_EXTERNAL_BYTES = 2**16
-ALIGNMENT = 2**16  # of what Windows can map
-END = 2**62
-RUNTIME = "com.microsoft"
+ALIGNMENT = 2**16  # Windows maps a file only from multiples of this
+END = 2**62  # where an open slice ends
+ORT_DOMAIN = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
 
 Dimensions = Sequence[int | str]
 
 
 class Graph:
-    """With `weights`, large constants go into that file as they come, and are not held."""
+    """An ONNX graph that is being written.
+
+    Given a file for `weights`, it writes large constants there as they come, and holds none.
+    """
 
     def __init__(self, opset: int, weights: BinaryIO | None = None) -> None:
-        self.opset, self._weights, self._numbers = opset, weights, count()
+        self.opset = opset
+        self._weights = weights
+        self._numbers = count()
         self.model = helper.make_model_gen_version(
             helper.make_graph([], "everlearn", [], []),
             opset_imports=[helper.make_opsetid("", opset)],
@@ -38,11 +43,12 @@ class Graph:
         self.model.graph.output.append(_described(name, dtype, shape))
 
     def constant(self, given: Any) -> "Value":
-        """A number is a float32, and a list is of whole numbers."""
+        """An array as a value of the graph. A number becomes float32, and a list int64."""
         if isinstance(given, Value):
             return given
         usual = {list: np.int64, float: np.float32, int: np.float32}.get(type(given))
-        array, name = np.asarray(given, usual, order="C"), self._name()
+        array = np.asarray(given, usual, order="C")
+        name = self._name()
         if self._weights is None or array.nbytes < LEAST_EXTERNAL_BYTES:
             self.model.graph.initializer.append(numpy_helper.from_array(array, name))
         else:
@@ -56,12 +62,11 @@ class Graph:
     def ops(
         self, kind: str, inputs: Sequence[Any], attributes: Mapping[str, Any], *, outputs: int
     ) -> list["Value"]:
-        given, names = (
-            [self.constant(at).name for at in inputs],
-            [self._name() for _ in range(outputs)],
-        )
+        """Add an operator with several outputs."""
+        given = [self.constant(each).name for each in inputs]
+        names = [self._name() for _ in range(outputs)]
         if attributes.get("domain") and len(self.model.opset_import) == 1:
-            self.model.opset_import.append(helper.make_opsetid(RUNTIME, 1))
+            self.model.opset_import.append(helper.make_opsetid(ORT_DOMAIN, 1))
         # ONNX Runtime 1.20 would give every fusion of nameless nodes one name, and then refuse.
         node = helper.make_node(kind, given, names, name=names[0], **attributes)
         self.model.graph.node.append(node)
@@ -83,7 +88,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Value:
-    """It has those of an array's operators and methods that the ViT and the head need."""
+    """A tensor in a graph, with as much of an array's arithmetic as the ViT and the head need."""
 
     graph: Graph
     name: str
@@ -113,8 +118,9 @@ class Value:
         return self.op("Sqrt") if power == 0.5 else self.op("Pow", power)
 
     def __getitem__(self, slices: tuple[slice, ...]) -> "Value":
-        ends = [END if at.stop is None else at.stop for at in slices]
-        return self.op("Slice", [at.start or 0 for at in slices], ends, list(range(len(slices))))
+        starts = [each.start or 0 for each in slices]
+        ends = [END if each.stop is None else each.stop for each in slices]
+        return self.op("Slice", starts, ends, list(range(len(slices))))
 
     def reshape(self, *shape: int) -> "Value":
         """A 0 keeps that axis as it is."""
@@ -127,7 +133,7 @@ class Value:
         return self.op("ReduceSum", [axis], keepdims=int(keepdims))
 
     def reduced(self, kind: str, axis: int) -> "Value":
-        """Its Mean or Max, with that axis kept."""
+        """The "Mean" or "Max" along an axis, which is kept."""
         if self.graph.opset < 18:
             return self.op(f"Reduce{kind}", axes=[axis])
         return self.op(f"Reduce{kind}", [axis])

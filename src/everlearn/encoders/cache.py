@@ -22,7 +22,9 @@ CHECKSUM = "checksum"
 DRAFT = "draft-"
 # Nothing else is removed, as the user may have named a folder that holds files of their own.
 OURS = re.compile(rf"[0-9a-f]{{32}}|{DRAFT}[0-9a-f]{{16}}")
-MOST_GRAPHS, MOST_NOTES, LONGEST_BUILD_SECONDS = 8, 64, 3600
+MOST_GRAPHS = 8
+MOST_NOTES = 64
+LONGEST_BUILD_SECONDS = 3600
 
 Opened = TypeVar("Opened")
 
@@ -39,6 +41,7 @@ def key_of(*facts: object) -> str:
 
 
 def read_note(key: str) -> bytes:
+    """A small fact that was kept about a backbone. It is empty if there is none."""
     with suppress(OSError):
         return (cache_folder() / "backbones" / key).read_bytes()
     return b""
@@ -46,7 +49,8 @@ def read_note(key: str) -> bytes:
 
 def write_note(key: str, note: bytes) -> None:
     with suppress(OSError):
-        (folder := cache_folder() / "backbones").mkdir(parents=True, exist_ok=True)
+        folder = cache_folder() / "backbones"
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / key).write_bytes(note)
         for old in _by_age(folder)[:-MOST_NOTES]:
             old.unlink()
@@ -58,7 +62,8 @@ def cached(key: str, *, build: Callable[[Path], None], load: Callable[[Path], Op
     No lock is taken. A folder appears only when whole, and two processes may each build it.
     """
     try:
-        if not _is_whole(folder := cache_folder() / "graphs" / key):
+        folder = cache_folder() / "graphs" / key
+        if not _is_whole(folder):
             _publish(folder, build)
         with suppress(OSError):
             os.utime(folder)  # so that it counts as recently used
@@ -78,6 +83,7 @@ def cached(key: str, *, build: Callable[[Path], None], load: Callable[[Path], Op
 
 
 def _publish(folder: Path, build: Callable[[Path], None]) -> None:
+    """Build the folder as a draft, and rename it into place."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):
         _remove_old(folder.parent)
@@ -98,15 +104,18 @@ def _publish(folder: Path, build: Callable[[Path], None]) -> None:
 
 
 def _remove_old(graphs: Path) -> None:
-    """All but the latest graphs, and the drafts of processes that were killed."""
+    """Make room for one more graph, and remove the drafts of processes that were killed."""
     entries = _by_age(graphs)
     drafts = [each for each in entries if each.name.startswith(DRAFT)]
-    left = [each for each in drafts if time.time() - each.stat().st_mtime > LONGEST_BUILD_SECONDS]
-    for each in left + [each for each in entries if each not in drafts][: 1 - MOST_GRAPHS]:
+    finished = [each for each in entries if each not in drafts]
+    too_old = time.time() - LONGEST_BUILD_SECONDS
+    abandoned = [each for each in drafts if each.stat().st_mtime < too_old]
+    for each in abandoned + finished[: -(MOST_GRAPHS - 1)]:
         shutil.rmtree(each, ignore_errors=True)
 
 
 def _by_age(folder: Path) -> list[Path]:
+    """The entries that the cache wrote, the oldest first."""
     ours = (each for each in folder.iterdir() if OURS.fullmatch(each.name))
     return sorted(ours, key=lambda each: each.stat().st_mtime)
 

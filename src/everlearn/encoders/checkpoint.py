@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from everlearn.encoders.architecture import Shape
 from everlearn.encoders.config import Unsupported
-from everlearn.encoders.pickled import pickled_tensors
+from everlearn.encoders.pickled import LazyTensor, pickled_tensors
 from everlearn.errors import EverlearnError, cause_of
 from everlearn.model.model import Floats
 
@@ -23,18 +23,20 @@ PREFIX = re.compile(r"^(vit|deit|dinov2|dinov2_with_registers)\.")
 UNUSED = re.compile(r"(head|head_dist|pooler|(\w+_)?classifier)\..*|(embeddings\.)?mask_token")
 BLOCK = re.compile(r"(?:blocks|encoder\.layer|layers)\.(\d+)\.(.+)")
 
-# Ours: timm's, then transformers' in files, then transformers' in memory where that differs.
-OUTER = {
+# Each of our names, with timm's, then transformers' in files and, if it differs, in memory.
+OUTSIDE_BLOCKS = {
     "class_token": ("cls_token", "embeddings.cls_token"),
     "extra_tokens": (
-        *("dist_token", "reg_token"),
-        *("embeddings.distillation_token", "embeddings.register_tokens"),
+        "dist_token",
+        "reg_token",
+        "embeddings.distillation_token",
+        "embeddings.register_tokens",
     ),
     "positions": ("pos_embed", "embeddings.position_embeddings"),
     "embed.projection": ("patch_embed.proj", "embeddings.patch_embeddings.projection"),
     "norm": ("norm", "layernorm"),
 }
-INNER = {
+IN_BLOCK = {
     "attention_norm": ("norm1", "layernorm_before"),
     "qkv": ("attn.qkv",),
     "query": ("attention.attention.query", "attention.q_proj"),
@@ -50,17 +52,20 @@ INNER = {
 
 
 class Checkpoint:
-    """Only the header is read at first, so that no more than one tensor need be in memory."""
+    """A weights file. Its tensors are read on demand, so that only one need be in memory."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.timm = path, False
+        self.path = path
+        self.timm = False
+        """Whether the file is in timm's layout."""
         self.shapes: dict[str, Shape] = {}
         self._readers: dict[str, tuple[Callable[[], NDArray[Any]], slice]] = {}
         with self._reading():
             self.stamp = content_stamp(path)
-            tensors = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+            tensors = _safetensors(path) if path.suffix == ".safetensors" else pickled_tensors(path)
             for name, (shape, read) in tensors.items():
-                if not UNUSED.fullmatch(short := PREFIX.sub("", name)):
+                short = PREFIX.sub("", name)
+                if not UNUSED.fullmatch(short):
                     self.timm |= name == "cls_token"
                     self._add(_translate(short), shape, read)
 
@@ -69,7 +74,7 @@ class Checkpoint:
         return "blocks.0.output.scale" in self.shapes
 
     def read(self, name: str) -> Floats:
-        """A copy that no longer depends on the file."""
+        """A tensor by our name for it, as a copy that no longer depends on the file."""
         read, rows = self._readers[name]
         with self._reading():
             if content_stamp(self.path) != self.stamp:
@@ -79,7 +84,7 @@ class Checkpoint:
             return np.array(read()[rows], np.float32, order="C")
 
     def sha256(self) -> str:
-        """Of the tensors under our names, so the same whatever file or layout they came in.
+        """The hash of the tensors under our names, the same in whatever file or layout they came.
 
         Stored models hold it, so those names must never change.
         """
@@ -90,9 +95,12 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _add(self, name: str, shape: Shape, read: Callable[[], NDArray[Any]]) -> None:
-        parts = ("query", "key", "value") if ".qkv." in name else ("qkv",)
-        rows = shape[0] // len(parts)
-        for place, ours in enumerate(name.replace("qkv", part) for part in parts):
+        """Register a tensor or, if it joins the query, key and value, each third of its rows."""
+        names = [name]
+        if ".qkv." in name:
+            names = [name.replace("qkv", part) for part in ("query", "key", "value")]
+        rows = shape[0] // len(names)
+        for place, ours in enumerate(names):
             if ours in self.shapes:
                 raise Unsupported(f"its tensor {ours} repeats another")
             self.shapes[ours] = (rows, *shape[1:])
@@ -120,8 +128,11 @@ def content_stamp(path: Path) -> tuple[int, ...]:
 
 
 def _translate(name: str) -> str:
-    block = BLOCK.fullmatch(name)
-    start, rest, table = (f"blocks.{block[1]}.", block[2], INNER) if block else ("", name, OUTER)
+    """Our name for a tensor of timm's or transformers'."""
+    if block := BLOCK.fullmatch(name):
+        start, rest, table = f"blocks.{block[1]}.", block[2], IN_BLOCK
+    else:
+        start, rest, table = "", name, OUTSIDE_BLOCKS
     for ours, theirs in table.items():
         for ending in ("", ".weight", ".bias"):
             if rest.endswith(ending) and rest.removesuffix(ending) in theirs:
@@ -129,7 +140,7 @@ def _translate(name: str) -> str:
     raise Unsupported(f"it has a tensor {name}")
 
 
-def _safetensors(path: Path) -> dict[str, tuple[Shape, Callable[[], NDArray[Any]]]]:
+def _safetensors(path: Path) -> dict[str, LazyTensor]:
     def read(name: str) -> NDArray[Any]:
         # Mapped pages count as resident until the file is closed; kept open, it doubles the peak.
         with safe_open(path, "np") as file:
@@ -141,9 +152,7 @@ def _safetensors(path: Path) -> dict[str, tuple[Shape, Callable[[], NDArray[Any]
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         if any(each.get_dtype() == "BF16" for each in headers.values()):
             import_module("ml_dtypes")  # which teaches NumPy that type
-        return {name: (tuple(at.get_shape()), partial(read, name)) for name, at in headers.items()}
-
-
-def _pickled(path: Path) -> dict[str, tuple[Shape, Callable[[], NDArray[Any]]]]:
-    import_module("ml_dtypes")  # for bfloat16
-    return pickled_tensors(path)
+        return {
+            name: LazyTensor(tuple(header.get_shape()), partial(read, name))
+            for name, header in headers.items()
+        }

@@ -32,7 +32,7 @@ IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 @dataclass(frozen=True)
-class Config:
+class BackboneConfig:
     heads: int
     depth: int
     eps: float
@@ -42,19 +42,19 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Size:
+class StandardSize:
     width: int
     depth: int
     heads: int
 
 
 SIZES = {
-    "tiny": Size(192, 12, 3),
-    "small": Size(384, 12, 6),
-    "medium": Size(512, 12, 8),
-    "base": Size(768, 12, 12),
-    "large": Size(1024, 24, 16),
-    "huge": Size(1280, 32, 16),
+    "tiny": StandardSize(192, 12, 3),
+    "small": StandardSize(384, 12, 6),
+    "medium": StandardSize(512, 12, 8),
+    "base": StandardSize(768, 12, 12),
+    "large": StandardSize(1024, 24, 16),
+    "huge": StandardSize(1280, 32, 16),
 }
 TRANSFORMERS_TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers")
 # Names and arguments are listed because many variants (another activation, pooling or rotary
@@ -68,26 +68,26 @@ TIMM_ARGUMENTS = re.compile(
 )
 
 
-def read_config(folder: Path) -> Config | None:
+def read_config(folder: Path) -> BackboneConfig | None:
     """The configuration in a folder, or None if it has none."""
     if not (folder / CONFIG).is_file():
         return None
     try:
         config = json.loads((folder / CONFIG).read_bytes())
         facts = _timm(config) if "architecture" in config else _transformers(config, folder)
-        return msgspec.convert(facts, Config)
+        return msgspec.convert(facts, BackboneConfig)
     except KeyError as error:
         raise Unsupported(f"the {CONFIG} beside it lacks {error}") from error
     except (OSError, ValueError, TypeError, AttributeError, msgspec.ValidationError) as error:
         raise Unsupported(f"the JSON beside it is unreadable ({cause_of(error)})") from error
 
 
-def usual_config(width: int, *, timm: bool, layer_scale: bool) -> Config:
+def usual_config(width: int, *, timm: bool, layer_scale: bool) -> BackboneConfig:
     """The configuration of the standard model that a bare weights file looks like."""
     for size in SIZES.values():
         if size.width == width:
             eps = 1e-6 if timm or layer_scale else 1e-12
-            return Config(size.heads, size.depth, eps, antialias=timm, normalisation=None)
+            return BackboneConfig(size.heads, size.depth, eps, antialias=timm, normalisation=None)
     raise Unsupported(f"width {width} is not a standard one, so it needs its {CONFIG} beside it")
 
 
@@ -101,7 +101,8 @@ def _timm(config: dict[str, Any]) -> dict[str, Any]:
     for argument in arguments:
         if not TIMM_ARGUMENTS.fullmatch(argument):
             raise Unsupported(f"it sets {argument}")
-    size, pretrained = SIZES[name[1]], config.get("pretrained_cfg", config)
+    size = SIZES[name[1]]
+    pretrained = config.get("pretrained_cfg", config)
     return {
         "heads": arguments.get("num_heads", size.heads),
         "depth": arguments.get("depth", size.depth),

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from everlearn.encoders.architecture import block_names
-from everlearn.encoders.builder import RUNTIME, Graph, Value
+from everlearn.encoders.builder import ORT_DOMAIN, Graph, Value
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.encoders.weights import Weights, finite
 from everlearn.model.card import Pool
@@ -24,19 +24,21 @@ class Encoded(NamedTuple):
 
 
 class ViTGraph:
-    """In standard operators, for any batch.
+    """Adds a ViT to a graph in standard operators, for a batch of any size.
 
     In int8, the embedding, the first and last blocks, the norms and the sums stay in float32.
     """
 
     def __init__(self, graph: Graph, weights: Weights, *, int8: bool) -> None:
         assert weights.read is not None
-        self.graph, self.shape, self.int8 = graph, weights.shape, int8
-        self.read, self.normalisation = weights.read, weights.normalisation
+        self.graph = graph
+        self.shape = weights.shape
+        self.normalisation = weights.normalisation
+        self.read = weights.read
+        self.int8 = int8
 
     def __call__(self, images: Value, prefixes: Value | None, prompted_blocks: int) -> Encoded:
         """Bytes [B, size, size, 3], and the first blocks' keys and values [blocks, 2, L/2, D]."""
-        tokens, after = self._embed(images), list[Value]()
         *blocks, last = block_names(self.shape)
 
         def prefix(index: int) -> Value | None:
@@ -44,11 +46,10 @@ class ViTGraph:
                 return None
             return prefixes.op("Gather", np.array(index, np.int64), axis=0)
 
+        after = [self._embed(images)]  # the tokens after each number of blocks
         for index, block in enumerate(blocks):
-            after.append(tokens)
-            tokens = self.block(block, tokens, prefix(index))
-        after.append(tokens)
-        token, attention, scores = self._last_block(last, tokens, prefix(len(blocks)))
+            after.append(self.block(block, after[-1], prefix(index)))
+        token, attention, scores = self._last_block(last, after[-1], prefix(len(blocks)))
         pooled = (self._pool(each, after[each.after], attention) for each in self.shape.pools)
         return Encoded(self.graph.op("Concat", self._norm("norm", token), *pooled, axis=1), scores)
 
@@ -56,8 +57,8 @@ class ViTGraph:
         """[B, T, D] and the attention to each patch [B, 1, N] -> [B, 1, D]"""
         side = self.shape.grid
         squares = ((np.arange(side, dtype=np.float32) + 0.5) / side - 0.5) ** 2
-        radii = (squares[:, None] + squares).reshape(1, 1, -1)
-        window = np.exp(-radii / (2 * (pool.sigma or math.inf) ** 2))
+        squared_radii = (squares[:, None] + squares).reshape(1, 1, -1)
+        window = np.exp(-squared_radii / (2 * (pool.sigma or math.inf) ** 2))
         if pool.attended:
             weights = (attention + 1e-12) * window
             weights = weights / weights.sum(2, keepdims=True)
@@ -73,7 +74,9 @@ class ViTGraph:
         return (variance + 1e-12) ** 0.5
 
     def _embed(self, images: Value) -> Value:
-        shape, side = self.shape, self.shape.grid
+        """Bytes [B, size, size, 3] -> tokens [B, S + N, D]"""
+        shape = self.shape
+        side = shape.grid
         mean, std = 255 * np.array([self.normalisation.mean, self.normalisation.std], np.float32)
         # The weights take up the normalisation and the pixels' order, which would each be a pass.
         weight = self.read("embed.projection.weight").reshape(shape.width, 3, -1) / std[:, None]
@@ -83,10 +86,12 @@ class ViTGraph:
         grid = pixels.reshape(0, side, shape.patch, side, 3 * shape.patch).transpose(0, 1, 3, 2, 4)
         patches = grid.reshape(0, shape.patches, -1)
         embedded = patches @ weight.transpose(2, 1, 0).reshape(-1, shape.width) + bias
-        room = embedded.op("Pad", [0, shape.special, 0, 0, 0, 0])
-        return room + np.concatenate([self.read("embed.special"), self.read("embed.positions")])
+        # The special tokens start as rows of zeros, so that one sum adds them and the positions.
+        padded = embedded.op("Pad", [0, shape.special, 0, 0, 0, 0])
+        return padded + np.concatenate([self.read("embed.special"), self.read("embed.positions")])
 
     def block(self, name: str, tokens: Value, prefix: Value | None) -> Value:
+        """One full block: tokens [B, T, D] and any prefix [2, L/2, D] -> tokens [B, T, D]."""
         int8 = self.int8 and name != block_names(self.shape)[0]
         normed = self._norm(f"{name}.attention_norm", tokens)
         layers = (f"{name}.{layer}" for layer in ("query", "key", "value"))
@@ -103,13 +108,14 @@ class ViTGraph:
 
         Nothing reads the other rows, so they are not worked out.
         """
-        normed, patches = self._norm(f"{name}.attention_norm", tokens), -self.shape.patches
+        first_patch = -self.shape.patches  # from the end, as a prefix may come before them
+        normed = self._norm(f"{name}.attention_norm", tokens)
         query = self._linear(normed[:, :1], f"{name}.query")
         keys, values = (self._linear(normed, f"{name}.{layer}") for layer in ("key", "value"))
         mixed, attention = self._attend(*_prefixed([query, keys, values], prefix))
         token = self._mlp(name, tokens[:, :1] + self._linear(mixed, f"{name}.output"), int8=False)
-        lengths = (values * values).sum(2, keepdims=False)[:, patches:] ** 0.5
-        attention = attention.sum(1, keepdims=False)[:, :, patches:]
+        lengths = (values * values).sum(2, keepdims=False)[:, first_patch:] ** 0.5
+        attention = attention.sum(1, keepdims=False)[:, :, first_patch:]
         return token, attention, attention.reshape(0, -1) * lengths
 
     def _mixed(self, *projected: Value) -> Value:
@@ -117,10 +123,11 @@ class ViTGraph:
 
     def _attend(self, *projected: Value) -> tuple[Value, Value]:
         """Queries, keys and values -> the mixed values [B, T, D], and attention [B, H, T, keys]."""
-        heads, across = self.shape.heads, self.shape.width // self.shape.heads
-        queries, keys, values = (each.reshape(0, 0, heads, across) for each in projected)
+        heads = self.shape.heads
+        head_width = self.shape.width // heads
+        queries, keys, values = (each.reshape(0, 0, heads, head_width) for each in projected)
         logits = queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1)
-        attention = (logits * across**-0.5).op("Softmax", axis=-1)
+        attention = (logits * head_width**-0.5).op("Softmax", axis=-1)
         mixed = (attention @ values.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
         return mixed.reshape(0, 0, self.shape.width), attention
 
@@ -131,7 +138,8 @@ class ViTGraph:
         return tokens + self._linear(hidden, f"{name}.contract", int8=int8, zero=ZERO_AFTER_GELU)
 
     def _norm(self, name: str, rows: Value) -> Value:
-        weight, bias, eps = self.read(f"{name}.weight"), self.read(f"{name}.bias"), self.shape.eps
+        weight, bias = self.read(f"{name}.weight"), self.read(f"{name}.bias")
+        eps = self.shape.eps
         if self.graph.opset >= 17:
             return rows.op("LayerNormalization", weight, bias, epsilon=eps)
         centred = rows - rows.reduced("Mean", -1)
@@ -150,7 +158,7 @@ class ViTGraph:
 
 
 class FusedViTGraph(ViTGraph):
-    """With ONNX Runtime's own fused operators, for one image at a time."""
+    """Adds a ViT with ONNX Runtime's own fused operators, for one image at a time."""
 
     def __init__(self, graph: Graph, weights: Weights, *, int8: bool) -> None:
         super().__init__(graph, weights, int8=int8)
@@ -160,17 +168,17 @@ class FusedViTGraph(ViTGraph):
 
     def _mixed(self, *projected: Value) -> Value:
         return self.graph.op(
-            "MultiHeadAttention", *projected, num_heads=self.shape.heads, domain=RUNTIME
+            "MultiHeadAttention", *projected, num_heads=self.shape.heads, domain=ORT_DOMAIN
         )
 
     def _int8_linear(self, rows: Value, weight: Floats, bias: Floats, zero: int) -> Value:
-        # This has one scale for all tokens. After GELU a few tokens can be far larger than the
-        # rest, which takes ViT-Ti's class token to a cosine of 0.94.
+        # The fused operator has one scale for all tokens. After GELU a few can be far larger than
+        # the rest, which takes ViT-Ti's class token to a cosine of 0.94.
         if zero == ZERO_AFTER_GELU:
             return super()._int8_linear(rows, weight, bias, zero)
         levels, scales = weight_levels(weight)
         zeros = np.zeros(len(scales), np.int8)
-        return rows.op("DynamicQuantizeMatMul", levels.T, scales, zeros, bias, domain=RUNTIME)
+        return rows.op("DynamicQuantizeMatMul", levels.T, scales, zeros, bias, domain=ORT_DOMAIN)
 
 
 def _prefixed(projected: list[Value], prefix: Value | None) -> list[Value]:
@@ -178,19 +186,21 @@ def _prefixed(projected: list[Value], prefix: Value | None) -> list[Value]:
     if prefix is None:
         return projected
     queries, keys, values = projected
-    batch = keys.op("Shape")[:1,].op("Concat", [1, 1], axis=0)
+    batch = keys.op("Shape")[:1,].op("Concat", [1, 1], axis=0)  # the shape [B, 1, 1]
     keys = prefix[:1,].op("Expand", batch).op("Concat", keys, axis=1)
-    return [queries, keys, prefix[1:,].op("Expand", batch).op("Concat", values, axis=1)]
+    values = prefix[1:,].op("Expand", batch).op("Concat", values, axis=1)
+    return [queries, keys, values]
 
 
 def _int8_product(rows: Value, weight: Floats, zero: int) -> Value:
-    """With a scale for each token, so that no image depends on the rest of its batch."""
+    """Rows times a weight, with a scale for each token, so that no image depends on its batch."""
     levels, scales = weight_levels(weight)
     if zero == ZERO:
         peaks = rows.op("Abs").reduced("Max", -1).op("Max", 1e-30)
     else:
         peaks = rows.reduced("Max", -1).op("Max", LEAST_PEAK_AFTER_GELU)
-    offset, step = rows.graph.constant(np.array(zero, np.uint8)), 1 / (255 - zero)
+    offset = rows.graph.constant(np.array(zero, np.uint8))
+    step = 1 / (255 - zero)
     rounded = (rows * peaks.op("Reciprocal")).op("QuantizeLinear", step, offset)
     sums = rounded.op("MatMulInteger", levels.T, offset).op("Cast", to=TensorProto.FLOAT)
     return sums * (scales * step) * peaks

@@ -11,7 +11,9 @@ from everlearn.model.model import Floats
 
 LEAST_GELU = -0.17
 # The byte that stands for 0. GELU hardly goes below it, so its outputs get more levels above.
-ZERO, ZERO_AFTER_GELU = 128, 16
+ZERO = 128
+ZERO_AFTER_GELU = 16
+# With a lower peak, GELU's least output would fall below the byte 0.
 LEAST_PEAK_AFTER_GELU = -LEAST_GELU * (255 - ZERO_AFTER_GELU) / ZERO_AFTER_GELU
 
 

@@ -23,14 +23,16 @@ WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 HUB_SECONDS = 10
 
 Vet = Callable[[Path], object]
-"""It is given the folder with the configuration, and may refuse it before the long download."""
+"""A check of the folder with the configuration, which may refuse before the long download."""
 
 log = logging.getLogger(__name__)
 
 
 class Located(NamedTuple):
+    """Where a backbone's weights file is."""
+
     name: str
-    """One that finds the backbone from any working directory."""
+    """A name that finds the backbone from any working directory."""
     weights: Path
     revision: str | None = None
     """The hub's commit, since a repository can change."""
@@ -48,7 +50,7 @@ def locate(backbone: str, vet: Vet = read_config, flag: str = "--backbone") -> L
 
 
 def locate_again(backbone: str, revision: str | None) -> Iterator[Located]:
-    """Where a stored model's weights may be, the nearest first. It knows their configuration."""
+    """Where a stored model's weights may be, the nearest first. Its card has the configuration."""
     if local := _local(backbone, "--backbone"):
         yield local
         return
@@ -57,7 +59,8 @@ def locate_again(backbone: str, revision: str | None) -> Iterator[Located]:
         from huggingface_hub.errors import RevisionNotFoundError
 
         for each in dict.fromkeys([revision, None]):
-            if (weights := _cached(repository, each)) and weights not in from_hub:
+            weights = _cached(repository, each)
+            if weights and weights not in from_hub:
                 from_hub.append(weights)
                 yield Located(backbone, weights, weights.parent.name)
         if revision:
@@ -86,8 +89,10 @@ def _if_file(path: Path) -> Path | None:
 
 
 def _weights_among(find: Callable[[str], Path | None]) -> Path:
-    if weights := next(filter(None, map(find, WEIGHTS)), None):
-        return weights
+    """The first weights file that `find` gives, of those that we can read."""
+    for name in WEIGHTS:
+        if weights := find(name):
+            return weights
     if any(map(find, SHARD_INDEXES)):
         raise EverlearnError(
             "This backbone's weights are sharded into several files, and everlearn reads one. Save "
@@ -132,7 +137,7 @@ def _cached(repository: str, revision: str | None) -> Path | None:
 
 
 def _has_config(repository: str, snapshot: Path) -> bool:
-    """Other programs fill the cache too: transformers' AutoModel leaves out the normalisation."""
+    """Whether the whole configuration is cached. transformers' AutoModel leaves some of it out."""
     from huggingface_hub import try_to_load_from_cache
 
     if not (snapshot / CONFIG).is_file():
@@ -161,7 +166,7 @@ def _download(repository: str, revision: str | None, vet: Vet) -> Path:
     # A download retries for minutes, so one request first shows whether the hub is there at all.
     url = hf_hub_url(repository, CONFIG, revision=revision)
     get_session().head(url, timeout=HUB_SECONDS)
-    get_hf_file_metadata(url)  # and this, in its words, what it lacks
+    get_hf_file_metadata(url)  # raises the hub's own error if the repository is missing or gated
     config = Path(hf_hub_download(repository, CONFIG, revision=revision))
     # File by file, so that weights are fetched only for a usable model, and in one format alone.
     vet(config.parent)

@@ -6,6 +6,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,6 +22,13 @@ STORAGE_TYPES = {
 }
 
 
+class LazyTensor(NamedTuple):
+    """A tensor in a file that has not been read yet."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+
 class _Storage(NamedTuple):
     key: str
     dtype: np.dtype[Any]
@@ -33,7 +41,8 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
     def read(self, content: Callable[[str], bytes]) -> NDArray[Any]:
-        dtype, data = self.storage.dtype, content(self.storage.key)
+        dtype = self.storage.dtype
+        data = content(self.storage.key)
         # NumPy's own check passes an empty storage, and a few numbers repeated without end.
         steps = zip(self.shape, self.strides, strict=True)
         last = self.offset + sum((size - 1) * step for size, step in steps)
@@ -45,7 +54,7 @@ class _Tensor(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
-    """It knows dictionaries of tensors, and nothing else."""
+    """An unpickler that knows dictionaries of tensors, and refuses all else."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -70,18 +79,23 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, np.dtype(dtype)))
 
 
-def pickled_tensors(path: Path) -> dict[str, tuple[tuple[int, ...], Callable[[], NDArray[Any]]]]:
-    """Each tensor's shape, and what reads it."""
+def pickled_tensors(path: Path) -> dict[str, LazyTensor]:
+    """The tensors of a file that `torch.save` wrote, by name."""
+    import_module("ml_dtypes")  # which teaches NumPy bfloat16
     tensors, content = _zipped(path) if zipfile.is_zipfile(path) else _before_torch_1_6(path)
     if not isinstance(tensors, dict) or not all(
         isinstance(each, _Tensor) and isinstance(each.storage, _Storage)
         for each in tensors.values()
     ):
         raise ValueError("it is not a plain dictionary of tensors")
-    return {name: (tuple(at.shape), partial(at.read, content)) for name, at in tensors.items()}
+    return {
+        name: LazyTensor(tuple(tensor.shape), partial(tensor.read, content))
+        for name, tensor in tensors.items()
+    }
 
 
 def _zipped(path: Path) -> tuple[dict[str, _Tensor], Callable[[str], bytes]]:
+    """The tensors, and a function from a storage's key to its bytes."""
     with zipfile.ZipFile(path) as archive:
         folder = archive.namelist()[0].partition("/")[0]
         tensors = _Unpickler(archive.open(f"{folder}/data.pkl")).load()
@@ -98,15 +112,18 @@ def _before_torch_1_6(path: Path) -> tuple[dict[str, _Tensor], Callable[[str], b
     with path.open("rb") as file:
         for _ in range(3):
             _Unpickler(file).load()
-        tensors, places = (reader := _Unpickler(file)).load(), {}
+        reader = _Unpickler(file)
+        tensors = reader.load()
+        places = {}
         for key in _Unpickler(file).load():
             length = int.from_bytes(file.read(8), "little") * reader.storages[key].dtype.itemsize
             places[key] = file.tell(), min(length, path.stat().st_size)
             file.seek(length, 1)
 
     def content(key: str) -> bytes:
+        start, length = places[key]
         with path.open("rb") as file:
-            file.seek(places[key][0])
-            return file.read(places[key][1])
+            file.seek(start)
+            return file.read(length)
 
     return tensors, content

@@ -22,7 +22,7 @@ Opened = TypeVar("Opened")
 
 
 def open_session(path: Path, *, threads: int | None = None, keeps_memory: bool = True) -> Any:
-    """By default on all the cores that this process may use."""
+    """A session on an ONNX file, by default on all the cores that this process may use."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure is raised as well
@@ -37,14 +37,14 @@ def open_session(path: Path, *, threads: int | None = None, keeps_memory: bool =
 def vit_session(
     weights: Weights, *, int8: bool, prompted_blocks: int = 0, threads: int | None = None
 ) -> Any:
-    """From one image's `images` and any `prefixes` to its `tokens` and `patch_scores`."""
+    """A session from one image's `images` and any `prefixes` to `tokens` and `patch_scores`."""
     build = partial(_write_vit, weights, prompted_blocks=prompted_blocks, int8=int8)
     key = graph_key(weights, int8, prompted_blocks)
     return _opened(key, build, lambda folder: open_session(folder / GRAPH, threads=threads))
 
 
 def block_sessions(weights: Weights) -> list[Any]:
-    """For each inner block, in int8 on one core: from `tokens` and a `prefix` to `output`."""
+    """A session in int8 on one core for each inner block: `tokens` and `prefix` to `output`."""
 
     def load(folder: Path) -> list[Any]:
         paths = (folder / f"{name}.onnx" for name in block_names(weights.shape)[1:-1])
@@ -54,8 +54,13 @@ def block_sessions(weights: Weights) -> list[Any]:
 
 
 def graph_key(weights: Weights, *more: object) -> str:
-    """It covers the code that writes graphs, so that no version of it meets another's."""
-    code = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+    """The cache's key for these weights.
+
+    It covers this package's code, so that no version takes a graph that another wrote. Whatever
+    shapes a graph must therefore live in `encoders/`.
+    """
+    modules = sorted(Path(__file__).parent.glob("*.py"))
+    code = zlib.crc32(b"".join(module.read_bytes() for module in modules))
     record = weights.record
     return key_of(
         record.sha256, record.antialias, weights.shape, weights.normalisation, code, *more
@@ -73,14 +78,16 @@ def _write_vit(weights: Weights, folder: Path, *, prompted_blocks: int, int8: bo
     from everlearn.encoders.builder import Graph
     from everlearn.encoders.graph import FusedViTGraph
 
-    shape, prefixes = weights.shape, None
+    shape = weights.shape
+    prefixes = None
     with (folder / WEIGHTS).open("wb") as file:
         graph = Graph(OPSET, file)
         images = graph.input("images", np.uint8, [1, shape.size, shape.size, 3])
         if prompted_blocks:
             prefixes = graph.input("prefixes", np.float32, [prompted_blocks, 2, "L/2", shape.width])
-        tokens, scores = FusedViTGraph(graph, weights, int8=int8)(images, prefixes, prompted_blocks)
-    graph.output("tokens", tokens, np.float32, [1, 1 + len(shape.pools), shape.width])
+        vit = FusedViTGraph(graph, weights, int8=int8)
+        tokens, scores = vit(images, prefixes, prompted_blocks)
+    graph.output("tokens", tokens, np.float32, [1, shape.pooled_tokens, shape.width])
     graph.output("patch_scores", scores, np.float32, [1, shape.patches])
     (folder / GRAPH).write_bytes(graph.model.SerializeToString())
     release_freed_memory()

@@ -26,14 +26,14 @@ class Pool:
     """A summary of the patches, which a statistics head joins to the class token."""
 
     after: int
-    """How many blocks they have passed."""
+    """How many blocks the patches have passed."""
     statistic: Literal["mean", "deviation"]
     length: float
-    """The length that it is scaled to, where the class token has length 1."""
+    """The length that the summary is scaled to, where the class token has length 1."""
     sigma: float | None = None
-    """Of a Gaussian that weights patches towards the centre, as a share of the side."""
+    """The width of a Gaussian that weights patches towards the centre, as a share of the side."""
     attended: bool = False
-    """Whether they are also weighted by the class token's attention in the last block."""
+    """Whether patches are also weighted by the class token's attention in the last block."""
 
 
 @dataclass(frozen=True)
