@@ -22,7 +22,7 @@ from everlearn.train.vit import Block, ViT, with_epilogue
 # Kernels that only emulate a precision are several times slower. Noise must not look like one.
 MOST_SLOWDOWN = 1.5
 # The last arguments of oneDNN's int8 product: no bias, an unscaled float32 output, no activation.
-PLAIN_FLOAT_OUTPUT = (None, 1.0, 0, torch.float32, "none", [], "")
+PLAIN_FLOAT_OUTPUT: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
 
 
 class NarrowLinear(nn.Module):
