@@ -7,6 +7,7 @@ import pytest
 from helpers.marks import HAS_TORCH
 from helpers.models import KNOWN_ANSWERS, QUICK, write_backbone
 from helpers.pictures import COLOURS, scenes, tinted, write_colours
+from helpers.precision import WIDE, wide_weights
 from safetensors.numpy import load, load_file
 
 from everlearn import Learner
@@ -49,6 +50,32 @@ def torch_weights(weights):
 def backbone(weights, tmp_path_factory):
     """The folder of a miniature ViT."""
     return write_backbone(tmp_path_factory.mktemp("backbone"), weights)
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """The folder of a small ViT that is wide enough to run in int8 by default."""
+    return write_backbone(tmp_path_factory.mktemp("wide"), wide_weights(), model_args=WIDE)
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    """So that there are lanes on any machine, and no clock has a say in the precision."""
+    monkeypatch.setattr("everlearn.runtime.runtime.core_limit", lambda: 2)
+    if not HAS_TORCH:
+        yield
+        return
+    import torch
+
+    from everlearn.train import linear
+
+    monkeypatch.setattr(linear, "_slowdown", lambda *works: 1)
+    linear.unsupported_reason.cache_clear()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+    linear.unsupported_reason.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,11 @@ import sys
 import zipfile
 from collections import OrderedDict
 
-import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
+import numpy as np
 import torch
 from helpers.models import write_backbone
 from safetensors.torch import save_file

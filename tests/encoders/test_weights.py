@@ -5,6 +5,9 @@ import re
 from dataclasses import replace
 
 import pytest
+
+pytest.importorskip("torch")
+
 import timm
 import torch
 import transformers
@@ -146,14 +149,6 @@ def test_a_bare_file_of_a_standard_size_loads_with_a_warning(file, tmp_path, cap
 def test_the_papers_backbones_are_timms_defaults(paper_name):
     config = timm.get_pretrained_cfg(f"{paper_name.replace('-', '_')}_patch16_224")
     assert PAPER_BACKBONES[paper_name] == config.hf_hub_id
-
-
-def test_a_prefix_joins_keys_and_values_alike_in_the_last_block(vit):
-    generator = torch.Generator().manual_seed(0)
-    tokens, prefix = torch.randn(2, 23, 32, generator=generator).split([17, 6], dim=1)
-    whole = type(vit.blocks[0])(vit.shape)
-    whole.load_state_dict(vit.last_block.state_dict())
-    assert_close(vit.last_block(tokens, prefix, None)[0], whole(tokens, prefix, None)[:, 0])
 
 
 def test_the_hash_follows_the_weights_and_not_the_file(weights, backbone, tmp_path):

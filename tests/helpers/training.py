@@ -1,6 +1,8 @@
-"""Building a method's torch encoder without a learner."""
+"""A method's torch encoder without a learner, and tensors to give it."""
 
 import copy
+
+import torch
 
 from everlearn.encoders.config import HALVES
 from everlearn.methods.backbone import choose_device
@@ -19,3 +21,7 @@ def encoder_of(method, vit, settings=None, device="cpu"):
     engine = Engine(Runtime.of(choose_device(device)))
     vit = engine.fastest(copy.deepcopy(vit), trains=recipe.training.backbone)
     return recipe, TorchEncoder.build(recipe, vit, normalisation=HALVES, engine=engine)
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

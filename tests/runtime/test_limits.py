@@ -8,6 +8,7 @@ import pytest
 from everlearn import EverlearnError, Predictor
 from everlearn.runtime import limits
 from everlearn.runtime.device import CPU
+from everlearn.runtime.limits import container_room
 
 
 @pytest.fixture
@@ -51,3 +52,33 @@ def test_an_export_runs_on_the_cores_that_it_may_use(group, files, threads, cont
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
     with pytest.raises(EverlearnError, match=f"{threads} threads"):
         Predictor(__file__)
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def test_container_limits_of_version_2_at_every_level(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT", tmp_path)
+    files = {"proc/self/cgroup": "0::/pod/app\n"}
+    for group, limit in [("pod/app", "max"), ("pod", "1000"), ("", "5000")]:
+        files[f"sys/fs/cgroup/{group}/memory.max"] = limit
+        files[f"sys/fs/cgroup/{group}/memory.current"] = "700\n"
+        files[f"sys/fs/cgroup/{group}/memory.stat"] = "anon 500\ninactive_file 150\n"
+    write_files(tmp_path, files)
+    assert list(container_room()) == [450, 4450]
+
+
+def test_a_container_limit_of_version_1_seen_from_inside(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ROOT", tmp_path)
+    assert list(container_room()) == []
+    files = {
+        "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
+        "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 50\n",
+    }
+    write_files(tmp_path, files)
+    assert list(container_room()) == [350]

@@ -9,12 +9,14 @@ import sys
 import pytest
 import torch
 from helpers import torchrun_worker
+from helpers.faults import failing
 from helpers.models import same
 from helpers.paths import ROOT
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from everlearn import Learner
+from everlearn import EverlearnError, Learner
+from everlearn.runtime import processes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback")
 
@@ -57,3 +59,15 @@ def test_the_commands_write_and_print_once(out, backbone, data_set, tensors_of):
     alone = Learner(backbone, method="cps", device="cpu")
     alone.learn(data_set / "train", epochs=3)
     assert_close(load_file(out / "model")["head.weight"].numpy(), tensors_of(alone)["head.weight"])
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_process_group_that_times_out_says_what_happened(joined, monkeypatch):
+    late = failing(RuntimeError("Timed out waiting 1800000ms for recv operation to complete"))
+    monkeypatch.setattr(processes, "world_size", lambda: 2)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: joined)
+    for call in ("init_process_group", "all_gather_object"):
+        monkeypatch.setattr(torch.distributed, call, late)
+    with pytest.raises(EverlearnError, match=r"Timed out.*another writer"):
+        processes.ProcessGroup("cpu").all_gather(0)

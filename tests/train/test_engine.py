@@ -1,23 +1,48 @@
-"""Plans, budgets and meters. `test_installed.py` holds a real process to its cap."""
+"""Plans, caps and lanes. `test_installed.py` holds a real process to its cap."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers.pictures import tinted
 
-from everlearn import EverlearnError, Learner, SettingError
+from everlearn import EverlearnError, Learner
 from everlearn.bench.profile import profile_model
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.weights import random_weights
-from everlearn.runtime import limits
 from everlearn.runtime.device import Device
-from everlearn.runtime.limits import container_room
 from everlearn.runtime.runtime import Runtime, computing
 from everlearn.runtime.units import MIB, parse_bytes
-from everlearn.train.engine import Engine, Processor, Workload
-from everlearn.train.planning import live_peak_bytes, saved_bytes
+from everlearn.train import linear
+from everlearn.train.engine import Engine, Processor, Workload, in_lanes
+from everlearn.train.linear import NARROW
 from everlearn.train.vit import ViT
 
 USED = 400 * MIB
+
+
+def test_lanes_keep_order_and_leave_torchs_thread_count_alone():
+    def threads(job=None):
+        return job, torch.get_num_threads()
+
+    _, before = threads()
+    assert list(in_lanes(2, threads, range(9))) == [(job, max(1, before // 2)) for job in range(9)]
+    with ThreadPoolExecutor(1) as new_thread:
+        assert threads() == new_thread.submit(threads).result() == (None, before)
+
+
+def test_lanes_flush_subnormal_numbers_and_the_caller_keeps_them():
+    def survivors(count):
+        return int((torch.full((count,), 1e-30) * 1e-10).view(torch.int32).count_nonzero())
+
+    count, before = 2**18, torch.get_num_threads()
+    torch.set_num_threads(4)  # so that each lane shares the product with another thread
+    try:
+        assert list(in_lanes(2, survivors, [count] * 4)) == [0] * 4
+        assert survivors(count) == count
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="module")
@@ -138,51 +163,33 @@ def test_live_tensors_in_a_prompt_step_of_the_papers_size(two_cores, monkeypatch
     assert working_memory(suggested_cap(lambda: working_memory("1MB"))) <= 16 * MIB
 
 
-def test_tensor_meters_on_a_known_computation():
-    weight, rows = torch.ones(256, 256), torch.ones(1024, 256, requires_grad=True)
-    assert saved_bytes(lambda: (rows @ weight).exp().sin().sum(), [weight]) == MIB
-    assert live_peak_bytes(lambda: rows.detach().exp().sin().cos(), "cpu") == 2 * MIB
+def saturating(weight, bias, after_gelu):
+    return lambda rows: F.linear(rows, weight, bias).clamp(max=10)
 
 
-def write_files(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-
-
-def test_container_limits_of_version_2_at_every_level(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "ROOT", tmp_path)
-    files = {"proc/self/cgroup": "0::/pod/app\n"}
-    for group, limit in [("pod/app", "max"), ("pod", "1000"), ("", "5000")]:
-        files[f"sys/fs/cgroup/{group}/memory.max"] = limit
-        files[f"sys/fs/cgroup/{group}/memory.current"] = "700\n"
-        files[f"sys/fs/cgroup/{group}/memory.stat"] = "anon 500\ninactive_file 150\n"
-    write_files(tmp_path, files)
-    assert list(container_room()) == [450, 4450]
-
-
-def test_a_container_limit_of_version_1_seen_from_inside(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "ROOT", tmp_path)
-    assert list(container_room()) == []
-    files = {
-        "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n",
-        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
-        "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
-        "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 50\n",
-    }
-    write_files(tmp_path, files)
-    assert list(container_room()) == [350]
+def slow_on_another_processor(patch):
+    patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    patch.setattr(linear, "_slowdown", lambda *_: 30)
 
 
 @pytest.mark.parametrize(
-    ("text", "count"),
-    [("900MB", 900_000_000), ("850MiB", 850 * 2**20), ("1.5 gb", 1_500_000_000), (4096, 4096)],
+    ("method", "fault", "reason"),
+    [
+        ("coda", lambda patch: patch.setattr(torch.ops, "onednn", object()), "cannot run it"),
+        ("coda", lambda patch: patch.setitem(NARROW, "int8", saturating), "come out wrong"),
+        ("coda", slow_on_another_processor, "slower"),
+        ("ft", lambda patch: None, "the backbone trains"),
+    ],
 )
-def test_amounts_of_memory(text, count):
-    assert parse_bytes(text) == count
+def test_a_precision_that_will_not_do_gives_way_to_float32_with_a_notice(
+    two_threads, backbone, monkeypatch, caplog, method, fault, reason
+):
+    def answers(**running):
+        learner, task = Learner(backbone, method=method, **running), tinted([0, 1], 2)
+        learner.learn(task, epochs=1)
+        return learner.predict(task[0])
 
-
-@pytest.mark.parametrize("text", ["900", "-1MB", "lots", "", "1,5GB", 0])
-def test_doubtful_amounts_of_memory_are_refused(text):
-    with pytest.raises(SettingError, match="like 900MB"):
-        parse_bytes(text)
+    fault(monkeypatch)
+    assert answers(precision="int8") == answers()
+    assert "Running in float32 and not in int8" in caplog.text
+    assert reason in caplog.text

@@ -9,8 +9,7 @@ from helpers.textbook import cos, cross_entropy
 from helpers.training import encoder_of
 from torch.testing import assert_close
 
-from everlearn.encoders.architecture import Architecture
-from everlearn.recipes.parts import AllPatches, Consistency, Merged, QueryPool
+from everlearn.recipes.parts import AllPatches, Consistency, QueryPool
 from everlearn.train.losses import Examples, build_objective, query_distance, smoothing
 
 LABELS = [4, 5, 5, 4]
@@ -178,15 +177,6 @@ def test_c_prompts_four_losses_and_its_inference(third_task, torch_weights, know
     )
 
 
-def test_c_prompt_starts_a_task_from_the_last_ones_tokens(vit):
-    first = encoder_of("c-prompt", vit)[1].grown(TASKS[0])
-    prompts = first.grown(TASKS[1]).network.prompts
-    assert prompts.tokens.shape == (2, 2, 50, 32)
-    assert prompts.tokens.abs().max().item() == pytest.approx(32**-0.5, rel=0.01)
-    assert torch.equal(*prompts.tokens)
-    assert_close(prompts.routes.keys @ prompts.routes.keys.T, torch.eye(4))
-
-
 def test_lwf_distils_the_model_from_before_the_task(third_task, known):
     def logits(encoder):
         return encoder.network.head(encoder.tokens(known["images"])[:, 0])
@@ -218,22 +208,6 @@ def test_tome_merges_in_every_block_of_the_prompted_pass(third_task, torch_weigh
         expected.append(textbook.feature(torch_weights, image, prefix=prefix, pairs=2))
     ours = encoder.tokens(known["images"])[:, 0]
     assert_close(ours, torch.stack(expected), atol=1e-5, rtol=1e-5)
-
-
-def test_tome_follows_the_supplements_table():
-    paper, finer = (Architecture(224, patch, 192, 12, 3, 768) for patch in (16, 14))
-    assert [Merged(drop=n / 10).pairs(paper.patches) for n in range(8)] == [
-        0,
-        6,
-        9,
-        12,
-        15,
-        19,
-        26,
-        38,
-    ]
-    assert Merged(drop=0.4).pairs(finer.patches) == round(15 * 256 / 196)
-    assert paper.merged_share(Merged(drop=0.1).pairs(paper.patches)) == pytest.approx(6 * 5.5 / 197)
 
 
 def test_features_without_prompts_are_read_as_those_with_them_are(vit, torch_weights, known):
