@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from everlearn.core.check import MAX_DROP, FieldCheck, require_passed
+from everlearn.core.check import MAX_DROP, FieldCheck
+from everlearn.core.check_report import require_passed
 from everlearn.core.draft import Draft
 from everlearn.core.learn import TaskOptions
-from everlearn.core.loaded_model import LoadedModel, LoadOptions
+from everlearn.core.load_options import LoadOptions
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.model_file import Checksums, ModelFile
 from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import SettingError, require

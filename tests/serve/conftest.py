@@ -5,7 +5,7 @@ import threading
 import pytest
 from helpers.serving import ONE, TWO, serving
 
-from everlearn.core import draft
+from everlearn.core import learn as learning
 from everlearn.serve import served
 
 
@@ -27,11 +27,11 @@ def client(path, backbone, monkeypatch):
 @pytest.fixture
 def gate(client, monkeypatch):
     """Holds each task at its first step until it is set."""
-    gate, learn = threading.Event(), draft.learn_task
+    gate, learn = threading.Event(), learning.learn_task
 
     def held(*given, progress, **options):
         return learn(*given, progress=lambda *step: (progress(*step), gate.wait()), **options)
 
-    monkeypatch.setattr(draft, "learn_task", held)
+    monkeypatch.setattr(learning, "learn_task", held)
     yield gate
     gate.set()

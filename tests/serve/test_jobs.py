@@ -19,7 +19,7 @@ from helpers.serving import ONE, THREE, TWO, Client, serving, uploads
 from PIL import Image
 
 from everlearn import Learner
-from everlearn.core import draft
+from everlearn.core import learn as learning
 from everlearn.runtime.files import locked
 from everlearn.serve import jobs
 
@@ -98,7 +98,7 @@ def test_a_task_that_keeps_killing_the_server_is_given_up(path, backbone, monkey
         raise SystemExit
 
     with monkeypatch.context() as crash:
-        crash.setattr(draft, "learn_task", killed)
+        crash.setattr(learning, "learn_task", killed)
         for attempt in range(jobs.MOST_CRASHES):
             with serving(path, backbone) as client:
                 started = started if attempt else client.start(ONE, "one")  # noqa: F821

@@ -18,7 +18,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from everlearn import Learner
-from everlearn.core import draft
+from everlearn.core import learn as learning
 from everlearn.serve import served
 from everlearn.stats.head import StatisticsHead
 
@@ -59,7 +59,7 @@ def client(path, backbone):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds each task after its first image until it is set."""
-    gate, learn = threading.Event(), draft.learn_task
+    gate, learn = threading.Event(), learning.learn_task
 
     def held(*given, progress, **options):
         def step(*state):
@@ -69,7 +69,7 @@ def gate(monkeypatch):
 
         return learn(*given, progress=step, **options)
 
-    monkeypatch.setattr(draft, "learn_task", held)
+    monkeypatch.setattr(learning, "learn_task", held)
     yield gate
     gate.set()
 

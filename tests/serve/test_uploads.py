@@ -24,7 +24,7 @@ from helpers.serving import ONE, Client, form, serving, uploads
 from PIL import Image
 
 from everlearn import EverlearnError, Learner
-from everlearn.core import draft
+from everlearn.core import learn as learning
 from everlearn.model import file_format as model_file
 from everlearn.runtime.device import Device
 from everlearn.runtime.files import locked
@@ -223,7 +223,7 @@ def test_a_task_is_refused_at_once_while_the_file_cannot_be_used(client, model, 
 
 @pytest.mark.parametrize("when", ["before it runs", "while it runs"])
 def test_an_accepted_task_outlasts_damage_to_the_file(model, backbone, when, monkeypatch):
-    whole, learn, damaged = model.read_bytes(), draft.learn_task, threading.Event()
+    whole, learn, damaged = model.read_bytes(), learning.learn_task, threading.Event()
 
     def damage():
         model.write_bytes(whole[:-1])
@@ -234,7 +234,7 @@ def test_an_accepted_task_outlasts_damage_to_the_file(model, backbone, when, mon
             damage()
         return learn(*given, **options)
 
-    monkeypatch.setattr(draft, "learn_task", damaging)
+    monkeypatch.setattr(learning, "learn_task", damaging)
     with serving(model, backbone) as client:
         with locked(model):
             started = client.start(ONE, "one")

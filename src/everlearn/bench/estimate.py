@@ -15,7 +15,7 @@ from everlearn.bench.datasets import HELD_OUT_SHARE, PUBLIC_SETS, read_data
 from everlearn.bench.experiment import Experiment
 from everlearn.bench.records import DataProtocol, RunFolder
 from everlearn.bench.tasks import split_into_tasks, task_count
-from everlearn.core.loaded_model import LoadOptions
+from everlearn.core.load_options import LoadOptions
 from everlearn.encoders.locate import DEFAULT_BACKBONE, PAPER_BACKBONES
 from everlearn.encoders.weights import RANDOM_SHAPES
 from everlearn.recipes.parts import OWN, Distillation, Linear, Merged, QueryPool, Reservoir, Shared

@@ -28,7 +28,7 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model as one ONNX graph, to predict with here or in another runtime."""
-    from everlearn.core.loaded_model import LoadOptions
+    from everlearn.core.load_options import LoadOptions
     from everlearn.export import writing
     from everlearn.images.files import existing_path
     from everlearn.images.find import find_images

@@ -46,7 +46,7 @@ def learn(
     and may give --backbone a new place for the same weights. The same command resumes a task
     that was interrupted.
     """
-    from everlearn.core.check import require_passed
+    from everlearn.core.check_report import require_passed
     from everlearn.core.learn import TaskOptions
     from everlearn.core.model_file import ModelFile
     from everlearn.images.find import find_labelled
@@ -77,7 +77,7 @@ def learn(
 
 
 def _say_report(report: TaskReport, model: Path, *, classes: int) -> None:
-    from everlearn.core.check import describe_check
+    from everlearn.core.check_report import describe_check
 
     if not report.images:
         say(f"There is nothing new: {model} has already learned each of these images.")

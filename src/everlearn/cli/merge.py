@@ -35,7 +35,7 @@ def merge(
     The models are left as they are. An OUT that exists is replaced only if it loses nothing that
     it has learned. No backbone is needed, except to --check.
     """
-    from everlearn.core.check import describe_check, require_passed
+    from everlearn.core.check_report import describe_check, require_passed
     from everlearn.core.model_file import merge_into
     from everlearn.merging.merge import MergeInput, inputs_in
     from everlearn.model.file_format import FORMAT, format_of

@@ -13,7 +13,7 @@ from everlearn.errors import require
 
 if TYPE_CHECKING:
     from everlearn.core.check import FieldCheck
-    from everlearn.core.loaded_model import LoadOptions
+    from everlearn.core.load_options import LoadOptions
 
 Model = Annotated[Path, Argument(help="The model file.", metavar="MODEL")]
 Data = Annotated[
@@ -84,7 +84,7 @@ class Hardware:
     device: Device = "auto"
 
     def load_options(self, backbone: str | None) -> "LoadOptions":
-        from everlearn.core.loaded_model import LoadOptions
+        from everlearn.core.load_options import LoadOptions
 
         return LoadOptions(backbone, self.device, self.memory, self.precision)
 
@@ -124,12 +124,12 @@ class Checking:
     ] = None
 
     def field_check(self, encoding: str | None) -> "FieldCheck | None":
-        from everlearn.core.check import MAX_DROP, FieldCheck
-        from everlearn.images.find import find_labelled
-
         if self.check is None:
             require(self.max_drop is None, "--max-drop does nothing without --check. Give both.")
             return None
+        from everlearn.core.check import MAX_DROP, FieldCheck
+        from everlearn.images.find import find_labelled
+
         images = find_labelled(self.check, None, encoding)
         return FieldCheck(images, MAX_DROP if self.max_drop is None else self.max_drop)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import class_numbers
-from everlearn.errors import CheckFailed, EverlearnError, require
+from everlearn.errors import EverlearnError, require
 from everlearn.images.checking import check_images, exact_duplicates, near_duplicates
 from everlearn.images.reader import Reader
 from everlearn.images.sources import LabelledImages
@@ -170,22 +170,3 @@ def _loss(figures: CheckReport | Suffered) -> float:
         figures.accuracy_before - figures.accuracy_after,
         figures.unknown_after - figures.unknown_before,
     )
-
-
-def describe_check(report: CheckReport) -> str:
-    return (
-        f"On {report.images} check images, accuracy goes from {report.accuracy_before:.1%} "
-        f"to {report.accuracy_after:.1%}, and the unknown share from {report.unknown_before:.1%} "
-        f"to {report.unknown_after:.1%}."
-    )
-
-
-def require_passed(report: CheckReport | None) -> None:
-    if report and not report.passed:
-        raise CheckFailed(
-            f"The check failed, so nothing was changed. {describe_check(report)} The classes that "
-            f"suffered are {listed(each.label for each in report.suffered)}. Look for a wrong "
-            "label or a look-alike. More classes to choose from also cost accuracy, so raise "
-            "--max-drop if this change brings many.",
-            report,
-        )

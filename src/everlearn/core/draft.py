@@ -1,22 +1,31 @@
-"""Every change that can be made to a model. The command, the service and `Learner` call these."""
+"""Every change that can be made to a model. The command, the service and `Learner` call these.
+
+What reads images is imported only by the changes that do, so the others start quickly.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from everlearn.core.calibrate import calibrate
-from everlearn.core.check import FieldCheck, require_passed
-from everlearn.core.learn import TaskOptions, learn_task
-from everlearn.core.loaded_model import LoadedModel, LoadOptions
-from everlearn.images.sources import LabelledImages
-from everlearn.images.views import RegionLike
+from everlearn.core.check_report import require_passed
+from everlearn.core.load_options import LoadOptions
 from everlearn.merging.joining import renamed
 from everlearn.merging.merge import MergeInput, merge
 from everlearn.methods.trial import keep_classes_in_all_heads
 from everlearn.model.model import Model
 from everlearn.recipes.settings import recipe_in
 from everlearn.results import CalibrationReport, CheckReport, OnProgress, TaskReport
+
+if TYPE_CHECKING:
+    from everlearn.core.check import FieldCheck
+    from everlearn.core.learn import TaskOptions
+    from everlearn.core.loaded_model import LoadedModel
+    from everlearn.images.sources import LabelledImages
+    from everlearn.images.views import RegionLike
 
 
 @dataclass(frozen=True)
@@ -28,23 +37,23 @@ class UnloadedModel:
     options: LoadOptions
 
     @classmethod
-    def of(cls, model: Model, path: Path, options: LoadOptions) -> "UnloadedModel":
+    def of(cls, model: Model, path: Path, options: LoadOptions) -> UnloadedModel:
         return cls(options.relocated(model), path, options)
 
     def loaded(self) -> LoadedModel:
         return self.options.load(self.path, self.model)
 
-    def changed_to(self, model: Model) -> "UnloadedModel":
+    def changed_to(self, model: Model) -> UnloadedModel:
         return replace(self, model=model)
 
-    def without(self, classes: object, *, purge: bool) -> "UnloadedModel | LoadedModel":
+    def without(self, classes: object, *, purge: bool) -> UnloadedModel | LoadedModel:
         if classes and not recipe_in(self.model.card).is_frozen:
             # Only the trained parts themselves know what is theirs to forget.
             return self.loaded().without(classes, purge=purge)
         keep = partial(keep_classes_in_all_heads, self.model.arrays)
         return self.changed_to(self.model.without(classes, keep, purge=purge))
 
-    def undone(self) -> "UnloadedModel":
+    def undone(self) -> UnloadedModel:
         return self.changed_to(self.model.undone())
 
 
@@ -66,6 +75,8 @@ class Draft:
         self, images: LabelledImages, options: TaskOptions, progress: OnProgress
     ) -> TaskReport:
         """If nothing is new, or the report's check has failed, the model stays as it is."""
+        from everlearn.core.learn import learn_task
+
         self._current, report = learn_task(self.loaded(), images, options, progress=progress)
         return report
 
@@ -78,6 +89,8 @@ class Draft:
         strict: bool,
         progress: OnProgress,
     ) -> CalibrationReport:
+        from everlearn.core.calibrate import calibrate
+
         self._current, report = calibrate(
             self.loaded().within(region), images, rate=rate, strict=strict, progress=progress
         )

@@ -17,7 +17,7 @@ from everlearn.errors import EverlearnError
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource
 from everlearn.images.views import Region, RegionLike, parse_region
-from everlearn.methods.backbone import Backbone, choose_device
+from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
 from everlearn.model.card import Card, Preprocessing
@@ -50,14 +50,16 @@ class LoadedModel:
         cls,
         runtime: Runtime,
         *,
-        backbone: str,
-        method: str,
+        backbone: str | None = None,
+        method: str | None = None,
         size: int | None = None,
         settings: Mapping[str, Value] | None = None,
         region: RegionLike | None = None,
         random: bool = False,
     ) -> "LoadedModel":
         """A model that has learned nothing. With `random`, its backbone's weights are made up."""
+        backbone = DEFAULT_BACKBONE if backbone is None else backbone
+        method = DEFAULT_METHOD if method is None else method
         recipe = configured(recipe_of(method), settings or {})
         check_added_loss(recipe)
         weights = _weights_for(recipe, backbone, size, random=random)
@@ -212,47 +214,3 @@ def _weights_for(recipe: Recipe, backbone: str, size: int | None, *, random: boo
     if not (isinstance(recipe.head, Statistics) and recipe.head.features == "joined"):
         weights = replace(weights, shape=replace(weights.shape, pools=()))
     return weights
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """Where and how a model is to run. None of this changes what it has learned."""
-
-    backbone: str | None = None
-    """The backbone of a new model, or the place that a stored model's has moved to."""
-    device: str = "cpu"
-    memory: int | str | None = None
-    precision: str | None = None
-
-    def runtime(self) -> Runtime:
-        return Runtime.of(choose_device(self.device), self.memory, self.precision)
-
-    def new(
-        self,
-        *,
-        method: str | None = None,
-        size: int | None = None,
-        settings: Mapping[str, Value] | None = None,
-        region: RegionLike | None = None,
-        random: bool = False,
-    ) -> LoadedModel:
-        return LoadedModel.new(
-            self.runtime(),
-            backbone=DEFAULT_BACKBONE if self.backbone is None else self.backbone,
-            method=DEFAULT_METHOD if method is None else method,
-            size=size,
-            settings=settings,
-            region=region,
-            random=random,
-        )
-
-    def load(self, path: Path, model: Model | None = None) -> LoadedModel:
-        """The model at `path`, which is read unless it is given."""
-        runtime = self.runtime()
-        return LoadedModel.of(model or read_model(path), runtime, path=path, backbone=self.backbone)
-
-    def relocated(self, model: Model) -> Model:
-        """The model with its backbone's new place, which is checked though nothing is loaded."""
-        if self.backbone is None or model.card.settings.get("training.backbone"):
-            return model
-        return model.with_backbone(reload_weights(model.card, self.backbone).record)

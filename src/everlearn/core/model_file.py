@@ -4,6 +4,8 @@ The command, the service, `watch` and `Learner` all go through here. `model/file
 the bytes, and this file knows how several writers and readers share them.
 """
 
+from __future__ import annotations
+
 import logging
 import math
 import os
@@ -12,13 +14,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from everlearn.core.check import FieldCheck
 from everlearn.core.draft import Draft, UnloadedModel, merge_and_check
-from everlearn.core.loaded_model import LoadedModel, LoadOptions
+from everlearn.core.load_options import LoadOptions
 from everlearn.errors import EverlearnError
-from everlearn.images.views import RegionLike
 from everlearn.merging.merge import MergeInput
 from everlearn.model.epoch_file import drop_epoch
 from everlearn.model.file_format import checksum_of, format_of, read_model, write_model
@@ -27,6 +27,11 @@ from everlearn.results import CheckReport, OnProgress
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.files import Stamp, holds_nothing, locked, locked_by_main, stamp_of
 from everlearn.runtime.processes import is_main
+
+if TYPE_CHECKING:
+    from everlearn.core.check import FieldCheck
+    from everlearn.core.loaded_model import LoadedModel
+    from everlearn.images.views import RegionLike
 
 Checksums = dict[str, str | None]
 """What one writer has seen of each model file, by its real path."""
@@ -204,7 +209,7 @@ class FollowedFile(Generic[AnyModel]):
             return self.model
 
     @contextmanager
-    def editing(self: "FollowedFile[LoadedModel]", patience: float) -> Iterator[Draft]:
+    def editing(self: FollowedFile[LoadedModel], patience: float) -> Iterator[Draft]:
         """As `ModelFile.editing`. The change reaches `model` as any other does, by being saved."""
         file = ModelFile(self.path)
 
