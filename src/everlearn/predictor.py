@@ -101,10 +101,10 @@ class BasePredictor:
         with the certificate of a camera that no authority has signed.
         """
         # It brings in all that changes a model, which would slow the start of a mere `predict`.
-        from everlearn.core.watch import WatchedModel
+        from everlearn.core.watched_model import WatchedModel
 
         model = WatchedModel(
-            lambda: self._loaded, self._path, self._stamp, region=region, among=among
+            lambda: self._loaded, self._path, lambda: self._stamp, region=region, among=among
         )
         unsure = None if save_unsure is None else UnsureFrames(Path(save_unsure), keep)
         return watch(source, model.current, unsure, None if trust is None else Path(trust))

@@ -88,7 +88,9 @@ def test_the_camera_examples_run(shop, run, capsys):
 def test_commands_too_long_to_run_here_are_at_least_accepted(page, run, monkeypatch):
     """`bench` goes as far as its list of runs, which checks methods, settings and files."""
     monkeypatch.chdir(ROOT)
-    for name in ("_sweep", "_list_runs", "_say_results"):
+    for name in ("sweep.run_sweep", "launchers.choose_launcher"):
+        monkeypatch.setattr(f"everlearn.bench.{name}", lambda *_, **__: None)
+    for name in ("_list_runs", "_say_results"):
         monkeypatch.setattr(bench, name, lambda *_: None)
     for name, *words in commands(page):
         if name == "bench":

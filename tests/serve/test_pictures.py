@@ -11,7 +11,7 @@ from PIL import Image
 
 from everlearn import Learner
 from everlearn.serve import served
-from everlearn.serve.predicting import PredictionBatcher, Question
+from everlearn.serve.predicting import PredictionBatcher, PredictOptions
 
 
 def test_it_answers_as_the_saved_model_does(client, path):
@@ -62,7 +62,7 @@ def test_requests_that_wait_together_each_get_their_own_answer_or_refusal(model)
     shared = served.ServedModel(model, Learner.load(model)._loaded, None)
     batcher, question, busy = (
         PredictionBatcher(shared),
-        Question(None, None, None, False),
+        PredictOptions(None, None, None, False),
         threading.Event(),
     )
     Image.new("1", (15000, 15000)).save(vast := io.BytesIO(), "PNG")

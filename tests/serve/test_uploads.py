@@ -126,7 +126,7 @@ def test_no_upload_needs_a_temporary_folder(client, monkeypatch, tmp_path):
 
 
 def test_a_large_upload_that_stalls_holds_up_only_other_large_ones(capped, monkeypatch):
-    monkeypatch.setattr("everlearn.serve.allowance.WAIT_SECONDS", 0.5)
+    monkeypatch.setattr("everlearn.serve.upload_budget.WAIT_SECONDS", 0.5)
     large = encoded("JPEG").ljust(10**7, b"\0")
     with begun(capped, "POST /predict", "image/jpeg", f"Content-Length: {10**7}", b"x"):
         assert capped.predict(ONE).status_code == 200

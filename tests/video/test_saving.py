@@ -1,6 +1,7 @@
 """Keeping the frames that a model was unsure of."""
 
 import errno
+import io
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,12 @@ def test_saved_frames_are_bounded_and_other_files_untouched(model, run, tmp_path
     blues = [np.asarray(Image.open(file))[..., 2].mean() for file in saved]
     assert blues == pytest.approx([200, 220, 240], abs=3)
     assert {file.read_text() for file in foreign} == {"mine"}
+
+
+def test_a_jpeg_without_its_end_marker_is_saved(model, tmp_path):
+    Image.fromarray(BLUE).save(jpeg := io.BytesIO(), "JPEG")
+    [event] = Learner.load(model).watch([jpeg.getvalue()[:-2]], save_unsure=tmp_path / "unsure")
+    assert (event.unknown, len(list((tmp_path / "unsure").iterdir()))) == (True, 1)
 
 
 def test_a_thing_that_comes_to_rest_is_saved_once(model, tmp_path):

@@ -12,7 +12,7 @@ from helpers.pictures import shots
 from PIL import Image
 
 from everlearn import Learner, Predictor, SettingError
-from everlearn.core import watch
+from everlearn.core import watched_model
 from everlearn.results import Candidate, Prediction
 from everlearn.video import watching
 from everlearn.video.frames import Frame
@@ -22,13 +22,13 @@ from everlearn.video.watching import Debouncer
 @pytest.fixture
 def passes(monkeypatch):
     """The images that the backbone was run on."""
-    images, predict = [], watch.predict
+    images, predict = [], watched_model.predict
 
     def counted(model, given, **options):
         images.extend(given)
         return predict(model, given, **options)
 
-    monkeypatch.setattr(watch, "predict", counted)
+    monkeypatch.setattr(watched_model, "predict", counted)
     return images
 
 
@@ -174,6 +174,18 @@ def test_a_learners_own_save_does_not_hide_its_later_changes(model):
     learner.learn(shots("blue", 8), "blue", save_to=model)
     learner.rename("red", "rose")
     assert labels(learner.watch([RED])) == ["rose"]
+
+
+def test_a_save_during_a_watch_does_not_hide_later_changes(model):
+    learner = Learner.load(model)
+
+    def frames():
+        yield RED
+        learner.learn(shots("blue", 8), "blue", save_to=model)
+        learner.rename("red", "rose")
+        yield from [RED] * 10
+
+    assert labels(learner.watch(frames())) == ["red", "rose"]
 
 
 @pytest.mark.parametrize("damage", ["cut", "empty", "gone"])

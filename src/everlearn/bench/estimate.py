@@ -135,8 +135,8 @@ def _task_sizes(protocol: DataProtocol) -> list[TaskSize]:
     test = min(test, protocol.test_images or test)
     classes = min(public.classes, protocol.classes or public.classes)
     count = task_count(protocol, public.domains if protocol.by == "domain" else classes)
-    groups_a_task = classes * public.domains / count
-    sizes = [TaskSize(groups_a_task * train, groups_a_task * test)] * count
+    groups_per_task = classes * public.domains / count
+    sizes = [TaskSize(groups_per_task * train, groups_per_task * test)] * count
     return sizes[: protocol.stop_after]
 
 

@@ -27,7 +27,7 @@ class Summary:
     """The failed runs' errors, by their ids."""
 
     def by_seed(self, cell: Cell) -> list[list[RunResult]]:
-        """The results of each seed whose runs have all finished. A part would skew a mean."""
+        """The results of each seed whose runs have all finished, as others would skew a mean."""
         ids_by_seed = defaultdict(list)
         for run in cell.runs:
             ids_by_seed[run.seed].append(run.id)

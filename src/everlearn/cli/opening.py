@@ -51,10 +51,10 @@ def open_to_predict(path: Path, backbone: str | None, hardware: Hardware) -> "Ba
 def open_to_change(
     path: Path, backbone: str | None, hardware: Hardware = ON_CPU
 ) -> "AbstractContextManager[Draft]":
-    from everlearn.core.model_file import editing
+    from everlearn.core.model_file import edit_file
 
     require_not_export(path)
-    return editing(path, hardware.load_options(backbone))
+    return edit_file(path, hardware.load_options(backbone))
 
 
 def open_or_create(

@@ -21,11 +21,15 @@ FEWEST_TO_ESTIMATE = 16
 
 def say(*lines: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a terminal may lack the letters of a name
-    _print("\n".join(map(_inert, lines)).encode(encoding, "backslashreplace").decode(encoding))
+    _print(
+        "\n".join(map(_escape_controls, lines))
+        .encode(encoding, "backslashreplace")
+        .decode(encoding)
+    )
 
 
 def note(text: str) -> None:
-    print(_inert(text), file=sys.stderr, flush=True)
+    print(_escape_controls(text), file=sys.stderr, flush=True)
 
 
 def say_json(result: object) -> None:
@@ -36,7 +40,7 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
     """Not as a table of rich's, which takes seconds over thousands of rows."""
     from rich.cells import cell_len
 
-    cells = [list(map(_inert, row)) for row in rows]
+    cells = [list(map(_escape_controls, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
 
     def line(row: list[str]) -> str:
@@ -55,7 +59,7 @@ def _print(line: str) -> None:
         print(line, flush=True)
 
 
-def _inert(text: str) -> str:
+def _escape_controls(text: str) -> str:
     """File and class names may hold escape codes, which must not take effect."""
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 

@@ -14,7 +14,7 @@ from everlearn.names import without_secrets
 from everlearn.results import Event
 
 
-def _allowing_more(context: Context, source: str) -> str:
+def _allow_extra_args(context: Context, source: str) -> str:
     """The parser's own complaint about a further argument would quote it with its password."""
     context.allow_extra_args = True
     return source
@@ -29,7 +29,7 @@ def watch(
             help="A clip, a stream's address, a camera such as 0, or - for standard input.",
             metavar="SOURCE",
             envvar="EVERLEARN_SOURCE",
-            callback=_allowing_more,
+            callback=_allow_extra_args,
         ),
     ],
     region: options.Region = None,
@@ -85,12 +85,12 @@ def watch(
             if json:
                 say_json(event)
             else:
-                say(f"{event.time:9.1f} s  {_words(event)}")
+                say(f"{event.time:9.1f} s  {_describe_event(event)}")
             if sensor:
                 sensor.publish(event)
 
 
-def _words(event: Event) -> str:
+def _describe_event(event: Event) -> str:
     if event.error:
         return f"no answer: {event.error}"
     return (

@@ -51,7 +51,7 @@ class FieldCheck:
         given = with_frames(given.only(numbers), reader, progress, every_class=False)
         checked = check_images(given, reader, progress, strict=False, every_class=False)
         labels = [numbers[label] for label in checked.readable.labels]
-        # Under any label, since a wrong one is what the check is for.
+        # Taught images are left out whatever their label, as the check is there to find wrong ones.
         left_out = np.isin(checked.hashes[:, 0], taught[:, 1])
         left_out |= near_duplicates(checked.hashes, labels, taught)
         left_out |= exact_duplicates(checked.hashes, labels, taught)
@@ -89,10 +89,10 @@ class Comparison:
     """So that models with the same frozen encoder share one pass over the images."""
 
     @computing()
-    def report(self, olds: Iterable[LoadedModel], new: LoadedModel) -> CheckReport:
+    def report(self, earlier_models: Iterable[LoadedModel], new: LoadedModel) -> CheckReport:
         labels = np.array(self.images.labels)
-        after = self._marks(new, new.classes)
-        before = self._mean_marks(olds, new.card)
+        after = self._correct_and_unknown(new, new.classes)
+        before = self._mean_outcomes(earlier_models, new.card)
 
         def figures(images: NDArray[np.bool_] | slice) -> dict[str, float]:
             accuracy_before, unknown_before = before[:, images].mean(axis=1).tolist()
@@ -118,24 +118,26 @@ class Comparison:
         )
         return replace(report, passed=_loss(report) <= self.max_drop + 1e-9)
 
-    def _mean_marks(self, olds: Iterable[LoadedModel], today: Card) -> NDArray[np.float64]:
+    def _mean_outcomes(
+        self, earlier_models: Iterable[LoadedModel], today: Card
+    ) -> NDArray[np.float64]:
         """Each image's marks, as the mean over the old models that knew its class."""
         labels = np.array(self.images.labels)
         names = today.names
         sums = np.zeros((2, len(labels)))
         models_knowing = np.zeros(len(labels))
-        for old in olds:
+        for old in earlier_models:
             renamed = [
                 next((names[key] for key in origin.keys if key in names), name)
                 for name, origin in zip(old.classes, old.card.origins, strict=True)
             ]
             known = np.isin(labels, renamed)
             if known.any():
-                sums += self._marks(old, renamed) * known
+                sums += self._correct_and_unknown(old, renamed) * known
                 models_knowing += known
         return sums / models_knowing
 
-    def _marks(self, model: LoadedModel, names: Sequence[str]) -> NDArray[np.float64]:
+    def _correct_and_unknown(self, model: LoadedModel, names: Sequence[str]) -> NDArray[np.float64]:
         """[2, images]: whether each is right, and whether it is unknown."""
         labels: list[str] = []
         unknown: list[bool] = []

@@ -1,4 +1,4 @@
-"""Every change that can be made to a model. The command, the service and `Learner` call these.
+"""Every change that can be made to a model, for the command, the service and `Learner` alike.
 
 What reads images is imported only by the changes that do, so the others start quickly.
 """

@@ -61,7 +61,7 @@ class ExportedModel:
         given = {INPUT: np.stack(views)}
         if self._format > 1:
             return Answers(*self._session.run(list(Answers._fields), given))
-        # Format 1 tells the best class's similarity alone, so it vouches for no other.
+        # Format 1 gives `unknown` for the best class alone. With a threshold, all others are.
         label, scores, similarity, unknown = self._session.run(list(Answers._fields[:4]), given)
         best = np.arange(len(self.classes)) == label[:, None]
         unlike = np.where(best, unknown[:, None], self._rejects)

@@ -117,7 +117,7 @@ class ModelFile:
 
 
 @contextmanager
-def editing(path: Path, options: LoadOptions) -> Iterator[Draft]:
+def edit_file(path: Path, options: LoadOptions) -> Iterator[Draft]:
     """Change the model that a file holds. Its backbone is loaded only if the change needs it."""
     format_of(path)  # a wrong path must not be left with a lock file
     file = ModelFile(path)
@@ -199,6 +199,13 @@ class FollowedFile(Generic[AnyModel]):
             self._last_tried = time.monotonic()
             release_freed_memory()
             return self.problem is None
+
+    def take_over(self, model: AnyModel, saved: Stamp) -> None:
+        """Go on from the program's own newer model. Its own last save is no change to follow."""
+        with self._lock:
+            self.model = model
+            if saved == stamp_of(self.path):
+                self._stamp = saved
 
     def editable(self) -> AnyModel:
         """The latest model, unless saving it would write over a file that could not be read."""

@@ -61,7 +61,7 @@ class PredictingModel(Protocol):
         """Likewise, the features [B, F] that its head reads."""
 
 
-class Choice:
+class ClassSelector:
     """Which classes may be the answer, and how many of the best to list."""
 
     def __init__(self, classes: Sequence[str], *, top: int | None, among: object) -> None:
@@ -106,7 +106,7 @@ def predict(
 ) -> list[Prediction]:
     """A prediction for each image. One that cannot be read keeps its place, with its `error`."""
     _require_taught(model)
-    choice = Choice(model.classes, top=top, among=among)
+    choice = ClassSelector(model.classes, top=top, among=among)
     if not images:
         return []
     skipped: dict[int, Skipped] = {}

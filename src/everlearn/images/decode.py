@@ -9,7 +9,7 @@ import math
 import re
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -48,17 +48,26 @@ SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 def decode(source: DirectSource, view: View, size: int, levels: ValueRange | None = None) -> Pixels:
     """The view of an upright image, as `size` by `size` pixels."""
     view = cache(view)  # it may be random, and a second try must take the same crop
-    try:
-        return _decode(source, view, size, levels)
-    except UnreadableImage as error:
-        repaired = _with_end_marker(source) if "truncated" in error.reason else None
-        if repaired is None:
-            raise
-    return _decode(repaired, view, size, levels)
+    return _repairing(lambda each: _decode(each, view, size, levels), source)
 
 
 def decode_upright(source: DirectSource) -> Pixels:
     """The whole image at its own size."""
+    return _repairing(_decode_upright, source)
+
+
+def _repairing(read: Callable[[DirectSource], Pixels], source: DirectSource) -> Pixels:
+    """Some cameras leave out a JPEG's end marker, though the picture is whole."""
+    try:
+        return read(source)
+    except UnreadableImage as error:
+        repaired = _with_end_marker(source) if "truncated" in error.reason else None
+        if repaired is None:
+            raise
+    return read(repaired)
+
+
+def _decode_upright(source: DirectSource) -> Pixels:
     with opened(source) as image:
         if image is source:
             image = copy_of(image)

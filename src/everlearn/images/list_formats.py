@@ -1,6 +1,7 @@
 """The kinds of list file, each read into rows of cells. `lists.py` says what the rows mean.
 
 To add a kind, write a function that gives its `ListTable`, and enter it in `LIST_FORMATS`.
+If the kind is not text, `peek_headings` must learn to read its first row too.
 """
 
 import csv

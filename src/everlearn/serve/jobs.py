@@ -21,7 +21,7 @@ from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.files import Busy, beside, locked
 from everlearn.runtime.memory import ShortOfMemory
 from everlearn.serve.served import ServedModel
-from everlearn.serve.spool import IncomingTask, Order, SpooledTask, arriving, unfinished_tasks
+from everlearn.serve.spool import IncomingTask, SpooledTask, TaskRequest, arriving, unfinished_tasks
 
 MOST_WAITING = 4
 MOST_REMEMBERED = 50
@@ -174,7 +174,7 @@ class JobQueue:
         spooled.write_order()
         return self._queue(spooled)
 
-    def _register(self, order: Order) -> Job:
+    def _register(self, order: TaskRequest) -> Job:
         self._digests[order.id] = order.digest
         job = self._jobs[order.id] = Job(order.id, dict(Counter(order.labels)))
         return job
@@ -213,7 +213,7 @@ class JobQueue:
             self._end(job, spooled, "failed")
         release_freed_memory()
 
-    def _already_saved(self, order: Order) -> TaskReport | None:
+    def _already_saved(self, order: TaskRequest) -> TaskReport | None:
         """The task's report, if an earlier server saved it and was cut off before it said so."""
         if order.result is None:
             return None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fastapi import HTTPException
 
 from everlearn.core.loaded_model import LoadedModel
-from everlearn.core.predict import Choice, predict
+from everlearn.core.predict import ClassSelector, predict
 from everlearn.errors import EverlearnError
 from everlearn.images.decode import decode, decoding_bytes
 from everlearn.images.formats import UnreadableImage, is_still
@@ -34,7 +34,7 @@ STEP_BYTES = MIB
 
 log = logging.getLogger(__name__)
 
-Images = list[tuple[str | None, bytes]]
+UploadedImages = list[tuple[str | None, bytes]]
 """The client's name for each image, and its file's bytes."""
 
 
@@ -59,7 +59,7 @@ class Predictions:
     """The version of the model that gave them all."""
 
 
-class Question(NamedTuple):
+class PredictOptions(NamedTuple):
     """A request's options. Only requests with the same ones can share a batch."""
 
     top: int | None
@@ -69,8 +69,8 @@ class Question(NamedTuple):
 
 
 class _Request(NamedTuple):
-    images: Images
-    question: Question
+    images: UploadedImages
+    question: PredictOptions
     future: "Future[Predictions]"
 
 
@@ -114,7 +114,7 @@ class PredictionBatcher:
         finally:
             self._promised.pop(key, None)
 
-    def submit(self, images: Images, question: Question) -> "Future[Predictions]":
+    def submit(self, images: UploadedImages, question: PredictOptions) -> "Future[Predictions]":
         request = _Request(images, question, Future())
         self._waiting.append(request)
         self._worker.submit(self._answer_waiting)
@@ -161,7 +161,7 @@ class PredictionBatcher:
             ) from error
 
     def _answer_waiting(self) -> None:
-        batches: defaultdict[Question, list[_Request]] = defaultdict(list)
+        batches: defaultdict[PredictOptions, list[_Request]] = defaultdict(list)
         image_count = 0
         while self._waiting and image_count < BATCH_IMAGES:
             request = self._waiting.popleft()
@@ -171,7 +171,7 @@ class PredictionBatcher:
         for question, requests in batches.items():
             self._answer_batch(requests, question)
 
-    def _answer_batch(self, requests: list[_Request], question: Question) -> None:
+    def _answer_batch(self, requests: list[_Request], question: PredictOptions) -> None:
         try:
             loaded = self._served.current().within(question.region)
             predictions = iter(self._predict(loaded, requests, question))
@@ -189,7 +189,7 @@ class PredictionBatcher:
             request.future.set_result(Predictions(named, loaded.version))
 
     def _predict(
-        self, loaded: LoadedModel, requests: list[_Request], question: Question
+        self, loaded: LoadedModel, requests: list[_Request], question: PredictOptions
     ) -> list[Seen]:
         images = [image for request in requests for image in request.images]
         for name, data in images:
@@ -200,7 +200,7 @@ class PredictionBatcher:
         if loaded.runtime.memory.cap is not None:
             self._require_room(sum(map(len, files)), loaded.reader.memory(files, training=False))
         if question.attention:
-            choice = Choice(loaded.classes, top=question.top, among=question.among)
+            choice = ClassSelector(loaded.classes, top=question.top, among=question.among)
             return [_predict_with_attention(loaded, data, choice) for data in files]
         predictions = predict(loaded, files, top=question.top, among=question.among)
         return [Seen(**vars(prediction)) for prediction in predictions]
@@ -221,7 +221,7 @@ def require_decodable(name: str | None, source: bytes | Path) -> None:
 
 
 @computing()
-def _predict_with_attention(loaded: LoadedModel, data: bytes, choice: Choice) -> Seen:
+def _predict_with_attention(loaded: LoadedModel, data: bytes, choice: ClassSelector) -> Seen:
     classifier = loaded.method.classifier
     reader = loaded.reader
     test_view = view_of_region(reader.region, partial(reader.views.for_testing, reader.size))

@@ -29,32 +29,32 @@ from everlearn.names import new_among, new_name, require_no_twins
 from everlearn.runtime.files import Busy
 from everlearn.runtime.memory import ShortOfMemory
 from everlearn.runtime.random import LARGEST_SEED
-from everlearn.serve.allowance import Allowance
 from everlearn.serve.classes import Known, Lookalikes, Spelling
 from everlearn.serve.forms import FormReader, Upload, is_form
 from everlearn.serve.guard import LIMITS, Guard
 from everlearn.serve.jobs import Job, JobQueue, QueueFull
 from everlearn.serve.metrics import Metrics
 from everlearn.serve.predicting import (
-    Images,
     PredictionBatcher,
     Predictions,
-    Question,
+    PredictOptions,
+    UploadedImages,
     require_decodable,
 )
 from everlearn.serve.served import ServedModel
-from everlearn.serve.spool import Order, SpooledTask
+from everlearn.serve.spool import SpooledTask, TaskRequest
+from everlearn.serve.upload_budget import UploadBudget
 
 PAGE = Path(__file__).with_name("page")
 MOST_PREDICTED, MOST_EPOCHS = 16, 200
 IMAGE = {"type": "string", "format": "binary"}
-PREDICTED = {
+PREDICT_BODY = {
     "multipart/form-data": {
         "schema": {"properties": {"images": {"type": "array", "items": IMAGE}}}
     },
     "application/octet-stream": {"schema": IMAGE},
 }
-TAUGHT = {"multipart/form-data": {"schema": {"$ref": "#/components/schemas/Lesson"}}}
+LEARN_BODY = {"multipart/form-data": {"schema": {"$ref": "#/components/schemas/Lesson"}}}
 # FastAPI would otherwise report each request to any collector that the environment names.
 NO_TELEMETRY: dict[str, Any] = {
     "tracing": False,
@@ -141,10 +141,10 @@ def service(served: ServedModel, token: str | None) -> FastAPI:
 
 def _predict_routes(served: ServedModel, batcher: PredictionBatcher, metrics: Metrics) -> APIRouter:
     capped = served.current().runtime.memory.cap is not None
-    allowance = Allowance(capped=capped)
+    budget = UploadBudget(capped=capped)
     routes = APIRouter()
 
-    @routes.post("/predict", openapi_extra={"requestBody": {"content": PREDICTED}})
+    @routes.post("/predict", openapi_extra={"requestBody": {"content": PREDICT_BODY}})
     async def predict(
         request: Request,
         attention: bool = False,
@@ -153,9 +153,11 @@ def _predict_routes(served: ServedModel, batcher: PredictionBatcher, metrics: Me
         region: str | None = None,
     ) -> Predictions:
         """For one image as the body, or several in a form. All are answered by one model."""
-        question = Question(top, tuple(among) if among else None, parse_region(region), attention)
+        question = PredictOptions(
+            top, tuple(among) if among else None, parse_region(region), attention
+        )
         declared = int(request.headers.get("content-length", 0))
-        async with allowance.holding(declared or LIMITS["/predict"].bytes):
+        async with budget.holding(declared or LIMITS["/predict"].bytes):
             chunks = batcher.within_cap(request.stream(), declared) if capped else request.stream()
             async with aclosing(chunks):
                 images = await _images_in(chunks, request.headers.get("content-type", ""))
@@ -174,7 +176,7 @@ def _predict_routes(served: ServedModel, batcher: PredictionBatcher, metrics: Me
     return routes
 
 
-async def _images_in(chunks: AsyncIterator[bytes], content_type: str) -> Images:
+async def _images_in(chunks: AsyncIterator[bytes], content_type: str) -> UploadedImages:
     """They stay in memory, so a camera wears out no card and needs no disk that can be written."""
     with ExitStack() as held:
         files: list[BytesIO] = []
@@ -232,7 +234,7 @@ def _learn_routes(served: ServedModel, jobs: JobQueue) -> APIRouter:
     @routes.post(
         "/learn",
         status_code=202,
-        openapi_extra={"requestBody": {"content": TAUGHT, "required": True}},
+        openapi_extra={"requestBody": {"content": LEARN_BODY, "required": True}},
     )
     async def learn(request: Request) -> Job:
         """Start a task. Predictions come from the old model until the new one is saved."""
@@ -253,7 +255,7 @@ def _learn_routes(served: ServedModel, jobs: JobQueue) -> APIRouter:
             f"There are {len(images)} images but {len(labels)} labels. Give one, or one for each.",
         )
         loaded = served.current()
-        order = Order(
+        order = TaskRequest(
             id=lesson.id or secrets.token_hex(8),
             names=[image.name for image in images],
             labels=list(map(new_name, labels * (len(images) // len(labels)))),
@@ -386,5 +388,5 @@ def _refusal(request: Request, error: Exception) -> JSONResponse:
         return JSONResponse({"detail": f"{'; '.join(faults)}. {advice}"}, 422)
     overloaded = isinstance(error, QueueFull | ShortOfMemory)
     status = 422 if isinstance(error, SettingError) else 429 if overloaded else 409
-    passing = overloaded or isinstance(error, Busy | UnusableFile)
-    return JSONResponse({"detail": str(error)}, status, {"Retry-After": "1"} if passing else None)
+    retryable = overloaded or isinstance(error, Busy | UnusableFile)
+    return JSONResponse({"detail": str(error)}, status, {"Retry-After": "1"} if retryable else None)

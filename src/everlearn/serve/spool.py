@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Order:
+class TaskRequest:
     """What a client asked to be learned, and how far that has come. It is stored as JSON."""
 
     id: str
@@ -90,7 +90,7 @@ class SpooledTask:
     """A task whose files have all arrived."""
 
     folder: Path
-    order: Order
+    order: TaskRequest
 
     @property
     def files(self) -> list[Path]:
@@ -133,7 +133,7 @@ def unfinished_tasks(spool: Path) -> list[SpooledTask]:
     tasks = []
     for folder in spool.glob("*"):
         try:
-            order = msgspec.json.decode((folder / ORDER_FILE).read_bytes(), type=Order)
+            order = msgspec.json.decode((folder / ORDER_FILE).read_bytes(), type=TaskRequest)
             tasks.append(SpooledTask(folder, order))
         except (OSError, msgspec.DecodeError) as error:
             if not isinstance(error, FileNotFoundError):

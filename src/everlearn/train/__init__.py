@@ -1,1 +1,1 @@
-"""All of torch: the ViT, its prompts and heads, and the loop that trains them."""
+"""The networks in torch: the ViT, its prompts and heads, and the loop that trains them."""

@@ -63,7 +63,8 @@ class _Recompute(torch.autograd.Function):
 class OnnxBlock(Block):
     """An int8 block that runs on ONNX Runtime wherever no gradient is needed.
 
-    Its kernels are faster than torch's, by enough to make a `cps` task a fifth to a third faster.
+    On a Xeon with AVX-512, that makes a `cps` task a fifth to a third faster. With AVX2 it gains
+    little.
     """
 
     session: Any

@@ -13,7 +13,7 @@ SHARED_BYTES_UNDER_CAP = 4 * 10**6
 WAIT_SECONDS = 60
 
 
-class Allowance:
+class UploadBudget:
     """A budget of bytes that requests share, and one extra slot for a request that does not fit.
 
     So any request gets its turn, and a large one on a slow link holds up no camera's small frames.

@@ -21,20 +21,28 @@ class WatchedModel:
         self,
         own_model: Callable[[], PredictingModel],
         path: Path | None,
-        stamp: Stamp,
+        own_stamp: Callable[[], Stamp],
         *,
         region: RegionLike | None,
         among: object,
     ) -> None:
-        """`own_model` gives the program's model of the moment, which came from `path` if any."""
+        """`own_model` gives the program's model of the moment, which came from `path` if any.
+
+        `own_stamp` gives that file's stamp when the program last read or wrote it.
+        """
         self._own_model = own_model
+        self._own_stamp = own_stamp
         self._last_own = latest = own_model()
         self._region = region
         self._among = list(among) if isinstance(among, Iterator) else among
         self._file: FollowedFile[PredictingModel] | None = None
         if path:
             self._file = FollowedFile(
-                path, latest, stamp, reopen=lambda last: last.reopened(path), warning=KEEPING_OLD
+                path,
+                latest,
+                own_stamp(),
+                reopen=lambda last: last.reopened(path),
+                warning=KEEPING_OLD,
             )
             self._file.refresh()  # first, as `among` may name a class that only the file has
             latest = self._file.model
@@ -48,7 +56,7 @@ class WatchedModel:
                 self._last_own = own
                 self._frame_model = self._for_frames(own)
                 if self._file:
-                    self._file.model = own  # so that the older model can be freed
+                    self._file.take_over(own, self._own_stamp())
             elif self._file and self._file.refresh():
                 self._frame_model = self._for_frames(self._file.model)
                 log.info("Took up the changed %s.", self._file.path)
