@@ -1,4 +1,4 @@
-"""A fleet against one learner, and what merging and a long history cost.
+"""Mending slips, a fleet against one learner, and what many classes and tasks cost.
 
     python benchmarks/fleet.py grocery
 
@@ -8,11 +8,11 @@ The folder has `train/`, `test/` and `order.txt`, which lists its classes.
 import argparse
 import copy
 import logging
+import shutil
 import subprocess
 import sys
 import time
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,12 +20,15 @@ import numpy as np
 from field import Photos
 
 from everlearn import Learner
+from everlearn.model import changes
+from everlearn.model.assignment import Assignment
 from everlearn.model.file_format import write_model
-from everlearn.model.history import next_header
+from everlearn.model.history import TaskEntry, next_header
 from everlearn.model.model import Model
+from everlearn.model.parts import Part, Summary, spread_of
+from everlearn.stats.fitting import with_fitted_heads
 
-DEVICES, ROUNDS = 5, 10
-FACTS = {"epochs": 0, "seed": 0, "seconds": 1.0, "held_out_accuracy": 1.0, "prompts": None}
+DEVICES = 5
 # A child's peak is never less than its parent's, so a small process starts the command.
 METER = """
 import resource, subprocess, sys
@@ -34,45 +37,75 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
 """
 
 
-def compare(name, photos, blank, rounds):
-    """Each round is a task for each device. The last device misses the second round."""
-    alone, fleet, devices = copy.copy(blank), copy.copy(blank), [copy.copy(blank)] * DEVICES
-    for number, tasks in enumerate(rounds):
-        devices = list(map(copy.copy, devices))
-        for device, task in zip(devices, tasks, strict=True):
-            device.learn(task)
-            alone.learn(task)
-        heard = DEVICES - (number == 1 and len(rounds) > 2)
-        fleet.merge(devices[:heard])
-        devices[:heard] = [fleet] * heard
-    ours, theirs = (each._loaded.model.arrays["head.scatter"] for each in (fleet, alone))
-    test = photos.of("test", photos.classes)
-    taught = np.array([label in alone.classes for _, label in test])
-    found = [each.predict([path for path, _ in test]) for each in (fleet, alone)]
-    labels = np.array([[at.label for at in each] for each in found])[:, taught]
-    unknown = 100 * np.array([[at.unknown for at in each] for each in found])
-    right = 100 * (labels == np.array([label for _, label in test])[taught]).mean(axis=1)
-    sure = [100 * np.array([at.score for at in each])[taught].mean() for each in found]
-    print(
-        f"{name}: scatter within {np.abs(ours - theirs).max() / theirs.max():.0e}, "
-        f"{100 * (labels[0] == labels[1]).mean():.1f}% the same answers. Merged and alone: "
-        f"accuracy {right.round(1)}, mean score {np.round(sure, 1)}, "
-        f"known lost {unknown[:, taught].mean(axis=1).round(1)}, "
-        f"untaught rejected {unknown[:, ~taught].mean(axis=1).round(1)}",
-        flush=True,
-    )
+def answers(learner, photos, classes):
+    found = learner.predict([path for path, _ in photos.of("test", classes)])
+    return [(each.label, each.unknown) for each in found]
+
+
+def repairs(photos, blank):
+    """The fifth class is taught as the first by mistake, and then mended in each way."""
+    first, *_, fifth = classes = photos.classes[:5]
+    wrong = [path for path, _ in photos.of("train", [fifth], 12)]
+    (start := copy.copy(blank)).learn(photos.of("train", classes[:4]))
+    never_misled, misled = copy.copy(start), copy.copy(start)
+    never_misled.learn(wrong, fifth)
+    slip = misled.learn(wrong, first).id
+    unlearned, relabelled, forgotten = (copy.copy(misled) for _ in range(3))
+    unlearned.unlearn(slip)
+    unlearned.learn(wrong, fifth)
+    relabelled.relabel(slip, fifth)
+    forgotten.forget(first, purge=True)
+    forgotten.learn(photos.of("train", [first]))
+    forgotten.learn(wrong, fifth)
+    expected = answers(never_misled, photos, photos.classes[:10])
+    for name, each in (("unlearn", unlearned), ("relabel", relabelled), ("forget", forgotten)):
+        found = answers(each, photos, photos.classes[:10])
+        same = np.mean([ours == theirs for ours, theirs in zip(found, expected, strict=True)])
+        print(f"{name}: {same:.0%} the same labels and unknowns as if never misled", flush=True)
 
 
 def fleets(photos, blank):
+    """The same photos in one task, and shared out among devices in two ways."""
     classes = photos.classes[: max(DEVICES, len(photos.classes) * 5 // 8)]
-    sites = [photos.of("train", classes[at::DEVICES]) for at in range(DEVICES)]
-    compare("each site its own classes", photos, blank, [sites])
     everything = photos.of("train", classes)
-    shared = [everything[at::DEVICES] for at in range(DEVICES)]
-    compare("each site a fifth of every class", photos, blank, [shared])
-    cuts = np.linspace(0, len(everything), DEVICES * ROUNDS + 1).astype(int)
-    tasks = [everything[start:end] for start, end in pairwise(cuts)]
-    compare("ten rounds", photos, blank, [tasks[at::ROUNDS] for at in range(ROUNDS)])
+    test = photos.of("test", photos.classes)
+    truth = np.array([label for _, label in test])
+    taught = np.isin(truth, classes)
+    print("accuracy, mean score, known lost, untaught rejected")
+    for name, tasks in {
+        "one task": [everything],
+        "each device its own classes": [
+            photos.of("train", classes[at::DEVICES]) for at in range(DEVICES)
+        ],
+        "each device a fifth of every class": [everything[at::DEVICES] for at in range(DEVICES)],
+    }.items():
+        devices = [copy.copy(blank) for _ in tasks]
+        for device, task in zip(devices, tasks, strict=True):
+            device.learn(task)
+        (fleet := copy.copy(blank)).merge(devices)
+        found = fleet.predict([path for path, _ in test])
+        right = np.array([each.label for each in found]) == truth
+        scores, unknown = np.array([(each.score, each.unknown) for each in found]).T
+        shares = [
+            each.mean()
+            for each in (right[taught], scores[taught], unknown[taught], unknown[~taught])
+        ]
+        print(f"{name:52}", *(f"{100 * each:6.1f}" for each in shares), flush=True)
+
+
+def estimates(photos, blank):
+    (learner := copy.copy(blank)).learn(photos.of("train", photos.classes))
+    info, measured = learner.info(), learner.evaluate(photos.root / "test")
+    worst = sorted(measured.per_class, key=measured.per_class.get)[:10]
+    ranked = sorted(info.classes, key=info.class_accuracy.get)
+    flagged = [measured.per_class[each.label] for each in info.lookalikes]
+    print(
+        f"estimated {np.mean(list(info.class_accuracy.values())):.1%}, and measured "
+        f"{measured.accuracy:.1%}. The twenty that it ranks worst hold "
+        f"{len(set(worst) & set(ranked[:20]))} of the ten that are. The classes with a look-alike "
+        f"score {sorted(flagged)}",
+        flush=True,
+    )
 
 
 def cost(name, *words):
@@ -81,51 +114,80 @@ def cost(name, *words):
     print(f"{name:52}{time.perf_counter() - start:6.2f} s {int(peak):5} MiB", flush=True)
 
 
-def costs(photos, blank, folder):
-    """On made-up means, under a real scatter."""
-    (learner := copy.copy(blank)).learn(photos.of("train", photos.classes[:2]))
-    real, rng = learner._loaded.model, np.random.default_rng(0)
-    empty, names = blank._loaded.model, [f"class {number}" for number in range(1000)]
+def made_up(card, centre, classes, corrections, seed=0):
+    """One task of twenty photos a class, and then so many tasks of one photo with its crops."""
+    rng = np.random.default_rng(seed)
+    means = rng.normal(centre, 0.02, (classes, len(centre))).astype(np.float32)
+    names = {f"{seed}.{number}": f"class {number}" for number in range(classes)}
+    tasks = [dict.fromkeys(names, 20)] + [
+        {f"{seed}.{at % classes}": 1} for at in range(corrections)
+    ]
+    history, parts = [], []
+    for number, images in enumerate(tasks):
+        header = next_header(history, f"{number:08x}{seed:08x}")
+        facts = {"device": "bench", "epochs": 0, "seed": 0, "seconds": 1.0}
+        history.append(TaskEntry(images=images, names={} if number else names, **facts, **header))
+        for key, count in images.items():
+            noise = 0.02 * rng.standard_normal((count + 5, len(centre)), np.float32)
+            _, mean, rows = spread_of(means[int(key.split(".")[1])] + noise[:count], [1] * count)
+            by_kind = [rows, rows[:0], rows[:0] if number == 0 else noise[count:] / 4]
+            summary = Summary.of(count, count - 1, mean, by_kind, exact=False, most_rows=count + 5)
+            hashes = rng.integers(2**62, size=(count, 2))
+            parts.append(Part([(header["version"], key)], count, hashes, {"head": summary}))
+    parts = changes.within_limits(parts, Assignment(history))
+    card = replace(card, history=history, version=history[-1].version)
+    return with_fitted_heads(Model.of(card, {}, parts, []))
 
-    def thousand():
-        means = rng.normal(
-            real.arrays["head.means"][0], 0.02, (1000, len(real.arrays["head.scatter"]))
+
+def costs(photos, blank, folder, sizes):
+    """On made-up features, as wide as the backbone's."""
+    photo = photos.of("test", photos.classes[:1])[0][0]
+    card, centre = blank._loaded.card, blank.embed(photo)[0]
+    model, copied = folder / "model", folder / "copied"
+    for classes, tasks in sizes:
+        write_model(model, made_up(card, centre, classes, tasks - 1))
+        print(f"{classes} classes and {tasks} tasks: {model.stat().st_size / 1e6:.1f} MB")
+        shutil.copy(model, copied)
+        cost("  predict", "predict", model, photo)
+        cost("  learn one photo", "learn", model, photo, "--label", "class 0")
+        print(f"  which makes {model.stat().st_size / 1e6:.1f} MB")
+        cost("  info", "info", model)
+        cost("  merge two", "merge", folder / f"merged-{classes}-{tasks}", model, copied)
+        cost("  undo", "undo", model)
+
+    devices = [folder / f"device{seed}" for seed in range(40)]
+    for seed, path in enumerate(devices):
+        write_model(path, made_up(card, centre, sizes[0][0], 0, seed))
+    for count in (4, 40):
+        cost(
+            f"merge {count} unrelated models of the first size",
+            "merge",
+            folder / str(count),
+            *devices[:count],
         )
-        rows = {at: real.arrays[at][[0] * 1000] for at in ("head.counts", "head.distances")}
-        arrays = {**real.arrays, **rows, "head.means": means.astype(np.float32)}
-        del arrays["taught.hashes"]
-        return empty.taught(empty.card, arrays, dict.fromkeys(names, 20), **FACTS)
 
-    paths = [folder / f"{number}.safetensors" for number in range(40)]
-    for path in paths:
-        write_model(path, replace(thousand(), undo=None))
-    print(f"a model of 1,000 classes is {paths[0].stat().st_size / 2**20:.0f} MiB")
-    cost("info", "info", paths[0])
-    for count in (3, 40):
-        cost(f"merge {count} models", "merge", folder / f"{count}-merged", *paths[:count])
 
-    model, long, photo = thousand(), folder / "long", photos.of("test", photos.classes[:1])[0][0]
-    card = model.card
-    for number in range(10_000 - 1):
-        stamp, some = next_header(card.history, f"{number:016x}"), names[number % 990 :][:10]
-        card = card.taught(stamp, dict.fromkeys(some, 20), **FACTS)
-    write_model(long, Model(card, model.arrays))
-    for name, path in (("1 task", paths[0]), ("10,000 tasks", long)):
-        cost(f"{name}: predict", "predict", path, photo)
-        cost(f"{name}: learn", "learn", path, photo, "--label", "new")
-        cost(f"{name}: rename", "rename", path, "new", "newer")
-        cost(f"{name}: info", "info", path)
-        cost(f"{name}: merge", "merge", f"{path}-merged", path, paths[1])
+def main():
+    trials = {"repairs": repairs, "fleets": fleets, "estimates": estimates}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", choices=[*trials, "costs"])
+    parser.add_argument("--size", type=int)
+    given = parser.parse_args()
+    logging.getLogger("everlearn").setLevel(logging.ERROR)
+    photos, blank = Photos(given.data), Learner(size=given.size)
+    for name, trial in trials.items():
+        if given.only in (None, name):
+            trial(photos, blank)
+    if given.only in (None, "costs"):
+        with TemporaryDirectory() as scratch:
+            costs(
+                photos,
+                blank,
+                Path(scratch),
+                [(100, 1), (1000, 1), (100, 1000), (100, 10_000), (1000, 10_000)],
+            )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--only", choices=["fleets", "costs"])
-    arguments = parser.parse_args()
-    logging.getLogger("everlearn").setLevel(logging.ERROR)
-    if arguments.only != "costs":
-        fleets(Photos(arguments.data), Learner())
-    if arguments.only != "fleets":
-        with TemporaryDirectory() as scratch:
-            costs(Photos(arguments.data), Learner(), Path(scratch))
+    main()

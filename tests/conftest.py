@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 from helpers.marks import HAS_TORCH
-from helpers.models import KNOWN_ANSWERS, QUICK, write_backbone
+from helpers.models import KNOWN_ANSWERS, QUICK, answering, write_backbone
 from helpers.pictures import COLOURS, scenes, tinted, write_colours
 from helpers.precision import WIDE, wide_weights
 from safetensors.numpy import load, load_file
@@ -164,13 +164,13 @@ def run(monkeypatch, capsys):
 
 @pytest.fixture
 def tensors_of(tmp_path):
-    """What a learner would save, its undo copy aside."""
+    """What a learner would save of its trained arrays and its fitted heads."""
 
     def tensors(learner):
         learner.save(probe := tmp_path / "probe.safetensors")
         saved = load(probe.read_bytes())
         probe.unlink()
-        return {name: tensor for name, tensor in saved.items() if not name.startswith("undo.")}
+        return answering(saved)
 
     return tensors
 

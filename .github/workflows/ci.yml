@@ -64,6 +64,6 @@ jobs:
           tests/model/test_stored_models.py tests/test_learner.py tests/stats/test_unknown.py
           tests/cli/test_app.py tests/cli/test_demo.py tests/cli/test_learn.py
           tests/cli/test_predict.py tests/cli/test_terminal.py
-          tests/merging/test_merge.py tests/test_names.py
+          tests/model/test_merge.py tests/test_names.py
           tests/images/test_folders.py tests/images/test_files.py
           tests/images/test_lists.py tests/images/test_list_formats.py

@@ -11,6 +11,7 @@ from typing import Any
 from everlearn.core.check import MAX_DROP, FieldCheck
 from everlearn.core.check_report import require_passed
 from everlearn.core.draft import Draft
+from everlearn.core.info import info_of
 from everlearn.core.learn import TaskOptions
 from everlearn.core.load_options import LoadOptions
 from everlearn.core.loaded_model import LoadedModel
@@ -19,7 +20,7 @@ from everlearn.encoders.locate import DEFAULT_BACKBONE
 from everlearn.errors import SettingError, require
 from everlearn.images.find import Data, Labels, find_labelled
 from everlearn.images.views import RegionLike
-from everlearn.merging.merge import MergeInput, inputs_in
+from everlearn.model.merge import MergeInput, inputs_in
 from everlearn.predictor import BasePredictor
 from everlearn.recipes.catalogue import DEFAULT_METHOD
 from everlearn.recipes.settings import Value
@@ -33,7 +34,7 @@ from everlearn.results import (
 )
 from everlearn.runtime.files import Stamp, locked
 from everlearn.runtime.processes import is_main
-from everlearn.stats.unknown import UNKNOWN_RATE
+from everlearn.stats.calibration import UNKNOWN_RATE
 
 
 class Learner(BasePredictor):
@@ -147,11 +148,30 @@ class Learner(BasePredictor):
     def forget(self, classes: Labels = (), *, purge: bool = False) -> None:
         """Remove a class, or several.
 
-        `purge` also drops the copy that `undo` would go back to, and removes the names of all
-        forgotten classes from the history.
+        `purge` erases all that was forgotten, unlearned or undone, so that nothing brings it back.
         """
         with self._editing() as draft:
             draft.forget(classes, purge=purge)
+
+    def unlearn(
+        self, id: str | Iterable[str], label: str | int | None = None, *, purge: bool = False
+    ) -> None:
+        """Take back a task, or several. With `label`, only what they taught that class goes.
+
+        `purge` is as for `forget`.
+        """
+        with self._editing() as draft:
+            draft.unlearn(_ids_in(id), label, purge=purge)
+
+    def relabel(self, id: str, new: str | int, label: str | int | None = None) -> None:
+        """Move what a task taught, or only what it taught `label`, into the class `new`."""
+        with self._editing() as draft:
+            draft.relabel(id, new, label)
+
+    def restore(self, id: str | Iterable[str]) -> None:
+        """Bring back a task, or several, that was undone, unlearned or forgotten."""
+        with self._editing() as draft:
+            draft.restore(_ids_in(id))
 
     def rename(self, old: str | int, new: str | int, *, merge: bool = False) -> None:
         """Give a class another name. With `merge`, `new` is a class too, and `old` joins it."""
@@ -165,25 +185,28 @@ class Learner(BasePredictor):
         *,
         check: Data | None = None,
         max_drop: float = MAX_DROP,
+        skip_faulty: bool = False,
         progress: OnProgress = no_progress,
     ) -> CheckReport | None:
         """Take in what other learners or model files have learned. It cannot be undone.
 
-        `base` is an earlier model that they share. It is needed only where an error asks for it.
-        `check` and `max_drop` are as for `learn`.
+        `check` and `max_drop` are as for `learn`. With `skip_faulty`, a merge that would fail the
+        check goes on without the tasks at fault. `base` is an earlier model that they share, which
+        is needed only for models of version 0.2.0 or earlier, and only where an error asks for it.
         """
         others, bases = _merge_inputs(other), _merge_inputs(base)
-        field_check = _field_check(check, max_drop)
+        require(check is not None or not skip_faulty, "`skip_faulty` needs a `check`. Give both.")
+        field_check = _field_check(check, max_drop, skip_faulty)
         require(bool(others), "Give at least one learner or model file to merge.")
         with self._editing() as draft:
             return draft.merge(others, bases, check=field_check, progress=progress)
 
     def info(self) -> ModelInfo:
-        """Its version, its classes with their images, and its history."""
-        return self._loaded.model.info()
+        """Its version, its classes with their images and estimated accuracy, and its history."""
+        return info_of(self._loaded.model)
 
     def undo(self) -> str:
-        """Take back the last `learn`, `forget`, `rename` or `calibrate`, and say what it was."""
+        """Take back this device's last change since its last merge, and say what it was."""
         with self._editing() as draft:
             return draft.undo()
 
@@ -274,8 +297,14 @@ class Learner(BasePredictor):
 Mergeable = Learner | str | os.PathLike[str]
 
 
-def _field_check(data: Data | None, max_drop: float) -> FieldCheck | None:
-    return None if data is None else FieldCheck(find_labelled(data), max_drop)
+def _field_check(
+    data: Data | None, max_drop: float, skip_faulty: bool = False
+) -> FieldCheck | None:
+    return None if data is None else FieldCheck(find_labelled(data), max_drop, skip_faulty)
+
+
+def _ids_in(given: str | Iterable[str]) -> Iterable[str]:
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _merge_inputs(given: object, name: str = "the other learner") -> list[MergeInput]:

@@ -133,11 +133,11 @@ def spelling_key(name: str) -> str:
     return SPACING.sub(lambda spacing: " " if spacing["between_digits"] else "", key)
 
 
-def listed(names: Iterable[str]) -> str:
-    """The first few names, quoted for a message, and how many more there are."""
+def listed(names: Iterable[str], *, quoted: bool = True) -> str:
+    """The first few names, for a message, and how many more there are."""
     names = list(names)
     more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(map(repr, names[:MOST_LISTED])) + more
+    return ", ".join(map(repr if quoted else str, names[:MOST_LISTED])) + more
 
 
 def without_secrets(address: str) -> str:

@@ -8,7 +8,7 @@ from everlearn.core.exported_model import ExportedModel
 from everlearn.core.predict import PredictingModel, all_features, all_scores, evaluate, predict
 from everlearn.images.find import Data, Images, Labels, find_images, find_labelled
 from everlearn.images.views import RegionLike
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 from everlearn.results import Evaluation, Event, OnProgress, Prediction, no_progress
 from everlearn.runtime.files import Stamp, stamp_of
 from everlearn.video.saving import MOST_KEPT, UnsureFrames

@@ -63,6 +63,8 @@ class Relabelled:
     label: str
     was: str
     images: int
+    tasks: list[str] = field(default_factory=list)
+    """The ids of the tasks that taught them so."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class CheckReport:
     unknown_after: float
     suffered: list[Suffered]
     """Worst first."""
+    at_fault: list[str] = field(default_factory=list)
+    """The ids of the tasks that make a merge fail. If it passed, they were skipped."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,8 @@ class TaskReport:
     """The share of tokens that merging really removes, over all blocks."""
     check: CheckReport | None = None
     relabelled: list[Relabelled] = field(default_factory=list)
+    id: str | None = None
+    """It names the task on every device. None if nothing was learned."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +134,7 @@ class ChangeRecord:
     """An entry of the history that is no task."""
 
     kind: str
-    """rename, forget, purge, calibrate or merge."""
+    """rename, forget, unlearn, relabel, restore, purge, calibrate or merge."""
     time: str
     version: str
     summary: str
@@ -136,13 +142,17 @@ class ChangeRecord:
 
 @dataclass(frozen=True)
 class TaskRecord:
+    id: str
+    """It names the task on every device."""
+    device: str | None
+    """The name of the host that taught it. Versions before 0.3.0 kept none."""
     time: str
     version: str
     """The model's after this task, where it was learned."""
     classes: dict[str, int]
     """The images of each, under today's names."""
     forgotten: list[str]
-    """Those of its classes that were forgotten since. A later task may use such a name again."""
+    """Those of its classes that were taken back since. A later task may use such a name again."""
     epochs: int
     seed: int
     seconds: float
@@ -150,6 +160,16 @@ class TaskRecord:
     prompts: str | None
     changes: list[ChangeRecord]
     """What was done between this task and the next."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """What a task taught one class, if that looks unlike the rest of the class."""
+
+    id: str
+    label: str
+    like: str | None
+    """Another class that those photos look like."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +190,15 @@ class ModelInfo:
     history: list[TaskRecord]
     undo: str | None
     """What `undo` would take back."""
+    undone: list[TaskRecord]
+    """Tasks that `undo` took out of the history, and that `restore` can bring back."""
+    class_accuracy: dict[str, float | None]
+    """An estimate for photos from another day. It is None where nothing could be held out."""
+    lookalikes: list[Confusion]
+    """Classes that are expected to be taken for another often, worst first."""
+    suspects: list[Suspect]
+    calibrated: float | None
+    """The rate of "unknown" that this device was calibrated to, if it was."""
 
 
 @dataclass(frozen=True)

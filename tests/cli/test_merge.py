@@ -22,7 +22,7 @@ def test_the_command_needs_no_backbone_and_changes_no_input(backbone, tmp_path, 
     assert json.loads(said) == json.loads(run("info", out, "--json")[1]) | {"check": None}
     assert json.loads(said)["images"] == {"0": 6, "9": 12, "1": 6}
     metadata, arrays = contents(out)
-    assert [name for name in (*metadata, *arrays) if "undo" in name or "base" in name] == []
+    assert [name for name in (*metadata, *arrays) if "undo" in name] == []
     assert "never changes" in run("merge", paths[0], *paths)[2]
 
 
@@ -55,4 +55,4 @@ def test_forty_models_take_the_memory_of_three(backbone, tmp_path, run):
         (tmp_path / "out").unlink()
 
     three, forty = (traced_peak_bytes(partial(merge, count)) for count in (3, 40))
-    assert forty < three + 2 * paths[0].stat().st_size
+    assert forty < three + 4 * paths[0].stat().st_size

@@ -1,5 +1,6 @@
 """Refusing a change that makes a model worse on field images."""
 
+import copy
 import json
 
 import pytest
@@ -36,14 +37,16 @@ def test_check_images_that_are_taught_do_not_count(method, backbone, field):
         learner.learn(field, check=field)
 
 
-def test_a_rise_of_the_unknown_share_fails_too(backbone, field):
-    learner, other = taught(backbone, [0, 1]), taught(backbone, [0, 1], seed=1)
-    other.calibrate(*scenes([0, 1], 10, seed=9), rate=0.8)
+def test_a_rise_of_the_unknown_share_fails_too(backbone):
+    learner = taught(backbone, [0, 1], count=20)
+    varied = learner.learn(*scenes([0, 1], 20, seed=1, spread=25))
+    (other := copy.copy(learner)).unlearn(varied.id)
+    field = list(zip(*scenes([0, 1], 20, seed=2, spread=25), strict=True))
     with pytest.raises(CheckFailed) as failure:
-        learner.merge(other, check=field)
+        learner.merge(other, check=field, max_drop=0.1)
     check = failure.value.check
-    assert (check.accuracy_after, learner.info().tasks) == (1, 1)
-    assert check.unknown_after > check.unknown_before + 0.2
+    assert (check.accuracy_after > 0.9, check.at_fault) == (True, [varied.id])
+    assert check.unknown_after > check.unknown_before + 0.1
 
 
 def test_a_merge_is_checked_for_every_model_in_any_order(backbone, field, tmp_path, run):

@@ -14,7 +14,6 @@ from safetensors.numpy import load_file
 from everlearn import EverlearnError, Learner
 from everlearn.methods import frozen
 from everlearn.model.file_format import read_model
-from everlearn.model.model import HASHES
 
 TASK = tinted([1, 2], 8)
 
@@ -41,12 +40,12 @@ def test_thumbnails_are_held_out_with_their_photos(backbone, tensors_of):
     report = learner.learn(IMAGES + thumbnails(IMAGES), labels * 2)
     assert report.held_out_images == 30
     assert report.held_out_accuracy < 0.75
-    assert tensors_of(learner)["head.counts"].tolist() == [15, 15]
+    assert tensors_of(learner)["fitted.head.counts"].tolist() == [15, 15]
 
 
 def test_later_thumbnails_hardly_count_and_are_not_held_out(learner, tensors_of):
     assert learner.learn(thumbnails(IMAGES), LABELS).held_out_images == 0
-    assert tensors_of(learner)["head.counts"].tolist() == pytest.approx([11] * 3)
+    assert tensors_of(learner)["fitted.head.counts"].tolist() == pytest.approx([11] * 3)
 
 
 def test_a_small_change_before_a_fixed_camera_makes_a_new_photo(backbone, tensors_of):
@@ -55,7 +54,7 @@ def test_a_small_change_before_a_fixed_camera_makes_a_new_photo(backbone, tensor
     for thing in things:
         background.paste(Image.fromarray(thing).resize((24, 24)), (150, 60))
         learner.learn(background, "shelf")
-    assert tensors_of(learner)["head.counts"].tolist() == [len(things)]
+    assert tensors_of(learner)["fitted.head.counts"].tolist() == [len(things)]
 
 
 def test_a_folder_that_has_grown_teaches_only_what_is_new(learner):
@@ -69,11 +68,11 @@ def test_a_photo_under_another_label_is_no_repeat(learner):
 
 
 @needs_torch
-def test_a_method_without_statistics_learns_a_repeat(backbone, tensors_of):
+def test_a_method_without_statistics_learns_a_repeat(backbone):
     learner = Learner(backbone, method="cps")
     for _ in range(2):
         assert learner.learn(tinted([1, 2], 2), epochs=1).images == 4
-    assert HASHES not in tensors_of(learner)
+    assert learner._loaded.model.parts == []
 
 
 def test_a_task_of_repeats_leaves_the_file_and_its_undo_copy_alone(model, photos, run):
@@ -97,7 +96,7 @@ def test_hashes_go_with_their_class(learner, tmp_path):
         return found
 
     learner.save(path := tmp_path / "model")
-    hashes = load_file(path)[HASHES]
+    hashes = load_file(path)["parts.hashes"]
     learner.forget("0")  # which gives the others new numbers
     learner.save(path)
     assert new_in_each() == [10, 0, 0]
@@ -107,7 +106,7 @@ def test_hashes_go_with_their_class(learner, tmp_path):
     learner.forget("1", purge=True)
     learner.save(path)
     assert new_in_each() == [0, 10, 0]
-    left = [[each.tobytes() in path.read_bytes() for each in row[1:]] for row in hashes]
+    left = [[each.tobytes() in path.read_bytes() for each in row] for row in hashes]
     assert left == [[label != "1"] * 2 for label in LABELS]
 
 

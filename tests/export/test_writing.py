@@ -23,7 +23,6 @@ from everlearn.core.exported_model import ExportedModel
 from everlearn.export import writing
 from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.recipes.catalogue import METHODS
-from everlearn.stats.calibration import Calibration
 
 SETTINGS = {
     "ranpac": {"head.width": 50},
@@ -94,7 +93,7 @@ def test_prompts_on_trial_are_exported_only_if_they_answer(
     lead, opset, teach, run, tmp_path, monkeypatch
 ):
     losses = iter([1, 0] * 2)
-    monkeypatch.setattr(Calibration, "loss_of", lambda *_: next(losses))
+    monkeypatch.setattr("everlearn.methods.trial._loss_of", lambda *_: next(losses))
     teach(tmp_path / "model", count=24, prompts="shared")
     metadata, arrays = read_checked(tmp_path / "model")
     assert "trial.prefixes" in arrays

@@ -7,9 +7,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from everlearn import Learner
+from everlearn.model.arrays import without
 from everlearn.model.tensor_file import read_checked
 from everlearn.recipes.task import Task
 from everlearn.runtime.random import Key
+from helpers.features import evidence_of
 from helpers.paths import DATA
 from helpers.pictures import scenes
 
@@ -57,11 +59,19 @@ def saved(learner, path):
     return path
 
 
+def answering(arrays):
+    """Those of a model file's arrays that its answers come from."""
+    return without(arrays, "undo.", "log", "parts.", "inherited.", "fitted.fingerprint")
+
+
+def moments_in(learner):
+    return evidence_of(learner._loaded.model).moments()
+
+
 def assert_same_moments(first, second):
     order = [second.classes.index(name) for name in first.classes]
-    ours, theirs = (each._loaded.model.arrays for each in (first, second))
+    ours, theirs = moments_in(first), moments_in(second)
     assert len(order) == len(second.classes)
-    assert ours["head.counts"] == pytest.approx(theirs["head.counts"][order], abs=1e-4)
-    assert ours["head.means"] == pytest.approx(theirs["head.means"][order], abs=1e-5)
-    scatter = theirs["head.scatter"]
-    assert np.abs(ours["head.scatter"] - scatter).max() < 1e-4 * scatter.max()
+    assert ours.counts == pytest.approx(theirs.counts[order], abs=1e-4)
+    assert ours.means == pytest.approx(theirs.means[order], abs=1e-5)
+    assert np.abs(ours.scatter - theirs.scatter).max() < 1e-4 * theirs.scatter.max()

@@ -29,3 +29,8 @@ def weights_of(name, backbone):
 
 def load_format_1(name, backbone):
     return Learner.load(FORMAT_1 / f"{name}.safetensors", backbone=weights_of(name, backbone))
+
+
+def load_format_2(name, **options):
+    path, weights = FORMAT_2 / f"{name}.safetensors", FORMAT_2.parent / "dinov2"
+    return Learner.load(path, backbone=weights, device="cpu", **options)

@@ -10,7 +10,7 @@ from helpers.marks import (
     method_cases,
     needs_torch,
 )
-from helpers.models import QUICK, same, write_backbone
+from helpers.models import QUICK, answering, same, write_backbone
 from helpers.pictures import tinted
 from safetensors.numpy import load_file
 
@@ -38,7 +38,7 @@ SEQUENTIAL = [name for name in RECIPES if name != "joint"]
 
 
 def stored(path):
-    return {name: each for name, each in load_file(path).items() if not name.startswith("undo.")}
+    return answering(load_file(path))
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +152,7 @@ def test_what_is_frozen_stays_frozen(life, name):
         elif each in ("prompts.tokens", "prompts.routes.keys", "head.bias"):
             assert np.array_equal(new[: len(old)], old)
             assert not np.array_equal(new[len(old) :], old)
-        elif each == "head.means":  # they follow prompts that move
+        elif each == "fitted.head.means":  # they follow prompts that move
             assert np.array_equal(new[:2], old) == (name != "cps with statistics")
         elif "dual" in name and each in ("prompts.keys", "prompts.prompts"):
             assert np.array_equal(new[:, :1], old)
@@ -169,7 +169,7 @@ def test_a_class_may_come_again(life, name):
 
 
 @pytest.mark.parametrize("name", method_cases(RECIPES))
-def test_each_change_is_undone_exactly_and_once(life, name, tensors_of, tmp_path):
+def test_each_change_is_undone_exactly(life, name, tensors_of, tmp_path):
     first, last, path = life(name).files[0], life(name).files[-1], tmp_path / "model"
     if name in SEQUENTIAL:
         learner = Learner.load(last)
@@ -185,8 +185,9 @@ def test_each_change_is_undone_exactly_and_once(life, name, tensors_of, tmp_path
         learner = Learner.load(path)
         assert learner.undo().startswith(words)
         assert learner.predict(TESTS[0]) == life(name).answers
-        with pytest.raises(EverlearnError, match="nothing to undo"):
-            learner.undo()
+        if not learner._loaded.card.has_fixed_features:
+            with pytest.raises(EverlearnError, match="nothing to undo"):
+                learner.undo()
 
 
 @pytest.mark.parametrize("name", method_cases(RECIPES))
@@ -198,7 +199,7 @@ def test_forgetting_and_renaming_touch_only_their_class(life, name, tmp_path):
     learner.forget("secret", purge=True)
     learner.save(path)
     assert {each.label for each in Learner.load(path).predict(TESTS[0])} == {"one"}
-    assert not any(word in path.read_bytes() for word in (b"secret", b"undo"))
+    assert not any(word in path.read_bytes() for word in (b"secret", b"undo."))
 
 
 @pytest.mark.parametrize("name", method_cases(RECIPES))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from helpers.models import moments_in
 from helpers.pictures import tinted
 from numpy.testing import assert_allclose
 
@@ -10,7 +11,7 @@ from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.images.reader import Reader
 
 
-def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
+def test_one_class_at_a_time_ends_as_all_at_once(backbone):
     settings = {"head.views": 1}
     stepwise, at_once = (Learner(backbone, settings=settings) for _ in range(2))
     images, labels = tinted(range(12), 5)
@@ -18,8 +19,9 @@ def test_one_class_at_a_time_ends_as_all_at_once(backbone, tensors_of):
     for start in range(0, 60, 5):  # the first image alone, then more under its known name
         assert stepwise.learn(images[start : start + 1], labels[start : start + 1]).new_classes
         assert not stepwise.learn(images[start + 1 : start + 5], [labels[start]] * 4).new_classes
-    for name in ("head.counts", "head.means", "head.scatter"):
-        assert_allclose(tensors_of(stepwise)[name], tensors_of(at_once)[name], atol=1e-5, rtol=1e-4)
+    ours, theirs = moments_in(stepwise), moments_in(at_once)
+    assert_allclose(ours.means, theirs.means, atol=1e-5)
+    assert_allclose(ours.scatter, theirs.scatter, atol=0.01 * theirs.scatter.max())  # rows are int8
     assert stepwise.evaluate(tinted(range(12), 5, seed=1)).accuracy > 0.8
 
 
@@ -35,13 +37,15 @@ def test_one_image_is_a_model(backbone, method):
     ]
 
 
-def test_the_file_grows_with_classes_and_by_a_short_hash_an_image(backbone, tmp_path):
+def test_the_file_grows_with_classes_and_by_a_row_and_a_hash_an_image(backbone, tmp_path):
     learner, path, sizes = Learner(backbone), tmp_path / "model", []
     for classes, count in (([0], 4), ([1], 4), ([2], 200), (range(3, 23), 2), ([23], 2)):
         learner.learn(tinted(classes, count))
         learner.save(path)
         sizes.append(path.stat().st_size)
-    a_class, a_record, an_image = (128 + 64 + 1) * 4 + 130, 400, 24  # with its name and key
+    a_row = 128 + 5
+    a_class = 2 * 128 * 4 + 12 * a_row + 250  # with its crops, its name and its key
+    a_record, an_image = 500, a_row + 16
     assert sizes[2] - sizes[1] < a_class + a_record + 200 * an_image
     assert sizes[4] - sizes[2] < 21 * a_class + 3 * a_record + 42 * an_image
 

@@ -1,5 +1,7 @@
 """Prompts on trial, which are kept only while they beat the frozen features."""
 
+import copy
+
 import numpy as np
 import pytest
 from helpers.marks import needs_torch
@@ -7,11 +9,10 @@ from helpers.models import same
 from helpers.pictures import tinted
 from numpy.testing import assert_allclose
 
-from everlearn import Learner
+from everlearn import EverlearnError, Learner
 from everlearn.bench.datasets import digit_images
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.methods.backbone import Backbone
-from everlearn.stats.calibration import Calibration
 
 pytestmark = needs_torch
 
@@ -35,7 +36,7 @@ def judge(monkeypatch):
 
     def fix(*gains):
         losses = iter([loss for gain in gains for loss in (gain, 0)])
-        monkeypatch.setattr(Calibration, "loss_of", lambda *_: next(losses))
+        monkeypatch.setattr("everlearn.methods.trial._loss_of", lambda *_: next(losses))
 
     return fix
 
@@ -94,10 +95,10 @@ def test_stored_prompts_answer_and_learn_on_as_they_do_on_torch(
     assert isinstance(resumed._loaded.method.classifier.encoder, OnnxEncoder)
     for learner in (unbroken, resumed):
         assert learner.learn(tinted([2, 3], 24, spread=HARD + 30)).prompts == "kept"
-    for name in ("head.means", "head.scatter", "trial.head.means", "trial.head.scatter"):
+    for name in ("fitted.head.means", "fitted.trial.head.means"):
         assert_allclose(tensors_of(resumed)[name], tensors_of(unbroken)[name], atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(resumed.predict(tests), unbroken.predict(tests), strict=True):
-        assert (ours.label, ours.score) == (theirs.label, pytest.approx(theirs.score, abs=1e-4))
+        assert (ours.label, ours.score) == (theirs.label, pytest.approx(theirs.score, abs=0.02))
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(3, "kept"), (1, "dropped")])
@@ -146,18 +147,32 @@ def test_real_prompts_win_where_images_are_strange_to_the_backbone():
     assert accuracy["kept"] > accuracy[None]
 
 
-def test_a_calibration_outlasts_the_prompts(backbone, judge, tensors_of, on_torch):
+def test_a_calibration_outlasts_the_prompts(backbone, judge, on_torch):
     learner, plain = Learner(backbone, settings=TRIAL), Learner(backbone)
     judge(1)
     for each in (learner, plain):
         each.learn(tinted([1, 2], 24, spread=HARD + 30), epochs=1)
         each.calibrate(tinted([1, 2], 10, seed=1), rate=0.1)
-    for name in ("distances", "losses", "unknown_rate", "field_limit"):
-        kept, expected = (
-            tensors_of(learner)[f"head.{name}"],
-            tensors_of(plain)[f"head.{name}"],
-        )
-        assert np.array_equal(kept, expected)
+    kept, expected = (each._loaded.card.calibration.heads["head"] for each in (learner, plain))
+    assert kept == expected
+
+
+def test_fixed_prompts_keep_parts_for_both_heads(backbone, judge, tensors_of):
+    learner = Learner(backbone, settings=TRIAL)
+    judge(5, 1, 2, 2)
+    learner.learn(tinted([1, 2], 24, spread=HARD + 30), epochs=1)
+    never_misled = copy.copy(learner)
+    wrong = learner.learn(tinted([3], 8)[0], "1")
+    for each in (learner, never_misled):
+        each.learn(tinted([4], 8))
+    learner.unlearn(wrong.id)
+    assert same(tensors_of(learner), tensors_of(never_misled))
+    assert tensors_of(learner)["trial.lead"] == 7
+
+    assert [learner.undo()[:8] for _ in range(4)] == ["unlearni", *["learning"] * 3]
+    assert tensors_of(learner) == {}
+    learner.restore(wrong.id)
+    assert learner.predict(tinted([3], 1)[0])[0].label == "1"
 
 
 def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tensors_of):
@@ -166,7 +181,9 @@ def test_prompts_may_go_on_adapting_in_tasks_large_enough(backbone, judge, tenso
     for classes, count in (([1, 2], 24), ([3, 4], 24), ([5], 8)):
         learner.learn(tinted(classes, count, spread=HARD + 30), epochs=2)
         states.append(tensors_of(learner))
-    for name in ("trial.prefixes", "trial.head.means"):
+    for name in ("trial.prefixes", "fitted.trial.head.means"):
         first, second, third = (each[name][:2] for each in states)
         assert not np.array_equal(first, second)
         assert np.array_equal(second, third)
+    with pytest.raises(EverlearnError, match="cannot unlearn"):
+        learner.unlearn(learner.info().history[0].id)

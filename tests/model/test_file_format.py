@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 from helpers.faults import failing
-from helpers.marks import torch_case
 from helpers.memory import traced_peak_bytes
 from helpers.models import write_backbone
 from safetensors import safe_open
@@ -18,7 +17,7 @@ from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.runtime.units import MIB
 
 
-def rewrite(path, card=None, tensors=None, version="2"):
+def rewrite(path, card=None, tensors=None, version="3"):
     """With a checksum to match, as a careful forger would."""
     metadata, arrays = read_checked(path)
     old = json.loads(metadata["everlearn.card"])
@@ -34,15 +33,16 @@ def test_the_file_holds_a_card_and_the_learned_tensors_alone(cps_model, backbone
     with safe_open(cps_model, "np") as file:
         metadata, names = file.metadata(), file.keys()
     card = json.loads(metadata["everlearn.card"])
-    assert metadata["everlearn.format"] == "2"
-    assert {name.split(".")[0] for name in names} == {"prompts", "head", "undo"}
-    assert (card["method"], card["classes"]) == ("cps", ["green", "red"])
+    assert metadata["everlearn.format"] == "3"
+    assert {name.split(".")[0] for name in names} == {"prompts", "head", "undo", "log"}
+    assert (card["method"], card["images"]) == ("cps", {"green": 8, "red": 8})
     assert card["settings"]["tokens.drop"] == 0.4
     scaling = {"mean": [0.5] * 3, "std": [0.5] * 3}
     assert card["preprocessing"] == {"size": 32, **scaling, "range": None, "region": None}
     assert card["precision"] == "auto"
     assert (card["backbone"]["name"], len(card["backbone"]["sha256"])) == (str(backbone), 64)
-    assert card["history"][0]["images"] == {at["keys"][0]: 8 for at in card["origins"]}
+    [task] = json.loads(read_checked(cps_model)[1]["log"].tobytes())["history"]
+    assert {task["names"][key]: count for key, count in task["images"].items()} == card["images"]
 
 
 def test_normalisation_can_be_left_out_as_in_the_papers(backbone, tmp_path):
@@ -83,11 +83,11 @@ def test_other_weights_under_the_same_name_are_an_error(weights, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        ({"version": "3"}, "Upgrade"),
+        ({"version": "4"}, "Upgrade"),
         ({"card": {"method": "future"}}, "newer"),
-        ({"card": {"classes": 3}}, "damaged"),
-        ({"card": {"classes": ["only"]}}, "damaged"),
-        ({"card": {"classes": ["twin", "twin"]}}, "one name"),
+        ({"card": {"images": 3}}, "damaged"),
+        ({"card": {"images": {"third": 1}}}, "damaged"),
+        ({"tensors": {"log": np.frombuffer(b"{}", np.uint8)}}, "damaged"),
         ({"card": {"backbone": {"depth": 10**9}}}, "backbone"),
         ({"card": {"preprocessing": {"size": 2**20}}}, "Size"),
         ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
@@ -105,13 +105,14 @@ def test_a_damaged_or_newer_file_is_refused(cps_model, damage, cause):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        ({"card": {"classes": ["only"]}}, "damaged"),
+        ({"card": {"images": {"third": 1}}}, "damaged"),
         ({"card": {"pools": [{"after": 99, "statistic": "mean", "length": 2}]}}, "blocks"),
         ({"card": {"pools": [{"after": 1, "statistic": "mean", "length": 0}]}}, "length"),
-        ({"tensors": {"taught.hashes": np.zeros((2, 2), np.int64)}}, "hashes"),
+        ({"tensors": {"parts.hashes": np.zeros((2, 2), np.int64)}}, "hashes"),
         ({"tensors": {"extra": np.zeros(1, np.float32)}}, "extra"),
-        ({"tensors": {"head.counts": np.full(2, np.nan, np.float32)}}, "head.counts"),
-        ({"tensors": {"head.means": np.zeros((), np.float32)}}, "head.means"),
+        ({"tensors": {"fitted.head.counts": np.full(2, np.nan, np.float32)}}, "head.counts"),
+        ({"tensors": {"fitted.head.means": np.zeros((), np.float32)}}, "head.means"),
+        ({"tensors": {"parts.head.rows": np.zeros((3, 128), np.int8)}}, "head.rows"),
     ],
 )
 def test_so_is_a_damaged_file_of_the_default_method(model, damage, cause):
@@ -130,11 +131,11 @@ def test_a_cut_or_foreign_file_is_refused(model, backbone):
             Learner.load(model)
 
 
-def test_a_scatter_that_no_features_have_is_refused(backbone, tmp_path):
-    Learner(backbone, method="slda").save(tmp_path / "model")
-    rewrite(tmp_path / "model", tensors={"head.scatter": -np.eye(32, dtype=np.float32)[::-1] * 9})
-    with pytest.raises(EverlearnError, match=r"damaged.*scatter"):
-        Learner.load(tmp_path / "model")
+def test_a_fitted_head_that_is_out_of_date_is_fitted_again(model, photos):
+    expected = Learner.load(model).predict(photos / "test")
+    stale = {"fingerprint": np.zeros(32, np.uint8), "head.counts": np.ones(2, np.float32)}
+    rewrite(model, tensors={f"fitted.{name}": array for name, array in stale.items()})
+    assert Learner.load(model).predict(photos / "test") == expected
 
 
 def test_a_damaged_undo_copy_spoils_only_undo(cps_model):
@@ -145,17 +146,13 @@ def test_a_damaged_undo_copy_spoils_only_undo(cps_model):
     assert learner.classes == ["green", "red"]
 
 
-@pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 @pytest.mark.parametrize("rest", [np.zeros(7, np.float32), np.full(2, np.nan, np.float32)])
-def test_the_command_does_not_save_what_a_damaged_undo_copy_gives(
-    method, rest, taught_once, run, tmp_path
-):
-    (path := tmp_path / "model").write_bytes(taught_once(method))
-    run("forget", path, "green")
-    rewrite(path, tensors={"undo.head.counts" if method == "auto" else "undo.head.bias": rest})
-    before = path.read_bytes()
-    status, _, noted = run("undo", path)
-    assert (status, "undo copy is damaged" in noted, path.read_bytes()) == (1, True, before)
+def test_the_command_does_not_save_what_a_damaged_undo_copy_gives(rest, cps_model, run):
+    run("forget", cps_model, "green")
+    rewrite(cps_model, tensors={"undo.head.bias": rest})
+    before = cps_model.read_bytes()
+    status, _, noted = run("undo", cps_model)
+    assert (status, "undo copy is damaged" in noted, cps_model.read_bytes()) == (1, True, before)
 
 
 def test_any_flipped_bit_cut_or_addition_is_refused(model):

@@ -27,9 +27,11 @@ def test_every_change_has_its_version_and_its_place_in_the_history(backbone, tmp
     path = saved(learner, tmp_path / "model")
     info = json.loads(run("info", path, "--json")[1])
     kinds = [[each["kind"] for each in task["changes"]] for task in info["history"]]
-    assert kinds == [["rename", "rename", "calibrate"], ["merge", "forget"]]
+    assert kinds == [["rename", "rename"], ["merge", "forget"]]  # a calibration is not shared
     plain = run("info", path)[1]
-    assert all(text in plain for text in (learner.version, "1 (6, forgotten)", "renamed 0 to zero"))
+    assert all(
+        text in plain for text in (learner.version, "1 (6, taken back)", "renamed 0 to zero")
+    )
     assert run("export", path, exported := tmp_path / "model.onnx")[0] == 0
     assert info["version"] == Predictor(exported).version == Learner.load(path).version
     learner.undo()

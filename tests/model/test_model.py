@@ -4,11 +4,10 @@ import random
 
 import pytest
 from helpers.marks import torch_case
-from helpers.models import same, saved, taught
+from helpers.models import same
 from helpers.pictures import tinted
 
 from everlearn import EverlearnError, Learner
-from everlearn.model.file_format import read_model
 
 TASK = tinted([1, 2], 8)
 
@@ -24,7 +23,7 @@ def test_any_sequence_of_changes_keeps_names_and_undo_exact(
         return [(learner.classes.index(each.label), each.score, each.unknown) for each in found]
 
     rng, path, learner = random.Random(seed), tmp_path / "model", Learner(backbone, method=method)
-    classes, previous = [], None
+    classes, earlier = [], []
     for step in range(16):
         change = rng.choice(
             ["learn", "forget", "rename", "undo", "purge"] if classes else ["learn"]
@@ -33,37 +32,31 @@ def test_any_sequence_of_changes_keeps_names_and_undo_exact(
         if change == "learn":
             images, labels = tinted(rng.sample(range(6), 2), rng.randint(1, 3), step)
             learner.learn(images, labels, epochs=1)
-            classes, previous = list(dict.fromkeys(classes + labels)), now
+            classes = list(dict.fromkeys(classes + labels))
         elif change == "forget":
             learner.forget(gone := rng.choice(classes))
-            classes, previous = [name for name in classes if name != gone], now
+            classes = [name for name in classes if name != gone]
         elif change == "rename":
             learner.rename(old := rng.choice(classes), f"n{step}")
-            classes, previous = [f"n{step}" if name == old else name for name in classes], now
+            classes = [f"n{step}" if name == old else name for name in classes]
             assert same(tensors_of(learner), now[1])
             assert answered(learner) == now[2]
         elif change == "purge":
             learner.forget(purge=True)
-            previous = None
-        elif previous is None:
+            earlier = []
+        elif not earlier:
             with pytest.raises(EverlearnError, match="nothing to undo"):
                 learner.undo()
         else:
             learner.undo()
-            assert same(tensors_of(learner), previous[1])
-            assert answered(learner) == previous[2]
-            classes, previous = previous[0], None
+            classes, tensors, answers = earlier.pop()
+            assert same(tensors_of(learner), tensors)
+            assert answered(learner) == answers
+        if change in ("learn", "forget", "rename"):
+            earlier = [*earlier, now] if method == "auto" else [now]
         answers = answered(learner)
         learner.save(path)
         if rng.random() < 0.5:
             learner = Learner.load(path)
         assert learner.classes == classes
         assert answered(learner) == answers
-
-
-def test_a_purge_drops_the_copy_of_the_last_merge(backbone, tmp_path):
-    (learner := taught(backbone, [0, 1])).merge(taught(backbone, [2]))
-    learner.forget("0")
-    assert read_model(saved(learner, tmp_path / "model")).base
-    learner.forget(purge=True)
-    assert not read_model(saved(learner, tmp_path / "model")).base

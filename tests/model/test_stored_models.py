@@ -15,6 +15,7 @@ from helpers.stored import (
     LIVES_2,
     MODELS,
     MODELS_2,
+    load_format_2,
     weights_of,
 )
 
@@ -22,11 +23,6 @@ from everlearn import Learner, Predictor
 
 # In int8, a value on the edge of a level may round the other way on another processor.
 TOLERANCE, INT8_TOLERANCE = 1e-3, 0.05
-
-
-def of_format_2(name, **options):
-    path, weights = FORMAT_2 / f"{name}.safetensors", FORMAT_2.parent / "dinov2"
-    return Learner.load(path, backbone=weights, device="cpu", **options)
 
 
 def assert_answers(model, expected, columns=3, tolerance=TOLERANCE):
@@ -40,6 +36,20 @@ def assert_answers(model, expected, columns=3, tolerance=TOLERANCE):
     ]
 
 
+def assert_answers_after_a_task(learner, expected):
+    """A statistics head measures its scores and limits anew, so only its sure labels must stay."""
+    if learner.info().settings["head"] != "statistics":
+        assert_answers(learner, expected)
+        return
+    answers = learner.predict(np.load(FORMAT_1 / "images.npy"))
+    sure = [
+        (at.label, label)
+        for at, (label, score, _) in zip(answers, expected, strict=True)
+        if score > 0.5
+    ]
+    assert all(ours == theirs for ours, theirs in sure)
+
+
 @pytest.mark.parametrize("name", torch_cases(MODELS, but=FROZEN))
 def test_a_model_answers_undoes_and_learns_on_as_it_did(name, backbone, tmp_path):
     life, path = LIVES[name], tmp_path / "model"
@@ -51,13 +61,12 @@ def test_a_model_answers_undoes_and_learns_on_as_it_did(name, backbone, tmp_path
     assert migrated.undo() == life["change"]
     assert_answers(migrated, life["undone"])
     assert learner.learn(tinted([1, 5], 4, seed=3), epochs=3).prompts == life["verdict"]
-    # Its threshold no longer follows each task, so `unknown` may differ from here on.
-    assert_answers(learner, life["taught"], columns=2)
+    assert_answers_after_a_task(learner, life["taught"])
 
 
 @pytest.mark.parametrize("name", torch_cases(MODELS_2, but=FROZEN_2))
 def test_a_model_of_format_2_answers_undoes_and_learns_on_as_it_did(name, tmp_path):
-    life, learner = LIVES_2[name], of_format_2(name)
+    life, learner = LIVES_2[name], load_format_2(name)
     assert (learner.version, learner.info().images) == (life["version"], life["images"])
     assert_answers(learner, life["opened"])
     learner.save(tmp_path / "model")
@@ -65,16 +74,16 @@ def test_a_model_of_format_2_answers_undoes_and_learns_on_as_it_did(name, tmp_pa
     assert (saved.undo() if saved.info().undo else None) == life["change"]
     assert_answers(saved, life["undone"])
     assert learner.learn(tinted([1, 5], 4, seed=3), epochs=3).prompts == life["verdict"]
-    assert_answers(learner, life["taught"])
+    assert_answers_after_a_task(learner, life["taught"])
 
 
 def test_a_model_that_was_taught_in_int8_answers_in_int8_as_it_did():
     expected = LIVES_2["auto-int8"]["opened in int8"]
-    assert_answers(of_format_2("auto-int8", precision="int8"), expected, tolerance=INT8_TOLERANCE)
+    assert_answers(load_format_2("auto-int8", precision="int8"), expected, tolerance=INT8_TOLERANCE)
 
 
 def test_devices_in_mid_round_merge_as_they_did():
-    north = of_format_2("north")
+    north = load_format_2("north")
     north.merge(FORMAT_2 / "south.safetensors")
     assert north.info().images == LIVES_2["merged"]["images"]
     assert_answers(north, LIVES_2["merged"]["opened"])

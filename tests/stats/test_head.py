@@ -4,13 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers.features import WIDTH, assert_close, draw, empty, fitted, noise_of
+from helpers.features import (
+    WIDTH,
+    assert_close,
+    blank_model,
+    design_of,
+    draw,
+    fitted,
+    head_of,
+    moments_of,
+    noise_of,
+    teach,
+)
 
-from everlearn.methods.trial import PromptedHead
 from everlearn.recipes.catalogue import recipe_of
 from everlearn.recipes.parts import Statistics
-from everlearn.stats.head import LINEAR_SCALE, SMALL_MATRIX, StatisticsHead
-from everlearn.stats.moments import Moments
+from everlearn.stats.head import LINEAR_SCALE, SMALL_MATRIX
 
 
 def log_softmax(logits):
@@ -27,9 +36,13 @@ def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
             covariance = np.cov(rows.T, bias=True)
             self.covariance_ = 0.9 * covariance + 0.1 * covariance.trace() / WIDTH * np.eye(WIDTH)
 
+    model = blank_model(recipe_of("slda").head)
+    for some in np.split(np.arange(60), [1, 25]):
+        model = teach(model, features[some], labels[some])
+    head = head_of(model)
     oracle = sklearn.LinearDiscriminantAnalysis("lsqr", covariance_estimator=Shrunk())
     oracle.fit(features[:, 0].astype(float), labels)
-    ours = fitted(features, labels, recipe_of("slda").head).scorer(tests[:, 0]).logits
+    ours = head.scorer(tests[:, 0]).logits[:, np.argsort(model.card.classes)]
     theirs = oracle.decision_function(tests[:, 0].astype(float))
     assert_close(log_softmax(ours / LINEAR_SCALE), log_softmax(theirs), atol=1e-3, rtol=1e-4)
 
@@ -41,8 +54,8 @@ def test_slda_is_scikit_learns_with_the_pooled_covariance_and_equal_priors():
 def test_prompted_features_are_shrunk_less_as_images_add_up(images, asked, used):
     features, labels = draw([images // 2] * 2)
     plain = fitted(features, labels, Statistics(shrinkage=used))
-    prompted = PromptedHead.beside(empty(2, Statistics(shrinkage=asked)))
-    prompted = replace(prompted, moments=plain.moments)
+    design = replace(design_of(Statistics(shrinkage=asked)), is_prompted=True)
+    prompted = design.fitted(moments_of(features, labels))
     assert_close(prompted.scorer(features[:, 0]), plain.scorer(features[:, 0]))
 
 
@@ -71,19 +84,18 @@ def test_classes_on_one_line_are_told_apart():
 @pytest.mark.parametrize("width", [SMALL_MATRIX, SMALL_MATRIX + 1, 4 * SMALL_MATRIX + 3])
 def test_features_too_wide_to_whiten_at_once_are_whitened_by_halves(width):
     features = noise_of(60, 1, 8) @ noise_of(8, width) + 0.3 * noise_of(60, 1, width)
-    moments = Moments.zeros(classes=2, features=width).added(features, np.arange(60) % 2)
-    whitening = replace(empty(2, Statistics(shrinkage=0.1)), moments=moments).scorer.whitening
-    covariance = moments.scatter.astype(float) / 60
+    labels = np.arange(60) % 2
+    whitening = fitted(features, labels, Statistics(shrinkage=0.1)).scorer.whitening
+    covariance = moments_of(features, labels).scatter.astype(float) / 60
     shrunk = 0.9 * covariance + 0.1 * covariance.trace() / width * np.eye(width)
     unit = 0.1 * covariance.trace() / width  # the variance where no class varies
     assert_close(whitening.T @ shrunk @ whitening / unit, np.eye(width), atol=1e-3)
 
 
 def test_ncm_takes_the_nearest_mean_by_angle():
-    head = StatisticsHead.empty(recipe_of("ncm").head, (), width=32).grown(2)
     features = np.zeros((4, 1, 32), np.float32)
     features[:, 0, :2] = [[10, 1], [10, -1], [0.5, 1], [-0.5, 1]]
-    head = replace(head, moments=head.moments.added(features, np.array([0, 0, 1, 1])))
+    head = fitted(features, np.array([0, 0, 1, 1]), recipe_of("ncm").head)
     tests = np.zeros((2, 1, 32), np.float32)
     tests[:, 0, :2] = [[1, 0.9], [9, 10]]  # each is nearer to the other mean by distance
     assert head.answer(tests)[0].tolist() == [0, 1]

@@ -80,7 +80,7 @@ def profile_model(loaded: LoadedModel, repeats: int) -> Profile:
 
     head = loaded.method.classifier.head
     if isinstance(head, StatisticsHead):
-        head = head.grown(task.new_classes)
+        head = head.design.blank(task.new_classes)
     if isinstance(encoder, OnnxEncoder):
         steps: list[_Step] = []
         classifier = Classifier(encoder, head)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -148,7 +149,8 @@ class _Runner:
         result.warnings = list(dict.fromkeys(result.warnings + self.caveats))
         if not self.run.protocol.final_only:
             result.matrix.append(self._accuracies(last_task=tasks[-1]))
-        self.loaded = self.loaded.without((), purge=True)  # a run needs no copy to undo from
+        if self.loaded.model.undo:  # a run needs no copy to undo from
+            self.loaded = self.loaded.changed_to(replace(self.loaded.model, undo=None))
         if is_main():
             if "drift" in self.run.probes:
                 result.drift.append(self._drift(tasks[0]))
@@ -177,7 +179,7 @@ class _Runner:
         by_process = self.runtime.group.all_gather((own_flops, report.peak_memory_bytes))
         flops, peaks = zip(*by_process, strict=True)
 
-        epochs = self.loaded.model.info().history[-1].epochs
+        epochs = list(self.loaded.model.assignment.tasks.values())[-1].epochs
         resumed = epochs > 0 and not observer.began_at_first_epoch
         if resumed:
             message = "Task %d was resumed, and is left out of the time and energy."

@@ -1,4 +1,4 @@
-"""`everlearn forget`, `rename`, `undo` and `calibrate`"""
+"""The commands that mend a model: forget, rename, unlearn, relabel, restore, undo, calibrate."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,9 +8,17 @@ from typer import Argument, Option
 from everlearn.cli import options
 from everlearn.cli.opening import open_to_change
 from everlearn.cli.terminal import counted, say, say_json, show_progress
+from everlearn.names import listed
 
 if TYPE_CHECKING:
     from everlearn.model.model import Model
+
+Ids = Annotated[list[str], Argument(help="Tasks, by the ids that `info` shows.", metavar="ID...")]
+OneClass = Annotated[
+    str | None, Option("--label", help="Only what the task taught this class.", metavar="NAME")
+]
+PURGE_HELP = "Also erase all that was forgotten, unlearned or undone, for good."
+PURGED = "All that was taken back is erased."
 
 
 def forget(
@@ -20,7 +28,7 @@ def forget(
     ] = None,
     purge: Annotated[
         bool,
-        Option("--purge", help="Also drop the undo copy, and forgotten names. Needs no CLASS."),
+        Option("--purge", help=f"{PURGE_HELP} Needs no CLASS."),
     ] = False,
     backbone: options.MovedBackbone = None,
     json: options.Json = False,
@@ -29,7 +37,7 @@ def forget(
     with open_to_change(model, backbone) as draft:
         draft.forget(classes or (), purge=purge)
     done = [f"Forgot {', '.join(classes)}."] if classes else []
-    done.append("The undo copy is gone." if purge else "`everlearn undo` takes that back.")
+    done.append(PURGED if purge else "`everlearn undo` takes that back.")
     _report(" ".join(done), model, draft.model, json)
 
 
@@ -49,13 +57,60 @@ def rename(
     _report(f"{'Joined' if merge else 'Renamed'} {old} to {new}.", model, draft.model, json)
 
 
+def unlearn(
+    model: options.Model,
+    ids: Ids,
+    label: OneClass = None,
+    purge: Annotated[bool, Option("--purge", help=PURGE_HELP)] = False,
+    backbone: options.MovedBackbone = None,
+    json: options.Json = False,
+) -> None:
+    """Take back past tasks, as if they had never been taught."""
+    with open_to_change(model, backbone) as draft:
+        before = draft.model.card.images
+        draft.unlearn(ids, label, purge=purge)
+    way_back = PURGED if purge else "`everlearn restore` brings that back."
+    _report(f"Unlearned. {_differences(before, draft.model)} {way_back}", model, draft.model, json)
+
+
+def relabel(
+    model: options.Model,
+    id: Annotated[str, Argument(help="A task, by the id that `info` shows.", metavar="ID")],
+    new: Annotated[str, Argument(help="The right class, known or new.", metavar="NEW")],
+    label: OneClass = None,
+    backbone: options.MovedBackbone = None,
+    json: options.Json = False,
+) -> None:
+    """Move what a past task taught into another class."""
+    with open_to_change(model, backbone) as draft:
+        before = draft.model.card.images
+        draft.relabel(id, new, label)
+    _report(f"Relabelled. {_differences(before, draft.model)}", model, draft.model, json)
+
+
+def restore(
+    model: options.Model,
+    ids: Ids,
+    backbone: options.MovedBackbone = None,
+    json: options.Json = False,
+) -> None:
+    """Bring back tasks that were undone, unlearned or forgotten."""
+    with open_to_change(model, backbone) as draft:
+        before = draft.model.card.images
+        draft.restore(ids)
+    _report(f"Restored. {_differences(before, draft.model)}", model, draft.model, json)
+
+
 def undo(
     model: options.Model, backbone: options.MovedBackbone = None, json: options.Json = False
 ) -> None:
-    """Take back the last learn, forget, rename or calibrate."""
+    """Take back this device's last change. Repeat it to go further back, up to the last merge."""
     with open_to_change(model, backbone) as draft:
-        change = draft.undo()
-    _report(f"Took back {change}.", model, draft.model, json)
+        before = draft.model.card.undone
+        done = f"Took back {draft.undo()}."
+    if ids := [task.id for task in draft.model.card.undone if task not in before]:
+        done += f" `everlearn restore` with {' '.join(ids)} brings it back."
+    _report(done, model, draft.model, json)
 
 
 def calibrate(
@@ -91,6 +146,18 @@ def calibrate(
         say(f"Left out {counted(report.taught, 'image', 'images')}, as taught or repeated.")
     if report.untaught_unknown is not None:
         say(f"Of the other classes' images, {report.untaught_unknown:.1%} are called unknown.")
+
+
+def _differences(before: dict[str, int], model: "Model") -> str:
+    after = model.card.images
+    changed = [
+        f"{name} from {before.get(name, 0)} to {after.get(name, 0)}"
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+    if not changed:
+        return "Every class has as many images as before."
+    return f"The images went: {listed(changed, quoted=False)}."
 
 
 def _report(done: str, path: Path, model: "Model", json: bool) -> None:

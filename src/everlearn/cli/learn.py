@@ -86,7 +86,7 @@ def _say_report(report: TaskReport, model: Path, *, classes: int) -> None:
     say(
         f"Task {report.task}: learned {counted(report.images, 'image', 'images')}{skipped} in "
         f"{report.seconds:.1f} s, peak memory {format_bytes(report.peak_memory_bytes)}, "
-        f"energy {format_joules(report.energy_joules)}."
+        f"energy {format_joules(report.energy_joules)}. Its id is {report.id}."
     )
     if report.repeats:
         say(f"Left out {counted(report.repeats, 'image', 'images')} that it already had.")

@@ -18,12 +18,15 @@ def merge(
     base: Annotated[
         list[Path] | None,
         Option(
-            help="An earlier model that they share, or a folder of such. May be repeated.",
+            help="For models of 0.2.0: an earlier one that they share, or a folder of such.",
             metavar="MODEL",
         ),
     ] = None,
     *,
     checking: options.Checking,
+    skip_faulty: Annotated[
+        bool, Option("--skip-faulty", help="If the check fails, merge without the tasks at fault.")
+    ] = False,
     encoding: options.Encoding = None,
     backbone: options.MovedBackbone = None,
     region: options.Region = None,
@@ -37,8 +40,8 @@ def merge(
     """
     from everlearn.core.check_report import describe_check, require_passed
     from everlearn.core.model_file import merge_into
-    from everlearn.merging.merge import MergeInput, inputs_in
     from everlearn.model.file_format import FORMAT, format_of
+    from everlearn.model.merge import MergeInput, inputs_in
 
     for path in (out, *models):
         require_not_export(path)
@@ -48,7 +51,7 @@ def merge(
             not (out.exists() and out.samefile(path)),
             f"{out} is one of the models, which a merge never changes. Give OUT another name.",
         )
-    check = checking.field_check(encoding)
+    check = checking.field_check(encoding, skip_faulty=skip_faulty)
     with show_progress(quiet=check is None) as progress:
         merged, report = merge_into(
             out,
@@ -61,7 +64,7 @@ def merge(
         )
     if json:
         say_json(info_json(merged, FORMAT) | {"check": report})
-    require_passed(report)
+    require_passed(report, merged)
     if json:
         return
     if report:

@@ -123,15 +123,19 @@ class Checking:
         Option(help="The loss of accuracy that --check allows. Default: 0.01.", metavar="SHARE"),
     ] = None
 
-    def field_check(self, encoding: str | None) -> "FieldCheck | None":
+    def field_check(
+        self, encoding: str | None, *, skip_faulty: bool = False
+    ) -> "FieldCheck | None":
         if self.check is None:
             require(self.max_drop is None, "--max-drop does nothing without --check. Give both.")
+            require(not skip_faulty, "--skip-faulty does nothing without --check. Give both.")
             return None
         from everlearn.core.check import MAX_DROP, FieldCheck
         from everlearn.images.find import find_labelled
 
         images = find_labelled(self.check, None, encoding)
-        return FieldCheck(images, MAX_DROP if self.max_drop is None else self.max_drop)
+        max_drop = MAX_DROP if self.max_drop is None else self.max_drop
+        return FieldCheck(images, max_drop, skip_faulty)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,67 +1,85 @@
 """What a task shows about its labels: classes that look alike, and photos that may be misnamed."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from everlearn.core.info import lookalikes_among
+from everlearn.core.loaded_model import LoadedModel
 from everlearn.images.checking import Hashes
 from everlearn.methods.base import FitResult
+from everlearn.model.history import id_of
+from everlearn.model.model import Model
+from everlearn.names import listed
 from everlearn.results import ADVICE, Confusion, Relabelled, TaskReport, confusions
+from everlearn.stats.assessment import estimates, nearest_classes
+from everlearn.stats.evidence import Evidence
 
-CONFUSABLE_SHARE = 0.25
 MOST_WARNINGS = 5
 
 log = logging.getLogger(__name__)
 
 
-def relabelled_images(
-    hashes: Hashes, labels: Sequence[int], taught: NDArray[np.int64], classes: Sequence[str]
-) -> list[Relabelled]:
-    """The task's images that the model has under another class. `taught` is its `hashes`.
-
-    What a photo has added to a class cannot be taken out again, so both classes will have it.
-    """
-    digests = hashes[:, 0]
-    taught_again = taught[np.isin(taught[:, 1], digests)].tolist()
-    earlier_label = {digest: label for label, digest, _ in taught_again}
-    moves = Counter(
-        (earlier_label[digest], label)
-        for digest, label in zip(digests.tolist(), labels, strict=True)
-        if digest in earlier_label
-    )
-    return [
-        Relabelled(classes[now], classes[was], count) for (was, now), count in moves.most_common()
-    ]
+def relabelled_images(hashes: Hashes, labels: Sequence[str], model: Model) -> list[Relabelled]:
+    """The task's images that the model has under another class."""
+    if not np.isin(hashes[:, 0], model.hashes[:, 1]).any():
+        return []
+    classes = model.card.classes
+    label_of = dict(zip(hashes[:, 0].tolist(), labels, strict=True))
+    moves = Counter[tuple[str, str]]()
+    tasks = defaultdict[tuple[str, str], dict[str, None]](dict)
+    for was, part in model.counted:
+        for photo in filter(label_of.__contains__, part.hashes[:, 0].tolist()):
+            move = label_of[photo], classes[was]
+            moves[move] += 1
+            if len(part.cells) == 1:
+                tasks[move][id_of(part.cells[0][0])] = None
+    return [Relabelled(*move, count, list(tasks[move])) for move, count in moves.most_common()]
 
 
-def confusable_classes(result: FitResult, classes: Sequence[str]) -> list[Confusion]:
-    """Mistakes too common to be chance, and then classes that lie very near each other."""
-    mistakes = confusions([(classes[truth], classes[answer]) for truth, answer in result.held_out])
+def lookalikes_of(loaded: LoadedModel, classes: Sequence[int]) -> list[Confusion]:
+    """The pairs, with one of these classes, of which one is expected to be taken for the other."""
+    if not (loaded.method.calibrated and classes):
+        return []
+    name, classifier = next(iter(loaded.method.calibrated.items()))
+    head, own = classifier.head, set(classes)
+    # A class of one photo has no probes, but may take those of its neighbour.
+    tried = sorted(own | nearest_classes(head, classes))
+    found = estimates(head, Evidence(loaded.model, name, head.count), tried)
+    return lookalikes_among((at for at in found if own & {at.label, at.rival}), loaded.classes)
+
+
+def confusable_classes(
+    loaded: LoadedModel, classes: Sequence[int], result: FitResult
+) -> list[Confusion]:
+    """Each pair once, from the side of the task's class, with any mistakes of its own images."""
+    names = loaded.classes
+    mistakes = confusions([(names[truth], names[answer]) for truth, answer in result.held_out])
     measured = {(each.label, each.taken_for): each for each in mistakes}
-    found = [each for each in mistakes if each.images > 1 and each.share >= CONFUSABLE_SHARE]
-    listed = {frozenset((each.label, each.taken_for)) for each in found}
-    for own, other in result.lookalikes:
-        pair = classes[own], classes[other]
-        if frozenset(pair) not in listed:
-            listed.add(frozenset(pair))
-            found.append(measured.get(pair) or Confusion(*pair, images=0, share=0))
-    return found
+    own = {names[number] for number in classes}
+    found: dict[frozenset[str], Confusion] = {}
+    for each in lookalikes_of(loaded, classes):
+        pair = (each.label, each.taken_for) if each.label in own else (each.taken_for, each.label)
+        found.setdefault(frozenset(pair), measured.get(pair) or Confusion(*pair, images=0, share=0))
+    return list(found.values())
 
 
-def log_advice(report: TaskReport) -> None:
+def log_advice(report: TaskReport, *, can_unlearn: bool) -> None:
     warn = partial(log.warning, extra=ADVICE)
     for moved in report.relabelled[:MOST_WARNINGS]:
+        mend = "`forget` that class and teach it again"
+        if can_unlearn and moved.tasks:
+            mend = f"`unlearn` {listed(moved.tasks, quoted=False)} with --label {moved.was!r}"
         warn(
             "%d image(s) of %r were taught as %r before, and now count for both. If those are one "
-            "class, `undo` and use that name. If the earlier label was wrong, `forget` that class "
-            "and teach it again.",
+            "class, `undo` and use that name. If the earlier label was wrong, %s.",
             moved.images,
             moved.label,
             moved.was,
+            mend,
         )
     for pair in report.confusions[:MOST_WARNINGS]:
         warn(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from numbers import Real
 from typing import NamedTuple
 
@@ -15,13 +14,14 @@ from everlearn.errors import EverlearnError, require
 from everlearn.images.checking import check_images, exact_duplicates, near_duplicates
 from everlearn.images.sources import LabelledImages, Pixels
 from everlearn.methods.base import Classifier
+from everlearn.model import changes
+from everlearn.model.card import Calibration, HeadCalibration
 from everlearn.results import CalibrationReport, OnProgress, no_progress
 from everlearn.runtime.runtime import Plan, computing
-from everlearn.stats.calibration import HeldOutScores
+from everlearn.stats.calibration import FACTORS, UNKNOWN_RATE, HeldOutScores, best_factor
 from everlearn.stats.cross_validation import fitting_bytes
 from everlearn.stats.head import StatisticsHead
 from everlearn.stats.moments import Integers
-from everlearn.stats.unknown import UNKNOWN_RATE
 from everlearn.video.clips import with_frames
 
 UNTAUGHT = -1
@@ -40,9 +40,9 @@ class _FieldImages(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """A calibrated head, and whether each image was and is called unknown."""
+    """A head's calibration, and whether each image was and is called unknown."""
 
-    head: StatisticsHead
+    calibration: HeadCalibration
     unknown_before: NDArray[np.bool_]
     unknown_after: NDArray[np.bool_]
 
@@ -67,23 +67,23 @@ def calibrate(
             f"This {loaded.card.method} model cannot be calibrated: its head has no class "
             "means to compare with. Make a model with auto, or with --set head=statistics."
         )
-    numbers = class_numbers(loaded, given.labels)
+    numbers = class_numbers(loaded.classes, given.labels)
     given = with_frames(given, loaded.reader, progress, every_class=False)
     plan = _plan(loaded, given)
     field = _field_images(loaded, given, numbers, rate, strict, progress)
 
     # Every head is calibrated, as a later task may hand over from one to another.
-    arrays = dict(loaded.model.arrays)
-    outcomes = []
+    outcomes = {}
     for name, classifier in classifiers.items():
         views = loaded.reader.plain_views(field.images.images)
-        outcome = _calibrate_head(classifier, plan, views, field, float(rate), progress)
-        arrays |= outcome.head.arrays(name)
-        outcomes.append(outcome)
+        outcomes[name] = _calibrate_head(classifier, plan, views, field, float(rate), progress)
 
     known = field.known
-    answering = outcomes[0]
-    model = loaded.model.calibrated(arrays, rate=float(rate), images=int(known.sum()))
+    answering = next(iter(outcomes.values()))
+    heads = {name: outcome.calibration for name, outcome in outcomes.items()}
+    model = changes.calibrated(
+        loaded.model, Calibration(float(rate), heads), images=int(known.sum())
+    )
     return loaded.changed_to(model), CalibrationReport(
         rate=float(rate),
         images=int(known.sum()),
@@ -151,6 +151,12 @@ def _calibrate_head(
         unknown_before += head.answer(tokens).unknown.tolist()
         progress("calibrating", len(unknown_before), len(field.labels))
     scores = HeldOutScores.joined(batches)._replace(known=field.known)
-    head = replace(head, calibration=head.calibration.to_field(scores, rate))
-    assert head.limits is not None
-    return _Outcome(head, np.array(unknown_before), scores.to_answer > head.limits[scores.answers])
+    is_relative = bool(head.tuning.typical.any())
+    ratios = scores.to_answer / (head.tuning.typical[scores.answers] if is_relative else 1)
+    # The next image is as likely to take any of n + 1 places among these.
+    limit = float(np.quantile(ratios[field.known], 1 - rate, method="weibull"))
+    limit *= 1 + 1e-4  # so that equal images are not split by rounding
+    factor = float(FACTORS[best_factor(scores.summed_losses)])
+    return _Outcome(
+        HeadCalibration(factor, limit, is_relative), np.array(unknown_before), ratios > limit
+    )

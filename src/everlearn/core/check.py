@@ -1,6 +1,7 @@
 """Refusing a change that makes a model worse on labelled field images."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -14,15 +15,19 @@ from everlearn.errors import EverlearnError, require
 from everlearn.images.checking import check_images, exact_duplicates, near_duplicates
 from everlearn.images.reader import Reader
 from everlearn.images.sources import LabelledImages
-from everlearn.model.card import Card
+from everlearn.model.arrays import Floats
 from everlearn.model.history import RenameEntry
-from everlearn.model.model import Floats
+from everlearn.model.model import Model
 from everlearn.names import listed
 from everlearn.results import CheckReport, OnProgress, Suffered
 from everlearn.runtime.runtime import FLOAT, computing
 from everlearn.video.clips import with_frames
 
 MAX_DROP = 0.01
+
+Baseline = NDArray[np.float64]
+"""[2, images]: how often the earlier models got each image right, and called it unknown. It is NaN
+for an image whose class none of them knew."""
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +38,8 @@ class FieldCheck:
 
     images: LabelledImages
     max_drop: float = MAX_DROP
+    skip_faulty: bool = False
+    """Whether a merge that fails is to go on without the tasks at fault."""
 
     def __post_init__(self) -> None:
         require(
@@ -41,11 +48,17 @@ class FieldCheck:
         )
 
     def prepare(
-        self, model: LoadedModel, reader: Reader, taught: NDArray[np.int64], progress: OnProgress
+        self,
+        model: LoadedModel,
+        reader: Reader,
+        taught: NDArray[np.int64],
+        progress: OnProgress,
+        *,
+        also: Sequence[str] = (),
     ) -> "Comparison":
-        """Pick the images of that model's classes that are not in `taught`. Raises if none."""
-        given = _under_todays_names(self.images, model.card)
-        numbers = class_numbers(model, given.labels)
+        """Pick the images of that model's classes, and of `also`, that are not in `taught`."""
+        given = _under_todays_names(self.images, model.model)
+        numbers = class_numbers([*model.classes, *also], given.labels)
         if others := sorted(set(given.labels) - numbers.keys()):
             log.info("The check leaves out %s, which the model does not know.", listed(others))
         given = with_frames(given.only(numbers), reader, progress, every_class=False)
@@ -64,15 +77,20 @@ class FieldCheck:
         return Comparison(images, reader, int(left_out.sum()), float(self.max_drop), progress)
 
 
-def _under_todays_names(given: LabelledImages, card: Card) -> LabelledImages:
+def _under_todays_names(given: LabelledImages, model: Model) -> LabelledImages:
     """Otherwise a rename on one device would take that class out of the whole fleet's check."""
-    names = card.names
     today: dict[str, str] = {}
-    for entry in card.history:
-        if isinstance(entry, RenameEntry) and entry.names and entry.keys[0] in names:
-            today[entry.names[0]] = names[entry.keys[0]]
-    today |= {name: name for name in card.classes}
+    for entry in model.card.history:
+        if isinstance(entry, RenameEntry) and entry.names:
+            today[entry.names[0]] = model.assignment.names[entry.keys[0]] or entry.names[0]
+    today |= {name: name for name in model.card.images}
     return replace(given, labels=[today.get(label, label) for label in given.labels])
+
+
+def todays_names(earlier: Model, today: Model) -> list[str]:
+    """Those of an earlier model's classes. One that has been purged keeps its own."""
+    keys = earlier.assignment.classes
+    return [today.assignment.names.get(keys[name][0]) or name for name in earlier.card.images]
 
 
 @dataclass(frozen=True)
@@ -89,10 +107,24 @@ class Comparison:
     """So that models with the same frozen encoder share one pass over the images."""
 
     @computing()
-    def report(self, earlier_models: Iterable[LoadedModel], new: LoadedModel) -> CheckReport:
+    def baseline(self, earlier_models: Iterable[LoadedModel], today: Model) -> Baseline:
         labels = np.array(self.images.labels)
-        after = self._correct_and_unknown(new, new.classes)
-        before = self._mean_outcomes(earlier_models, new.card)
+        sums = np.zeros((2, len(labels)))
+        models_knowing = np.zeros(len(labels))
+        for earlier in earlier_models:
+            names = todays_names(earlier.model, today)
+            known = np.isin(labels, names)
+            if known.any():
+                answers, unknown = self._answers(earlier, names)
+                sums += np.array([answers == labels, unknown]) * known
+                models_knowing += known
+        return sums / models_knowing
+
+    @computing()
+    def report(self, before: Baseline, new: LoadedModel) -> CheckReport:
+        labels = np.array(self.images.labels)
+        answers, unknown = self._answers(new, new.classes)
+        after = np.array([answers == labels, unknown], float)
 
         def figures(images: NDArray[np.bool_] | slice) -> dict[str, float]:
             accuracy_before, unknown_before = before[:, images].mean(axis=1).tolist()
@@ -108,43 +140,37 @@ class Comparison:
             Suffered(label=name, images=int((labels == name).sum()), **figures(labels == name))
             for name in np.unique(labels[(before != after).any(axis=0)]).tolist()
         ]
-        suffered = [each for each in changed_classes if _loss(each) > 0]
+        suffered = [each for each in changed_classes if loss_of(each) > 0]
         report = CheckReport(
             passed=False,
             images=len(labels),
             taught=self.taught,
-            suffered=sorted(suffered, key=lambda each: -_loss(each) * each.images),
+            suffered=sorted(suffered, key=lambda each: -loss_of(each) * each.images),
+            at_fault=[],
             **figures(~np.isnan(before[0])),
         )
-        return replace(report, passed=_loss(report) <= self.max_drop + 1e-9)
+        return replace(report, passed=loss_of(report) <= self.max_drop + 1e-9)
 
-    def _mean_outcomes(
-        self, earlier_models: Iterable[LoadedModel], today: Card
-    ) -> NDArray[np.float64]:
-        """Each image's marks, as the mean over the old models that knew its class."""
+    @computing()
+    def harmed_classes(self, before: Baseline, new: LoadedModel) -> Counter[str]:
+        """For each class, the images that fare worse and are of it, or are now taken for it."""
         labels = np.array(self.images.labels)
-        names = today.names
-        sums = np.zeros((2, len(labels)))
-        models_knowing = np.zeros(len(labels))
-        for old in earlier_models:
-            renamed = [
-                next((names[key] for key in origin.keys if key in names), name)
-                for name, origin in zip(old.classes, old.card.origins, strict=True)
-            ]
-            known = np.isin(labels, renamed)
-            if known.any():
-                sums += self._correct_and_unknown(old, renamed) * known
-                models_knowing += known
-        return sums / models_knowing
+        answers, unknown = self._answers(new, new.classes)
+        worse = ((answers == labels) < before[0]) | (unknown > before[1])
+        return Counter([*labels[worse].tolist(), *answers[worse].tolist()])
 
-    def _correct_and_unknown(self, model: LoadedModel, names: Sequence[str]) -> NDArray[np.float64]:
-        """[2, images]: whether each is right, and whether it is unknown."""
+    def _answers(
+        self, model: LoadedModel, names: Sequence[str]
+    ) -> tuple[NDArray[np.str_], NDArray[np.bool_]]:
+        """Each image's best class, and whether it is unknown."""
+        if not names:
+            return np.full(len(self.images.labels), ""), np.ones(len(self.images.labels), bool)
         labels: list[str] = []
         unknown: list[bool] = []
         for answers in map(model.method.classifier.head.answer, self._tokens(model)):
             labels += [names[number] for number in answers.label]
             unknown += answers.unknown.tolist()
-        return np.array([np.array(labels) == np.array(self.images.labels), unknown], float)
+        return np.array(labels), np.array(unknown)
 
     def _tokens(self, model: LoadedModel) -> Iterable[Floats]:
         encoder_id = model.method.classifier.encoder_id
@@ -167,7 +193,7 @@ class Comparison:
             yield tokens
 
 
-def _loss(figures: CheckReport | Suffered) -> float:
+def loss_of(figures: CheckReport | Suffered) -> float:
     return max(
         figures.accuracy_before - figures.accuracy_after,
         figures.unknown_after - figures.unknown_before,

@@ -5,20 +5,22 @@ What reads images is imported only by the changes that do, so the others start q
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everlearn.core.check_report import require_passed
 from everlearn.core.load_options import LoadOptions
-from everlearn.merging.joining import renamed
-from everlearn.merging.merge import MergeInput, merge
-from everlearn.methods.trial import keep_classes_in_all_heads
+from everlearn.errors import require
+from everlearn.model import changes
+from everlearn.model.merge import MergeInput, merge
 from everlearn.model.model import Model
-from everlearn.recipes.settings import recipe_in
+from everlearn.model.notices import Repeats, announce_repeats, announce_twins
+from everlearn.model.tensor_file import damaged
+from everlearn.names import known_names
 from everlearn.results import CalibrationReport, CheckReport, OnProgress, TaskReport
+from everlearn.stats.fitting import with_fitted_heads
 
 if TYPE_CHECKING:
     from everlearn.core.check import FieldCheck
@@ -44,17 +46,22 @@ class UnloadedModel:
         return self.options.load(self.path, self.model)
 
     def changed_to(self, model: Model) -> UnloadedModel:
-        return replace(self, model=model)
+        try:
+            return replace(self, model=with_fitted_heads(model))
+        except (ValueError, KeyError) as error:
+            raise damaged(self.path, error) from error
 
-    def without(self, classes: object, *, purge: bool) -> UnloadedModel | LoadedModel:
-        if classes and not recipe_in(self.model.card).is_frozen:
+    def fitted(self) -> UnloadedModel:
+        return self.changed_to(self.model)
+
+    def forgetting(self, classes: object) -> UnloadedModel | LoadedModel:
+        if not self.model.card.is_frozen:
             # Only the trained parts themselves know what is theirs to forget.
-            return self.loaded().without(classes, purge=purge)
-        keep = partial(keep_classes_in_all_heads, self.model.arrays)
-        return self.changed_to(self.model.without(classes, keep, purge=purge))
+            return self.loaded().forgetting(classes)
+        return self.changed_to(changes.forgotten(self.model, classes, keep=None))
 
     def undone(self) -> UnloadedModel:
-        return self.changed_to(self.model.undone())
+        return self.changed_to(changes.undone(self.model))
 
 
 class Draft:
@@ -97,10 +104,27 @@ class Draft:
         return report
 
     def forget(self, classes: object, *, purge: bool) -> None:
-        self._current = self._current.without(classes, purge=purge)
+        if names := known_names(classes, self.model.card.classes):
+            self._current = self._current.forgetting(names)
+        else:
+            require(purge, "Name at least one class to forget.")
+        if purge:
+            self._change(changes.purged(self.model))
+
+    def unlearn(self, ids: Iterable[str], label: str | int | None, *, purge: bool) -> None:
+        before = self.model
+        after = changes.unlearned(before, ids, label)
+        announce_twins(before, after)
+        self._change(changes.purged(after) if purge else after)
+
+    def relabel(self, id: str, new: str | int, label: str | int | None) -> None:
+        self._regroup(changes.relabelled(self.model, id, new, label))
+
+    def restore(self, ids: Iterable[str]) -> None:
+        self._regroup(changes.restored(self.model, ids))
 
     def rename(self, old: str | int, new: str | int, *, merge: bool) -> None:
-        self._current = self._current.changed_to(renamed(self.model, old, new, merge=merge))
+        self._regroup(changes.renamed(self.model, old, new, merge=merge))
 
     def undo(self) -> str:
         """Take back the last change, and say what it was."""
@@ -126,9 +150,18 @@ class Draft:
             check=check,
             progress=progress,
         )
-        require_passed(report)
+        require_passed(report, merged.model)
         self._current = merged
         return report
+
+    def _change(self, model: Model) -> None:
+        self._current = self._current.changed_to(model)
+
+    def _regroup(self, model: Model) -> None:
+        """A change after which a photo may count twice."""
+        repeats = Repeats.of(self.model)
+        self._change(model)
+        announce_repeats(self.model, repeats)
 
 
 def merge_and_check(
@@ -145,9 +178,9 @@ def merge_and_check(
     merged = open_model(merge(models, bases, replacing=replacing))
     if check is None:
         return merged, None
-    merged = merged.loaded().within(region)
-    earlier = list(models)
-    if replacing and replacing not in models:
-        earlier.append(replacing)
-    comparison = check.prepare(merged, merged.reader, merged.model.hashes, progress)
-    return merged, comparison.report((merged.changed_to(old.read()) for old in earlier), merged)
+    from everlearn.core.checked_merge import check_merge
+
+    checked, report = check_merge(
+        merged.loaded().within(region), models, replacing, check, progress
+    )
+    return replace(checked, region=None), report

@@ -13,8 +13,8 @@ from everlearn.errors import EverlearnError, cause_of
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, Pixels
 from everlearn.images.views import RegionLike, Views, parse_region
+from everlearn.model.arrays import Floats
 from everlearn.model.export_metadata import FEATURES, INPUT, Metadata
-from everlearn.model.model import Floats
 from everlearn.names import without_secrets
 from everlearn.results import Answers, Skipped
 

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import time
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,9 +20,10 @@ from everlearn.images.reader import Reader
 from everlearn.images.sources import LabelledImages
 from everlearn.images.views import WHOLE_FRAME, RegionLike
 from everlearn.methods.base import FitResult
+from everlearn.model import changes
 from everlearn.model.card import Card
 from everlearn.model.epoch_file import EpochFile
-from everlearn.model.model import HASHES
+from everlearn.model.history import id_of
 from everlearn.names import new_among, require_no_twins
 from everlearn.recipes.parts import Merged
 from everlearn.recipes.recipe import Recipe
@@ -66,7 +66,7 @@ class _PreparedTask:
     new_classes: list[str]
     relabelled: list[Relabelled]
     hashes: NDArray[np.int64]
-    """The model's `hashes`, with those of this task's images."""
+    """[images, 3], as the model's own."""
     reader: Reader
     reading_bytes: int
     """The memory that decoding takes."""
@@ -97,7 +97,9 @@ def learn_task(
         seconds = time.perf_counter() - start
 
     after = _taught(before, prepared, result, seconds)
-    check = comparison.report([before], after) if comparison else None
+    check = None
+    if comparison:
+        check = comparison.report(comparison.baseline([before], after.model), after)
     report = replace(
         _report(after, prepared, result, seconds),
         energy_joules=energy.joules,
@@ -107,7 +109,8 @@ def learn_task(
     if check and not check.passed:
         # A rejected task changed nothing, so advising "undo" would remove the previous one.
         return loaded, report
-    log_advice(report)
+    report = replace(report, id=id_of(after.version))
+    log_advice(report, can_unlearn=after.card.has_fixed_features)
     return after, report
 
 
@@ -162,8 +165,8 @@ def _prepare(
         images=checked.readable,
         repeats=int(repeated.sum()),
         new_classes=new_classes,
-        relabelled=relabelled_images(checked.hashes, labels.tolist(), taught, classes),
-        hashes=np.concatenate([taught, np.column_stack([labels, checked.hashes])]),
+        relabelled=relabelled_images(checked.hashes, checked.readable.labels, loaded.model),
+        hashes=np.column_stack([labels, checked.hashes]),
         reader=reader,
         reading_bytes=reading_bytes,
         card=_with_preprocessing(loaded.card, reader),
@@ -172,7 +175,7 @@ def _prepare(
 
 def _counts_images_once(loaded: LoadedModel) -> bool:
     """Class statistics do, and so remember their images' hashes. A trained head sees them again."""
-    return bool(loaded.method.calibrated)
+    return loaded.card.has_statistics
 
 
 def _with_range(reader: Reader, images: LabelledImages) -> Reader:
@@ -205,7 +208,8 @@ def _prepare_check(
     if not loaded.classes:
         log.warning("There is nothing to check yet, as the model knows no classes.")
         return None
-    return check.prepare(loaded, prepared.reader, prepared.hashes, progress)
+    taught = np.concatenate([loaded.model.hashes, prepared.hashes])
+    return check.prepare(loaded, prepared.reader, taught, progress)
 
 
 def _fit(
@@ -252,13 +256,24 @@ def _taught(
     loaded: LoadedModel, prepared: _PreparedTask, result: FitResult, seconds: float
 ) -> LoadedModel:
     """The model with the fitted arrays, and with the task in its history."""
-    arrays = dict(result.arrays)
-    if _counts_images_once(loaded):
-        arrays[HASHES] = prepared.hashes
-    model = loaded.model.taught(
-        prepared.card,
-        arrays,
-        Counter(prepared.images.labels),
+    classes = loaded.classes + prepared.new_classes
+    labels, hashes = prepared.hashes[:, 0], prepared.hashes[:, 1:]
+    order = labels.argsort(kind="stable")
+    numbers, starts = np.unique(labels[order], return_index=True)
+    by_class = dict(zip(numbers.tolist(), np.split(hashes[order], starts[1:]), strict=True))
+    statistics = {
+        classes[number]: (own, {head: each[number] for head, each in result.summaries.items()})
+        for number, own in by_class.items()
+        if result.summaries
+    }
+    model = changes.taught(
+        loaded.model,
+        {classes[number]: len(own) for number, own in by_class.items()},
+        preprocessing=prepared.card.preprocessing,
+        arrays=result.arrays,
+        statistics=statistics,
+        drift=result.drift,
+        lead=result.lead,
         epochs=result.epochs,
         seed=prepared.task.key.seed,
         seconds=seconds,
@@ -286,7 +301,7 @@ def _report(
         energy_meter=None,
         held_out_accuracy=result.held_out_accuracy,
         held_out_images=len(result.held_out),
-        confusions=confusable_classes(result, after.classes),
+        confusions=confusable_classes(after, prepared.task.classes, result),
         unfamiliar=[after.classes[number] for number in result.unfamiliar_classes],
         prompts=result.prompts,
         tokens_merged=merged,
@@ -295,5 +310,5 @@ def _report(
 
 
 def _report_nothing_new(loaded: LoadedModel, prepared: _PreparedTask, seconds: float) -> TaskReport:
-    report = _report(loaded, prepared, FitResult(arrays={}), seconds)
+    report = _report(loaded, prepared, FitResult(), seconds)
     return replace(report, new_classes=[], tokens_merged=None)

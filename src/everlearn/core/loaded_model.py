@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from everlearn.encoders.config import NONE
@@ -20,9 +21,12 @@ from everlearn.images.views import Region, RegionLike, parse_region
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Method
 from everlearn.methods.build import build_method
+from everlearn.model import changes
+from everlearn.model.arrays import Floats
 from everlearn.model.card import Card, Preprocessing
 from everlearn.model.file_format import read_model
-from everlearn.model.model import Floats, Model, damaged_undo
+from everlearn.model.model import Model
+from everlearn.model.snapshot import damaged_undo
 from everlearn.model.tensor_file import damaged
 from everlearn.recipes.catalogue import DEFAULT_METHOD, recipe_of
 from everlearn.recipes.combinations import check_added_loss
@@ -31,6 +35,7 @@ from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
 from everlearn.results import Answers, Skipped
 from everlearn.runtime.runtime import FULL, Runtime, computing
+from everlearn.stats.fitting import with_fitted_heads
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ class LoadedModel:
             precision="float32" if runtime.asked_precision == FULL else "auto",
         )
         on_device = Backbone(weights, runtime, card)
-        built = build_method(card, recipe, None, on_device)
+        built = build_method(Model(card, {}), recipe, on_device, is_new=True)
         if on_device.other:
             card = replace(card, query_sha256=on_device.other.sha256)
         return cls(Model(card.with_first_version(), built.arrays()), recipe, built, on_device)
@@ -92,12 +97,14 @@ class LoadedModel:
         card = model.card
         recipe = recipe_in(card)
         try:
+            model = with_fitted_heads(model)  # before the backbone takes its memory
             if recipe.training.backbone:
                 weights = stored_weights(card, model.arrays)
             else:
                 weights = reload_weights(card, backbone)
             on_device = Backbone(weights, runtime, card)
-            method = build_method(card, recipe, model.arrays, on_device)
+            model = model.with_backbone(weights.record)
+            method = build_method(model, recipe, on_device)
         except (ValueError, KeyError) as error:
             raise damaged(path, error) from error
         if on_device.other and on_device.other.sha256 != card.query_sha256:
@@ -105,13 +112,13 @@ class LoadedModel:
                 f"{recipe.query} has other weights than when this model took its queries from it. "
                 "Put the original weights back."
             )
-        return cls(model.with_backbone(weights.record), recipe, method, on_device)
+        return cls(model, recipe, method, on_device)
 
     @property
     def card(self) -> Card:
         return self.model.card
 
-    @property
+    @cached_property
     def classes(self) -> list[str]:
         return self.card.classes
 
@@ -174,13 +181,13 @@ class LoadedModel:
             ) from error
 
     @computing()
-    def without(self, classes: object, *, purge: bool) -> "LoadedModel":
-        return self.changed_to(self.model.without(classes, self.method.keep, purge=purge))
+    def forgetting(self, classes: object) -> "LoadedModel":
+        return self.changed_to(changes.forgotten(self.model, classes, self.method.keep))
 
     @computing()
     def undone(self) -> "LoadedModel":
         try:
-            return self._with(self.model.undone())
+            return self._with(changes.undone(self.model))
         except (ValueError, KeyError) as error:
             raise damaged_undo(error) from error
 
@@ -196,11 +203,9 @@ class LoadedModel:
             raise damaged(path, error) from error
 
     def _with(self, model: Model) -> "LoadedModel":
-        if model.arrays is self.model.arrays:  # only names have changed
-            return replace(self, model=model, region=None)
+        model = with_fitted_heads(model)
         recipe = recipe_in(model.card)
-        method = build_method(model.card, recipe, model.arrays, self.backbone)
-        return LoadedModel(model, recipe, method, self.backbone)
+        return LoadedModel(model, recipe, build_method(model, recipe, self.backbone), self.backbone)
 
 
 def _weights_for(recipe: Recipe, backbone: str, size: int | None, *, random: bool) -> Weights:

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from everlearn.core.draft import Draft, UnloadedModel, merge_and_check
 from everlearn.core.load_options import LoadOptions
 from everlearn.errors import EverlearnError
-from everlearn.merging.merge import MergeInput
 from everlearn.model.epoch_file import drop_epoch
 from everlearn.model.file_format import checksum_of, format_of, read_model, write_model
+from everlearn.model.merge import MergeInput
 from everlearn.model.model import Model
 from everlearn.results import CheckReport, OnProgress
 from everlearn.runtime.device import release_freed_memory
@@ -141,7 +141,7 @@ def merge_into(
             models,
             bases,
             replacing=None if holds_nothing(path) else MergeInput.of(path),
-            open_model=lambda model: UnloadedModel.of(model, path, options),
+            open_model=lambda model: UnloadedModel.of(model, path, options).fitted(),
             check=check,
             region=region,
             progress=progress,

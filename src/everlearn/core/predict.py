@@ -16,7 +16,7 @@ from everlearn.images.checking import report_skipped
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource, LabelledImages, path_of
 from everlearn.images.views import RegionLike
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 from everlearn.names import MOST_CLASSES, known_names, require_no_twins
 from everlearn.results import (
     Answers,
@@ -105,7 +105,7 @@ def predict(
     progress: OnProgress = no_progress,
 ) -> list[Prediction]:
     """A prediction for each image. One that cannot be read keeps its place, with its `error`."""
-    _require_taught(model)
+    _require_taught(model.classes)
     choice = ClassSelector(model.classes, top=top, among=among)
     if not images:
         return []
@@ -133,7 +133,7 @@ def evaluate(
     progress: OnProgress,
 ) -> Evaluation:
     """Accuracy on the images of the classes that the model knows."""
-    known = class_numbers(model, given.labels)
+    known = class_numbers(model.classes, given.labels)
     untaught = sorted(set(given.labels) - known.keys())
     given = with_frames(given.only(known), model.reader, progress, every_class=False)
     predictions = predict(model, given.images, top=top, progress=progress)
@@ -147,7 +147,7 @@ def evaluate(
 @computing()
 def all_scores(model: PredictingModel, images: Sequence[ImageSource]) -> Floats:
     """[images, C]"""
-    _require_taught(model)
+    _require_taught(model.classes)
     skipped: dict[int, Skipped] = {}
     return _one_array((each.scores for each in model.answers(images, skipped)), images, skipped)
 
@@ -174,19 +174,19 @@ def _one_array(
     return array
 
 
-def class_numbers(model: PredictingModel, labels: Sequence[str]) -> dict[str, int]:
+def class_numbers(classes: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
     """The number of each known class. Raises unless the labels include at least one of them."""
-    _require_taught(model)
-    numbers = {name: number for number, name in enumerate(model.classes)}
+    _require_taught(classes)
+    numbers = {name: number for number, name in enumerate(classes)}
     require_no_twins(sorted(set(labels) - numbers.keys()), numbers)
     if numbers.keys().isdisjoint(labels):
         raise EverlearnError(
-            f"The model knows none of these classes: it has {model.classes[0]!r} and the like, "
+            f"The model knows none of these classes: it has {classes[0]!r} and the like, "
             f"and the data has {labels[0]!r}. Use the names that it was taught."
         )
     return numbers
 
 
-def _require_taught(model: PredictingModel) -> None:
-    if not model.classes:
+def _require_taught(classes: Sequence[str]) -> None:
+    if not classes:
         raise EverlearnError("This model knows no classes yet. Call `learn` first.")

@@ -17,7 +17,7 @@ from everlearn.encoders.architecture import Shape
 from everlearn.encoders.config import Unsupported
 from everlearn.encoders.pickled import LazyTensor, pickled_tensors
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 
 PREFIX = re.compile(r"^(vit|deit|dinov2|dinov2_with_registers)\.")
 UNUSED = re.compile(r"(head|head_dist|pooler|(\w+_)?classifier)\..*|(embeddings\.)?mask_token")

@@ -14,7 +14,7 @@ import numpy as np
 from everlearn.encoders.session import vit_session
 from everlearn.encoders.weights import Weights, finite
 from everlearn.images.sources import Pixels
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 from everlearn.runtime.iterators import map_ahead
 from everlearn.runtime.runtime import FLOAT, Plan, Runtime
 

@@ -10,8 +10,8 @@ from everlearn.encoders.architecture import block_names
 from everlearn.encoders.builder import ORT_DOMAIN, Graph, Value
 from everlearn.encoders.int8 import LEAST_PEAK_AFTER_GELU, ZERO, ZERO_AFTER_GELU, weight_levels
 from everlearn.encoders.weights import Weights, finite
+from everlearn.model.arrays import Floats
 from everlearn.model.card import Pool
-from everlearn.model.model import Floats
 
 MID_GREY = 128
 

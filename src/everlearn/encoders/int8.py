@@ -7,7 +7,7 @@ rounding those took DINOv2's class token to a cosine of 0.8 on line drawings.
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 
 LEAST_GELU = -0.17
 # The byte that stands for 0. GELU hardly goes below it, so its outputs get more levels above.

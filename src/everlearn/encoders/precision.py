@@ -9,7 +9,7 @@ from everlearn.encoders.cache import read_note, write_note
 from everlearn.encoders.session import graph_key, vit_session
 from everlearn.encoders.weights import Weights
 from everlearn.images.sources import Pixels
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 from everlearn.runtime.random import Key
 
 # In a narrower backbone, rounding the rows takes as long as the products save.

@@ -27,8 +27,8 @@ from everlearn.encoders.config import (
 )
 from everlearn.encoders.locate import DEFAULT_BACKBONE, Located, locate, locate_again
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require, whole_number
+from everlearn.model.arrays import Arrays, Floats
 from everlearn.model.card import BackboneRecord, Card
-from everlearn.model.model import Arrays, Floats
 
 USUAL_SIZE = 224
 LARGEST_SIZE = 2048

@@ -8,7 +8,6 @@ from everlearn.encoders.builder import Graph, Value
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.model.export_metadata import FEATURES, INPUT
 from everlearn.results import Answers
-from everlearn.stats.calibration import FACTORS
 from everlearn.stats.head import StatisticsHead, read_features
 
 BATCH = "batch"
@@ -59,7 +58,7 @@ def _declare_answers(graph: Graph, answers: Answers, class_count: int) -> None:
 def _statistics_answers(head: StatisticsHead, features: Value) -> Answers:
     """What `StatisticsHead.answer` works out, as nodes of the graph."""
     scores = head.scorer(features)
-    logits = scores.logits * FACTORS[head.calibration.best_factor()]
+    logits = scores.logits * head.score_factor
     best = logits.op("ArgMax", axis=1, keepdims=1)
     similarities = head.similarities(scores)
     similarity = similarities.op("GatherElements", best, axis=1).reshape(-1)

@@ -15,8 +15,8 @@ from everlearn.encoders.precision import suits_int8
 from everlearn.encoders.session import block_sessions
 from everlearn.encoders.weights import Weights
 from everlearn.errors import SettingError, needing
+from everlearn.model.arrays import Arrays
 from everlearn.model.card import Card
-from everlearn.model.model import Arrays
 from everlearn.recipes.parts import BACKBONE, OWN, Merged, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
 from everlearn.runtime.device import CPU, Device

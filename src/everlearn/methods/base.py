@@ -6,7 +6,8 @@ from typing import Generic, Protocol, TypeVar
 
 from everlearn.encoders.encoder import Encoder
 from everlearn.images.sources import Pixels
-from everlearn.model.model import Arrays, Floats
+from everlearn.model.arrays import Arrays, Floats
+from everlearn.model.parts import AffineMaps, Summary
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
 from everlearn.results import Answers, Verdict
@@ -64,15 +65,19 @@ class Classifier(Generic[SomeHead]):
 class FitResult:
     """What learning a task gave, in class numbers."""
 
-    arrays: Arrays
+    arrays: Arrays = field(default_factory=dict)
+    """All that are trained."""
+    summaries: Mapping[str, Mapping[int, Summary]] = field(default_factory=dict)
+    """For each statistics head, what it keeps of each of the task's classes."""
+    drift: AffineMaps = field(default_factory=dict)
     epochs: int = 0
     held_out: Sequence[tuple[int, int]] = ()
     """The true and the best class of each image that was held out."""
-    lookalikes: Sequence[tuple[int, int]] = ()
-    """Pairs of one of the task's classes and another class that lies very near it."""
     unfamiliar_classes: Sequence[int] = ()
     """Known classes whose new images looked unknown."""
     prompts: Verdict | None = None
+    lead: float = 0
+    """The log-loss that prompts on trial saved."""
 
     @property
     def held_out_accuracy(self) -> float | None:
@@ -94,16 +99,16 @@ class Method(Protocol):
 
     @property
     def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
-        """Its classifiers that have a statistics head, by that head's name in the arrays.
+        """Its classifiers that have a statistics head, by that head's name.
 
         The one that answers comes first.
         """
 
     def arrays(self) -> Arrays:
-        """What the model file stores for it."""
+        """Those that are trained. Its statistics heads are worked out from the model's parts."""
 
     def keep(self, classes: list[int]) -> Arrays:
-        """Its arrays with all other classes forgotten."""
+        """Those arrays, with all other classes forgotten."""
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
         """How it will learn a task. Raises before any image is read if that cannot be done."""

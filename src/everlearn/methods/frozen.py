@@ -3,19 +3,25 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from everlearn.encoders.encoder import Encoder
 from everlearn.methods.base import Classifier, Fit, FitResult
-from everlearn.model.model import Arrays
+from everlearn.model.arrays import HEAD, Arrays
+from everlearn.model.model import Model
+from everlearn.model.parts import Summary
+from everlearn.model.reduction import MOST_ROWS
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
 from everlearn.runtime.iterators import chunks
-from everlearn.runtime.runtime import Plan
+from everlearn.runtime.runtime import FLOAT, Plan
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.cross_validation import CrossValidation, fitting_bytes, split_of
-from everlearn.stats.head import HEAD, StatisticsHead, keep_classes
+from everlearn.stats.evidence import Evidence
+from everlearn.stats.head import StatisticsHead
+from everlearn.stats.summarising import Summariser
 
 PLAIN = "plain"
 """The `encoder_id` of a backbone without prompts."""
@@ -23,8 +29,9 @@ PLAIN = "plain"
 
 @dataclass(frozen=True)
 class Frozen:
-    """A `Method` that trains nothing: a task's features are added to the head's statistics."""
+    """A `Method` that trains nothing: a task's features become new parts of the model."""
 
+    model: Model
     classifier: Classifier[StatisticsHead]
 
     @property
@@ -32,39 +39,71 @@ class Frozen:
         return {HEAD: self.classifier}
 
     def arrays(self) -> Arrays:
-        return self.classifier.head.arrays()
+        return {}
 
     def keep(self, classes: list[int]) -> Arrays:
-        return keep_classes(self.arrays(), classes)
+        return {}
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
         encoder = self.classifier.encoder
-        fitting = HeadFitting(self.classifier.head, task)
+        fitting = HeadFitting(self.model, HEAD, self.classifier.head, task)
         plan = encoder.plan(fitting.passes, reading_bytes + fitting.bytes)
 
         def fit(work: Work) -> FitResult:
             features = fitting.read(work, encoder, plan)
-            held_out = features.scores()
-            return result_of(features.fitted(held_out), held_out, features)
+            return features.result(features.held_out.scores())
 
         return fit
+
+
+class TaskFeatures(NamedTuple):
+    """What one head made of a task's images."""
+
+    head: str
+    held_out: CrossValidation
+    summaries: Mapping[int, Summary]
+
+    def result(self, scores: HeldOutScores) -> FitResult:
+        """With what those scores of held-out images showed."""
+        held_out = self.held_out
+        pairs = zip(
+            scores.labels[scores.known].tolist(), scores.answers[scores.known].tolist(), strict=True
+        )
+        has_rivals = len({*self.summaries, *range(len(held_out.head.discriminant.counts))}) > 1
+        return FitResult(
+            summaries={self.head: self.summaries},
+            drift={self.head: held_out.drift} if held_out.drift else {},
+            held_out=list(pairs) if has_rivals else [],
+            unfamiliar_classes=held_out.unfamiliar_classes(),
+        )
 
 
 class HeadFitting:
     """What a statistics head needs of a task: its folds, its memory, and its features."""
 
-    def __init__(self, head: StatisticsHead, task: Task) -> None:
+    def __init__(self, model: Model, name: str, head: StatisticsHead, task: Task) -> None:
         images = len(task.labels)
+        self.name = name
         self.head = head
         self.task = task
+        self.evidence = Evidence(model, name, head.count)
         self.split = split_of(task.labels, task.originals, task.known, task.key.rng("sample"))
-        self.views = head.views_for(images, len(task.classes))
+        earlier_images = sum(model.card.images.values())
+        self.views = head.design.views_for(images, len(task.classes), earlier_images=earlier_images)
         self.passes = self.views * images
-        self.bytes = fitting_bytes(
-            classes=task.known + task.new_classes,
-            features=head.count,
-            images=images,
-            views=self.views,
+
+        rows = FLOAT * self.passes if head.design.is_exact else min(self.passes, MOST_ROWS)
+        new_parts = (rows + FLOAT * len(task.classes)) * head.count
+        old_parts = sum(array.nbytes for array in model.arrays.values())
+        self.bytes = (
+            old_parts
+            + 2 * new_parts
+            + fitting_bytes(
+                classes=task.known + task.new_classes,
+                features=head.count,
+                images=images,
+                views=self.views,
+            )
         )
 
     def read(
@@ -75,34 +114,34 @@ class HeadFitting:
         *,
         views: int | None = None,
         activity: str = "features",
-    ) -> CrossValidation:
+        after_training: bool = False,
+    ) -> TaskFeatures:
         """Encode every view of every image. Under torchrun, each process encodes its share."""
         views = views or self.views
         count = len(work.sources)
-        head = self.head.grown(self.task.new_classes)
-        own_images = work.group.share(range(count))
-        draws = ((work.sources[image], self._rng(image)) for image in own_images)
+        # Class by class, so that each class's features can be summed up and let go.
+        order = np.lexsort((self.split.photos, np.array(self.task.labels)))
+        labels = [self.task.labels[image] for image in order]
+        split = (self.split.with_unseen_probes() if after_training else self.split).of(order)
+        summariser = Summariser(self.head.design, labels, split)
+
+        draws = (
+            (work.sources[image], self._rng(image)) for image in work.group.share(order.tolist())
+        )
         with closing(work.reader.varied_views(draws, views)) as pixels:
-            rows = (row for tokens in encoder.encode(plan, pixels) for row in head.read(tokens))
+            rows = (
+                row for tokens in encoder.encode(plan, pixels) for row in self.head.read(tokens)
+            )
             by_image = work.group.joined(map(np.stack, chunks(rows, views)), count)
-            features = work.counted(activity, by_image)
-            return CrossValidation(head, features, labels=self.task.labels, split=self.split)
+            features = summariser.passing(work.counted(activity, by_image))
+            held_out = CrossValidation(
+                self.head, self.evidence, features, labels=labels, split=split
+            )
+        return TaskFeatures(self.name, held_out, summariser.summaries)
 
     def _rng(self, image: int) -> np.random.Generator:
         """The draws for this image's crops."""
-        if self.head.settings.views:
+        if self.head.design.settings.views:
             return self.task.key.rng("views", image=image)
         # By its pixels, so that an image adds the same in any task, on any device.
         return replace(self.task.key, task=0).rng("views", image=self.task.digests[image] % 2**32)
-
-
-def result_of(head: StatisticsHead, scores: HeldOutScores, features: CrossValidation) -> FitResult:
-    """The fitted head's arrays, with what the held-out images showed."""
-    result = FitResult(head.arrays(), unfamiliar_classes=features.unfamiliar_classes())
-    if len(head.moments.counts) < 2:
-        return result
-    truths = scores.labels[scores.known].tolist()
-    answers = scores.answers[scores.known].tolist()
-    # A copy of the head does the comparing, so that its large fitted arrays are freed with it.
-    lookalikes = replace(head).lookalikes(features.classes)
-    return replace(result, held_out=list(zip(truths, answers, strict=True)), lookalikes=lookalikes)

@@ -7,14 +7,15 @@ from functools import cached_property
 
 from everlearn.errors import EverlearnError
 from everlearn.methods.base import Classifier, Fit, FitResult
-from everlearn.methods.frozen import HeadFitting, result_of
-from everlearn.model.model import Arrays
+from everlearn.methods.frozen import HeadFitting, TaskFeatures
+from everlearn.model.arrays import HEAD, Arrays
+from everlearn.model.model import Model
 from everlearn.recipes.parts import Linear, MaskedLinear, Projection
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
 from everlearn.runtime.iterators import stacked
-from everlearn.stats.cross_validation import FOLDS, UNSEEN, CrossValidation
-from everlearn.stats.head import HEAD, StatisticsHead, keep_classes
+from everlearn.stats.cross_validation import FOLDS, UNSEEN
+from everlearn.stats.head import StatisticsHead
 from everlearn.stats.moments import Moments
 from everlearn.train.encoder import NetworkHead, TorchEncoder
 from everlearn.train.heads import FixedHead, ProjectionHead
@@ -48,7 +49,7 @@ class Trained:
 
         def fit(work: Work) -> FitResult:
             epochs = trainer.run(work, plans)
-            return FitResult(trainer.network.arrays(), epochs)
+            return FitResult(trainer.network.arrays(), epochs=epochs)
 
         return fit
 
@@ -74,7 +75,7 @@ class Solved(Trained):
                 of_all_processes = work.group.joined(class_tokens, count)
                 features = stacked(work.counted("features", of_all_processes), count)
             head.add_task(features, task)
-            return FitResult(encoder.network.arrays(), epochs)
+            return FitResult(encoder.network.arrays(), epochs=epochs)
 
         return fit
 
@@ -83,6 +84,7 @@ class Solved(Trained):
 class PromptedStatistics:
     """A pool of prompts that each task trains, under a statistics head."""
 
+    model: Model
     encoder: TorchEncoder
     head: StatisticsHead
 
@@ -95,17 +97,14 @@ class PromptedStatistics:
         return {HEAD: self.classifier}
 
     def arrays(self) -> Arrays:
-        return {**self.encoder.network.arrays(), **self.head.arrays()}
+        return self.encoder.network.arrays()
 
     def keep(self, classes: list[int]) -> Arrays:
-        return {
-            **_network_keeping(self.encoder, classes),
-            **keep_classes(self.head.arrays(), classes),
-        }
+        return _network_keeping(self.encoder, classes)
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
         encoder = _grown(self.encoder, recipe, task)
-        fitting = HeadFitting(self.head, task)
+        fitting = HeadFitting(self.model, HEAD, self.head, task)
         host_bytes = reading_bytes + fitting.bytes
         training = PromptTraining(encoder, recipe, fitting, host_bytes, self.head.count)
 
@@ -116,15 +115,12 @@ class PromptedStatistics:
                 start = encoder if task.key.task > 1 else encoder.with_prefixes(None)
                 before = fitting.read(work, start, plan, views=1)
                 features, epochs = training.run(work, before=before, after=fitting)
-                scores = features.scores([UNSEEN])
+                scores = features.held_out.scores([UNSEEN])
             else:
                 epochs = 0
                 features = fitting.read(work, encoder, plan)
-                scores = features.scores(FOLDS)
-            result = result_of(features.fitted(scores), scores, features)
-            return replace(
-                result, arrays={**encoder.network.arrays(), **result.arrays}, epochs=epochs
-            )
+                scores = features.held_out.scores(FOLDS)
+            return replace(features.result(scores), arrays=encoder.network.arrays(), epochs=epochs)
 
         return fit
 
@@ -142,32 +138,35 @@ class PromptTraining:
     ) -> None:
         """The encoder has been grown for the task. The head reads so many leading `features`."""
         self.encoder = encoder
-        self._head = fitting.head
+        self._design = fitting.head.design
         self._features = features
         task = fitting.task
         self._seen = [image for image, fold in enumerate(fitting.split.folds) if fold != UNSEEN]
-        self._fix_head_on(fitting.head.moments.grown(task.new_classes))  # planning needs its shape
+        # Planning needs its shape.
+        self._fix_head_on(Moments.zeros(classes=task.known + task.new_classes, features=features))
         seen = replace(task, labels=[task.labels[image] for image in self._seen])
         self.trainer = Trainer(recipe, encoder, seen)
         self._plans = plan_task(self.trainer, host_bytes=host_bytes, views=fitting.passes)
         self.features_plan = self._plans[FEATURES_PASS]
 
     def run(
-        self, work: Work, *, before: CrossValidation, after: HeadFitting, views: int | None = None
-    ) -> tuple[CrossValidation, int]:
+        self, work: Work, *, before: TaskFeatures, after: HeadFitting, views: int | None = None
+    ) -> tuple[TaskFeatures, int]:
         """Train on a head of the features from before. Gives the new features, and the epochs."""
-        self._fix_head_on(before.moments(without=UNSEEN))
+        self._fix_head_on(before.held_out.moments(without=UNSEEN))
         sources = [work.sources[image] for image in self._seen]
         epochs = self.trainer.run(replace(work, sources=sources), self._plans)
-        features = after.read(work, self.encoder, self.features_plan, views=views)
-        if after.head.moments.images and self.encoder.network.prompts.drifts:
-            features.follow_drift(before)
+        features = after.read(
+            work, self.encoder, self.features_plan, views=views, after_training=True
+        )
+        if after.evidence.classes and self.encoder.network.prompts.drifts:
+            features.held_out.follow_drift(before.held_out)
         return features, epochs
 
     def _fix_head_on(self, moments: Moments) -> None:
         head = self.encoder.network.head
         assert isinstance(head, FixedHead)
-        target = replace(self._head, moments=moments.leading(self._features))
+        target = self._design.fitted(moments.leading(self._features))
         head.fix_on(target, self.encoder.engine.upload)
 
 

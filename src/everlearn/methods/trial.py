@@ -2,8 +2,6 @@
 
 The first task trains one prefix for all images. Every task is then learned both ways, and adds up
 the log-loss that the prompts save on its held-out images. Only training them needs torch.
-
-Such a model has more arrays than a frozen one, and only this file knows them by name.
 """
 
 from collections.abc import Mapping
@@ -14,47 +12,24 @@ import numpy as np
 
 from everlearn.methods.backbone import Backbone
 from everlearn.methods.base import Classifier, Fit, FitResult
-from everlearn.methods.frozen import PLAIN, Frozen, HeadFitting, result_of
-from everlearn.model.model import Arrays, Floats, digest_of
+from everlearn.methods.frozen import PLAIN, Frozen, HeadFitting
+from everlearn.model.arrays import HEAD, Arrays, Floats, require_array
+from everlearn.model.model import Model
+from everlearn.model.trial import LEAD, PREFIXES, TRIAL_HEAD, prompts_digest
 from everlearn.recipes.parts import Shared
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
 from everlearn.results import Verdict
 from everlearn.runtime.runtime import Plan
+from everlearn.stats.calibration import HeldOutScores, best_factor
 from everlearn.stats.cross_validation import FOLDS, UNSEEN
-from everlearn.stats.head import (
-    HEAD,
-    StatisticsHead,
-    keep_classes,
-)
+from everlearn.stats.fitting import head_in
+from everlearn.stats.head import StatisticsHead
 
 if TYPE_CHECKING:
     from everlearn.methods.gradient import PromptTraining
 
-TRIAL_HEAD = "trial.head"
-PREFIXES = "trial.prefixes"
-LEAD = "trial.lead"
-
 FEWEST_TO_JUDGE = 10
-# Features under trained prompts were seen to need less whitening than plain ones, until there are
-# a few images for each feature.
-PROMPTED_SHRINKAGE = 0.5
-IMAGES_A_FEATURE = 3
-
-
-class PromptedHead(StatisticsHead):
-    """The head on the features under the prompts."""
-
-    @classmethod
-    def beside(cls, plain: StatisticsHead) -> "PromptedHead":
-        """An empty head that reads the class token and one pool. Later pools add nothing here."""
-        empty = cls.empty(plain.settings, plain.pools, plain.width)
-        return replace(empty, moments=empty.moments.leading(2 * plain.width))
-
-    @property
-    def shrinkage(self) -> float:
-        plenty = self.moments.images / (IMAGES_A_FEATURE * self.count)
-        return max(self.settings.shrinkage, PROMPTED_SHRINKAGE / max(plenty, 1))
 
 
 class Trial(NamedTuple):
@@ -68,25 +43,23 @@ class Trial(NamedTuple):
 
     @classmethod
     def restored(
-        cls, plain: Classifier[StatisticsHead], arrays: Arrays, shape: tuple[int, int, int]
+        cls, plain: Classifier[StatisticsHead], model: Model, shape: tuple[int, int, int]
     ) -> "Trial":
-        """Raises ValueError or KeyError unless the arrays hold one with prefixes of this shape."""
-        prefixes = arrays[PREFIXES]
-        if prefixes.shape != shape or prefixes.dtype != np.float32 or arrays[LEAD].ndim:
-            raise ValueError(f"tensor {PREFIXES} is not float32 of shape {shape}")
-        classes = len(plain.head.moments.counts)
+        """Raises ValueError or KeyError unless the model has one with prefixes of this shape."""
+        prefixes = require_array(model.arrays, PREFIXES, shape)
         classifier = Classifier(
             plain.encoder.with_prefixes(prefixes),
-            PromptedHead.beside(plain.head).restored(arrays, classes, TRIAL_HEAD),
-            encoder_id=prompts_digest(arrays),
+            head_in(model, TRIAL_HEAD, replace(plain.head.design, is_prompted=True)),
+            encoder_id=prompts_digest(model.arrays),
         )
-        return cls(classifier, prefixes, lead_of(arrays))
+        return cls(classifier, prefixes, float(require_array(model.arrays, LEAD, ())))
 
 
 @dataclass(frozen=True)
 class OnTrial:
     """A `Method` that answers with the prompts while they lead, and otherwise without."""
 
+    model: Model
     plain: Classifier[StatisticsHead]
     trial: Trial | None
     """None before the first task. A model that has dropped its prompts is simply `Frozen`."""
@@ -105,17 +78,15 @@ class OnTrial:
         return {HEAD: self.plain, TRIAL_HEAD: self.trial.classifier}
 
     def arrays(self) -> Arrays:
-        arrays = self.plain.head.arrays()
-        if self.trial:
-            arrays |= self.trial.classifier.head.arrays(TRIAL_HEAD)
-            arrays |= _prompt_arrays(self.trial.prefixes, self.trial.lead)
-        return arrays
+        if self.trial is None:
+            return {}
+        return {PREFIXES: self.trial.prefixes, LEAD: np.array(self.trial.lead, np.float32)}
 
     def keep(self, classes: list[int]) -> Arrays:
-        return keep_classes_in_all_heads(self.arrays(), classes)
+        return self.arrays()
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
-        fitting = HeadFitting(self.plain.head, task)
+        fitting = HeadFitting(self.model, HEAD, self.plain.head, task)
         host_bytes = reading_bytes + 2 * fitting.bytes  # for two heads
         if not self._trains_prompts(recipe, fitting):
             plan = self.plain.encoder.plan(fitting.passes, host_bytes)
@@ -126,7 +97,7 @@ class OnTrial:
         if self.trial:
             encoder = encoder.with_prefixes(self.trial.prefixes)
         # Only the class token: with patches dropped, their means are a poor thing to train on.
-        features = self.plain.head.width
+        features = self.plain.head.design.width
         training = PromptTraining(encoder.grown(task), recipe, fitting, host_bytes, features)
         return lambda work: self._fit(work, fitting, training.features_plan, training)
 
@@ -151,14 +122,13 @@ class OnTrial:
             views=1 if trial else None,  # the pass with prompts takes the time of further views
             activity="features without prompts",
         )
-        plain_scores = plain.scores()
-        plain_head = plain.fitted(plain_scores)
+        plain_scores = plain.held_out.scores()
 
         def plain_result(verdict: Verdict) -> FitResult:
-            return replace(result_of(plain_head, plain_scores, plain), prompts=verdict)
+            return replace(plain.result(plain_scores), prompts=verdict)
 
         if trial:
-            prompted = HeadFitting(trial.classifier.head, fitting.task)
+            prompted = HeadFitting(self.model, TRIAL_HEAD, trial.classifier.head, fitting.task)
             features = prompted.read(work, trial.classifier.encoder, plan, views=1)
             prefixes = trial.prefixes
         elif training is None:
@@ -166,73 +136,52 @@ class OnTrial:
         elif (plain_scores.answers == plain_scores.labels)[plain_scores.known].all():
             return plain_result("not needed")
         else:
-            prompted = HeadFitting(PromptedHead.beside(self.plain.head), fitting.task)
+            blank = replace(self.plain.head.design, is_prompted=True).blank(classes=0)
+            prompted = HeadFitting(self.model, TRIAL_HEAD, blank, fitting.task)
             features = plain
 
         if training:
             features, epochs = training.run(work, before=features, after=prompted, views=1)
             prefixes = training.encoder.network.arrays()["prompts.prefixes"]
             # Only the fold that the prompts did not train on is a fair test.
-            scores, rival_scores = features.scores([UNSEEN]), plain.scores([UNSEEN])
+            scores = features.held_out.scores([UNSEEN])
+            rival_scores = plain.held_out.scores([UNSEEN])
         else:
             epochs = 0
-            scores, rival_scores = features.scores(FOLDS), plain_scores
-        head = features.fitted(scores)
-        lead = trial.lead if trial else 0
-        lead += plain_head.calibration.loss_of(rival_scores) - head.calibration.loss_of(scores)
+            scores, rival_scores = features.held_out.scores(FOLDS), plain_scores
+        saved = _loss_of(self.plain.head, rival_scores) - _loss_of(prompted.head, scores)
+        lead = saved + (trial.lead if trial else 0)
 
         # The first verdict rests on a quarter of one task, so the prompts get one more to try.
         if lead <= 0 and trial:
             return replace(plain_result("dropped"), epochs=epochs)
-        if lead > 0:
-            result = replace(result_of(head, scores, features), prompts="kept")
-        else:
-            result = plain_result("set aside")
-        arrays = plain_head.arrays() | head.arrays(TRIAL_HEAD) | _prompt_arrays(prefixes, lead)
-        return replace(result, arrays=arrays, epochs=epochs)
+        with_prompts = replace(features.result(scores), prompts="kept")
+        return replace(
+            with_prompts if lead > 0 else plain_result("set aside"),
+            arrays={PREFIXES: prefixes},
+            summaries={HEAD: plain.summaries, TRIAL_HEAD: features.summaries},
+            drift=with_prompts.drift,
+            epochs=epochs,
+            lead=saved,
+        )
 
 
 def on_trial_or_frozen(
-    head: StatisticsHead, recipe: Recipe, arrays: Arrays, backbone: Backbone, *, tasks: int
+    model: Model, head: StatisticsHead, recipe: Recipe, backbone: Backbone
 ) -> OnTrial | Frozen:
-    """The method of a model with shared prompts, after so many tasks. `head` is its plain one."""
+    """The method of a model with shared prompts. `head` is its plain one."""
     prompts = recipe.prompts
     assert isinstance(prompts, Shared)
-    has_prompts = PREFIXES in arrays
-    if tasks and not has_prompts:  # the trial is over
-        return Frozen(Classifier(backbone.frozen_encoder(recipe), head, PLAIN))
+    has_prompts = PREFIXES in model.arrays
+    if model.card.tasks and not has_prompts:  # the trial is over
+        return Frozen(model, Classifier(backbone.frozen_encoder(recipe), head, PLAIN))
     may_train = not has_prompts or prompts.later_share > 0
     plain = Classifier(backbone.frozen_encoder(recipe, may_train=may_train), head, PLAIN)
-    shape = backbone.prefix_shape(prompts)
-    return OnTrial(plain, Trial.restored(plain, arrays, shape) if has_prompts else None, backbone)
+    trial = Trial.restored(plain, model, backbone.prefix_shape(prompts)) if has_prompts else None
+    return OnTrial(model, plain, trial, backbone)
 
 
-# What follows works on the arrays of any frozen model, on trial or not, and needs no backbone.
-
-
-def head_names(arrays: Arrays) -> list[str]:
-    return [HEAD, TRIAL_HEAD] if PREFIXES in arrays else [HEAD]
-
-
-def keep_classes_in_all_heads(arrays: Arrays, classes: list[int]) -> Arrays:
-    for head in head_names(arrays):
-        arrays = keep_classes(arrays, classes, head)
-    return arrays
-
-
-def prompts_digest(arrays: Arrays) -> str | None:
-    """A hash of the prompts on trial, if there are any."""
-    return digest_of({PREFIXES: arrays[PREFIXES]}) if PREFIXES in arrays else None
-
-
-def lead_of(arrays: Arrays) -> float:
-    return float(arrays.get(LEAD, 0))
-
-
-def prompts_with_lead(arrays: Arrays, lead: float) -> dict[str, Floats]:
-    """The arrays of the same prompts, with another lead."""
-    return _prompt_arrays(arrays[PREFIXES], lead)
-
-
-def _prompt_arrays(prefixes: Floats, lead: float) -> dict[str, Floats]:
-    return {PREFIXES: prefixes, LEAD: np.array(lead, np.float32)}
+def _loss_of(head: StatisticsHead, scores: HeldOutScores) -> float:
+    """The summed log-loss of these images, at about the scale that the head's scores have."""
+    losses = scores.summed_losses
+    return float(losses[best_factor(losses, head.tuning.score_factor)])

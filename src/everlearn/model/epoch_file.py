@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from everlearn.errors import EverlearnError
-from everlearn.model.model import Arrays
+from everlearn.model.arrays import Arrays
 from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.runtime.files import beside
 

@@ -1,14 +1,21 @@
 """The bytes of a model file: learned tensors, with a JSON card in its metadata."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
+import numpy as np
 
 from everlearn.errors import EverlearnError
-from everlearn.model.card import Card
-from everlearn.model.migration import model_from_format_1
-from everlearn.model.model import Arrays, Model, Snapshot, SnapshotRecord, is_finite
+from everlearn.model.arrays import Arrays, is_finite, without
+from everlearn.model.card import Card, InheritedRecord
+from everlearn.model.history import HistoryEntry
+from everlearn.model.migration.format_1 import state_from_format_1
+from everlearn.model.migration.format_2 import OldState, model_from_format_2
+from everlearn.model.model import Model
+from everlearn.model.parts import PartRecord
+from everlearn.model.snapshot import Snapshot, SnapshotRecord
 from everlearn.model.tensor_file import (
     CHECKSUM_KEY,
     damaged,
@@ -17,11 +24,20 @@ from everlearn.model.tensor_file import (
     write_checked,
 )
 
-FORMAT = 2
+FORMAT = 3
 FORMAT_KEY = "everlearn.format"
 CARD_KEY = "everlearn.card"
-SNAPSHOTS = ("undo", "base")
-"""Each has a record under `everlearn.NAME`, and tensors that begin with `NAME.`."""
+UNDO_KEY = "everlearn.undo"
+LOG = "log"
+"""The tensor with the bytes of a `_Log`."""
+
+
+class _Log(msgspec.Struct):
+    """The fields of the card that grow with every task. A file's header could not hold them."""
+
+    history: list[HistoryEntry]
+    parts: list[PartRecord]
+    inherited: list[InheritedRecord]
 
 
 def read_model(path: Path) -> Model:
@@ -29,19 +45,27 @@ def read_model(path: Path) -> Model:
     format_of(path)  # first, as a foreign or newer file need not have our checksum
     metadata, arrays = read_checked(path)
     try:
-        return _model_of(metadata, arrays)
+        for name, array in without(arrays, "undo.", "base.").items():
+            if not is_finite(array):
+                raise ValueError(f"tensor {name} is not finite")
+        is_current = metadata[FORMAT_KEY] == str(FORMAT)
+        model = _model_of(metadata, arrays) if is_current else _migrated(metadata, arrays)
+        model.check()
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise damaged(path, error) from error
+    return model
 
 
 def write_model(path: Path, model: Model) -> str:
     """Replace the file, and return its checksum. `core/model_file.py` decides when that is safe."""
-    arrays = dict(model.arrays)
-    metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(model.card).decode()}
-    for kind in SNAPSHOTS:
-        if snapshot := getattr(model, kind):
-            metadata[f"everlearn.{kind}"] = msgspec.json.encode(snapshot.record).decode()
-            arrays |= {f"{kind}.{name}": rest for name, rest in snapshot.rests.items()}
+    card = model.card
+    log = msgspec.json.encode(_Log(card.history, card.parts, card.inherited))
+    arrays = {**model.arrays, LOG: np.frombuffer(log, np.uint8)}
+    fields = {name: each for name, each in vars(card).items() if name not in _Log.__struct_fields__}
+    metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(fields).decode()}
+    if model.undo:
+        metadata[UNDO_KEY] = msgspec.json.encode(model.undo.record).decode()
+        arrays |= {f"undo.{name}": rest for name, rest in model.undo.rests.items()}
     return write_checked(path, metadata, arrays)
 
 
@@ -68,24 +92,27 @@ def format_of(path: Path) -> int:
 
 
 def _model_of(metadata: dict[str, str], arrays: Arrays) -> Model:
-    own = {}
-    rests: dict[str, dict[str, Any]] = {kind: {} for kind in SNAPSHOTS}
-    for name, array in arrays.items():
-        kind, _, within = name.partition(".")
-        if kind in rests:
-            rests[kind][within] = array
-        elif is_finite(array):
-            own[name] = array
-        else:
-            raise ValueError(f"tensor {name} is not finite")
-    records = {kind: metadata[key] for kind in rests if (key := f"everlearn.{kind}") in metadata}
-    if metadata[FORMAT_KEY] == "1":
-        return model_from_format_1(metadata[CARD_KEY], own, records.get("undo"), rests["undo"])
-    snapshots = {
-        kind: Snapshot(msgspec.json.decode(record, type=SnapshotRecord), rests[kind])
-        for kind, record in records.items()
-    }
-    model = Model(msgspec.json.decode(metadata[CARD_KEY], type=Card), own, **snapshots)
-    if model.hashes.dtype != "int64" or model.hashes.shape[1:] != (3,):
-        raise ValueError("its hashes are not rows of three whole numbers")
-    return model
+    log = msgspec.json.decode(arrays[LOG].data, type=_Log)
+    card = msgspec.json.decode(metadata[CARD_KEY], type=Card)
+    undo = None
+    if UNDO_KEY in metadata:
+        record = msgspec.json.decode(metadata[UNDO_KEY], type=SnapshotRecord)
+        undo = Snapshot(record, _within(arrays, "undo."))
+    return Model(replace(card, **msgspec.structs.asdict(log)), without(arrays, LOG, "undo."), undo)
+
+
+def _migrated(metadata: dict[str, str], arrays: Arrays) -> Model:
+    stored = OldState(msgspec.json.decode(metadata[CARD_KEY]), without(arrays, "undo.", "base."))
+    upgraded = state_from_format_1 if metadata[FORMAT_KEY] == "1" else lambda state: state
+    earlier = {}
+    for kind in ("undo", "base"):
+        with suppress(ValueError, LookupError):  # one that is absent or damaged spoils no more
+            record = msgspec.json.decode(metadata[f"everlearn.{kind}"])
+            state = stored.earlier(record, _within(arrays, f"{kind}."))
+            earlier[kind] = record["change"], upgraded(state)
+    base = earlier["base"][1] if "base" in earlier else None
+    return model_from_format_2(upgraded(stored), earlier.get("undo"), base)
+
+
+def _within(arrays: Arrays, prefix: str) -> Arrays:
+    return {name[len(prefix) :]: each for name, each in arrays.items() if name.startswith(prefix)}

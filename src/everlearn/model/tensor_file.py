@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from everlearn.errors import EverlearnError, cause_of
-from everlearn.model.model import Arrays
+from everlearn.model.arrays import Arrays
 from everlearn.names import without_secrets
 from everlearn.runtime.files import write_atomically
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from everlearn.images.reader import Reader
 from everlearn.images.sources import ImageSource
-from everlearn.model.model import Arrays
+from everlearn.model.arrays import Arrays
 from everlearn.results import OnProgress
 from everlearn.runtime.iterators import Result
 from everlearn.runtime.processes import ProcessGroup

@@ -6,6 +6,7 @@ Their names are part of /openapi.json, and a docstring on one would become part 
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from everlearn.core.advice import lookalikes_of
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.model.history import TaskEntry
 from everlearn.model.model import Model
@@ -36,14 +37,9 @@ class Known:
 
 
 def _undo_images(model: Model) -> dict[str, int]:
-    card = model.card
-    if not model.undo or model.undo.card(card).tasks >= card.tasks:
+    if not (model.last_change and isinstance(task := model.card.history[-1], TaskEntry)):
         return {}
-    task = card.history[-1]
-    assert isinstance(task, TaskEntry)
-    # A task counts its images by each class's key, which no rename changes.
-    keys = {name: origin.keys[0] for name, origin in zip(card.classes, card.origins, strict=True)}
-    return {name: task.images[key] for name, key in keys.items() if key in task.images}
+    return {str(model.assignment.names[key]): count for key, count in task.images.items()}
 
 
 @dataclass(frozen=True)
@@ -72,17 +68,12 @@ class Spelling:
 class Lookalikes:
     version: str
     lookalikes: dict[str, str]
-    """For each class that lies very near another, that other."""
+    """For each class that is often taken for another, that other."""
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> "Lookalikes":
-        classifiers = list(loaded.method.calibrated.values())
-        if not classifiers:  # only a head of statistics can tell
-            return cls(loaded.version, {})
-        classes = loaded.classes
-        newest = range(len(classes))[-MOST_COMPARED:]
-        pairs = classifiers[0].head.lookalikes(newest)
-        nearest = {classes[own]: classes[other] for own, other in pairs}
+        newest = range(len(loaded.classes))[-MOST_COMPARED:]
+        nearest = {each.label: each.taken_for for each in lookalikes_of(loaded, newest)}
         # A pair holds both ways, unless the other class has a lookalike of its own.
         reverse = {other: own for own, other in nearest.items()}
         return cls(loaded.version, reverse | nearest)

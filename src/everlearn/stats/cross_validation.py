@@ -1,24 +1,21 @@
-"""Trying a head on images that it has not learned, with one pass over them and bounded memory."""
+"""Trying a head on a task's own images, with one pass over them and bounded memory."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.images.checking import MOST_DUPLICATES
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 from everlearn.runtime.iterators import chunks, stacked
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
-from everlearn.stats.head import (
-    SCORED_AT_A_TIME,
-    StatisticsHead,
-)
-from everlearn.stats.moments import Integers, Moments
-from everlearn.stats.unknown import MOST_WIDENING, widening
+from everlearn.stats.evidence import Evidence
+from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
+from everlearn.stats.moments import Integers, Moments, drift_between
 
 FOLDS = range(4)
 UNSEEN = FOLDS[-1]
@@ -29,7 +26,6 @@ CHUNK = 256
 FEWEST_UNFAMILIAR, UNFAMILIAR_SHARE = 3, 0.8
 # Of a stray blank frame, or a copy of a taught photo. Not 0, as a short hash may be mistaken.
 DUPLICATE_WEIGHT = 0.1
-SCENE_WEIGHT = 0.3
 # Alive at once while a fold's head is fitted: copies of the scatter, of the means, and of the
 # features that are held. Each allows for the holes that they leave in the heap.
 SCATTERS, MEANS, SAMPLES = 7, 8, 4
@@ -43,6 +39,15 @@ class Split(NamedTuple):
     scored: NDArray[np.bool_]
     """Whether it speaks for its group of near copies."""
     weights: Floats
+    photos: Integers
+    """The same number for images that are held out together, or -1 if it is to be no probe."""
+
+    def of(self, images: Integers | NDArray[np.bool_]) -> "Split":
+        return Split._make(each[images] for each in self)
+
+    def with_unseen_probes(self) -> "Split":
+        """Images that prompts have trained on lie too near their class to stand for new ones."""
+        return self._replace(photos=np.where(self.folds == UNSEEN, self.photos, -1))
 
 
 def split_of(
@@ -59,7 +64,7 @@ def split_of(
         if original >= 0:
             groups[original].append(image)
     weights = np.full(count, DUPLICATE_WEIGHT, np.float32)
-    split = Split(np.full(count, OUTSIDE), np.zeros(count, bool), weights)
+    split = Split(np.full(count, OUTSIDE), np.zeros(count, bool), weights, np.full(count, -1))
     in_class = Counter(labels[first] for first in groups)
     units: list[list[int]] = []  # the images that are held out together
     for first, images in groups.items():
@@ -71,6 +76,8 @@ def split_of(
             units += [[image] for image in images]
         else:
             units.append(images)
+    for images in units:
+        split.photos[images] = images[0]
     sample = []
     room = LARGEST_SAMPLE
     for unit in rng.permutation(len(units)):
@@ -88,7 +95,7 @@ def split_of(
 
 
 def fitting_bytes(*, classes: int, features: int, images: int, views: int) -> int:
-    """The most that fitting a head to a task takes."""
+    """The most that trying and fitting a head takes, beside the parts."""
     held = min(images, LARGEST_SAMPLE + CHUNK) * views
     rows = SCATTERS * features + MEANS * classes + SAMPLES * held
     return FLOAT * (rows * features + MEANS * SCORED_AT_A_TIME * classes)
@@ -100,27 +107,33 @@ class CrossValidation:
     def __init__(
         self,
         head: StatisticsHead,
+        evidence: Evidence,
         features: Iterator[Floats],
         *,
         labels: Sequence[int],
         split: Split,
     ) -> None:
-        """`features` has the views [V, F] of each image, the test view first."""
+        """`head` and `evidence` are from before the task.
+
+        `features` has the views [V, F] of each image, the test view first.
+        """
         self.head = head
-        self.classes = sorted(set(labels))
-        self._earlier = head.moments
+        self.drift: tuple[Floats, Floats] | None = None
+        """The affine map that earlier tasks' features are to follow."""
+        self._evidence = evidence
+        self._classes = max(len(evidence.classes), max(labels) + 1)
         self._rest: Moments | None = None
         classes = np.array(labels, np.int64)
         inside = split.folds != OUTSIDE
         self._labels = classes[inside]
-        self._split = Split._make(each[inside] for each in split)
+        self._split = split.of(inside)
 
         def held() -> Iterator[Floats]:
             for start in range(0, len(labels), CHUNK):
                 outside = ~inside[start : start + CHUNK]
                 views = stacked(features, len(outside))
                 if outside.any():
-                    zeros = Moments.zeros(classes=len(head.moments.counts), features=head.count)
+                    zeros = Moments.zeros(classes=self._classes, features=head.count)
                     images = start + np.flatnonzero(outside)
                     self._rest = (self._rest or zeros).added(
                         views[outside], classes[images], split.weights[images]
@@ -134,50 +147,56 @@ class CrossValidation:
 
     def moments(self, without: int = OUTSIDE) -> Moments:
         """The moments of earlier tasks and this one, less one fold if it is named."""
-        kept = self._split.folds != without
-        others = self._earlier if self._rest is None else self._earlier.merged(self._rest)
-        for some in chunks(np.flatnonzero(kept), CHUNK):
-            others = others.added(
+        moments = self._earlier.mapped(*self.drift) if self.drift else self._earlier
+        if self._rest is not None:
+            moments = moments.merged(self._rest)
+        for some in chunks(np.flatnonzero(self._split.folds != without), CHUNK):
+            moments = moments.added(
                 self.features[some], self._labels[some], self._split.weights[some]
             )
-        return others
+        return (
+            moments._replace(scatter=moments.scatter.copy())
+            if moments is self._earlier
+            else moments
+        )
 
     def follow_drift(self, before: "CrossValidation") -> None:
-        """Move earlier tasks' moments as this task's features have moved since `before`."""
+        """Move earlier tasks' features as this task's have moved since `before`."""
         if len(self.features):
-            self._earlier = self._earlier.drifted(before.features[:, 0], self.features[:, 0])
+            self.drift = drift_between(before.features[:, 0], self.features[:, 0])
 
     def scores(self, folds: Iterable[int] = FOLDS) -> HeldOutScores:
         """Score each of these folds with a head that learned all the images but that fold's."""
 
         def of(fold: int) -> HeldOutScores:
-            held = (self._split.folds == fold) & self._split.scored
-            head = replace(self.head, moments=self.moments(fold))
-            scores = head.score_held_out(self.features[held, 0], self._labels[held])
-            return scores._replace(to_label=scores.to_label * head.scorer.allowance)
+            in_fold = self._split.folds == fold
+            held = in_fold & self._split.scored
+            # As in a task of one photo, there may be nothing to add to the head from before.
+            is_whole_task = in_fold.all() and self._rest is None and self.drift is None
+            if is_whole_task and self._evidence.classes:
+                head = self.head
+            else:
+                head = self.head.design.fitted(self.moments(fold))
+            return head.score_held_out(self.features[held, 0], self._labels[held])
 
         return HeldOutScores.joined([of(fold) for fold in folds if fold in self._split.folds])
 
     def unfamiliar_classes(self) -> list[int]:
         """The known classes whose new images nearly all looked unknown before this task."""
-        tried = self._split.scored & (self.head.moments.counts[self._labels] > 0)
-        labels = self._labels[tried]
-        if len(labels) < FEWEST_UNFAMILIAR or (limits := self.head.limits) is None:
+        tried = np.flatnonzero(self._split.scored & (self._labels < len(self._evidence.classes)))
+        if len(tried) < FEWEST_UNFAMILIAR or (limits := self.head.limits) is None:
             return []
-        scores = replace(self.head).score_held_out(self.features[tried, 0], labels)
+        labels = self._labels[tried]
+        distances = [
+            self.head.scorer(self.features[some, 0]).distances[range(len(some)), self._labels[some]]
+            for some in chunks(tried, SCORED_AT_A_TIME)
+        ]
         images = np.bincount(labels)
-        far = np.bincount(labels, scores.to_label > limits[labels])
+        far = np.bincount(labels, np.concatenate(distances) > limits[labels])
         return np.flatnonzero(
             (images >= FEWEST_UNFAMILIAR) & (far >= UNFAMILIAR_SHARE * images)
         ).tolist()
 
-    def fitted(self, scores: HeldOutScores) -> StatisticsHead:
-        """The head on all the images, calibrated by those scores."""
-        distances = scores.to_label.copy()
-        for label in np.unique(scores.labels[scores.known]):
-            own = self._labels == label
-            # Frames of one scene show nothing of how it will differ when it comes again.
-            scene = self._split.weights[own].mean() < SCENE_WEIGHT
-            wider = MOST_WIDENING if scene else widening(self.features[own & self._split.scored, 0])
-            distances[scores.labels == label] *= wider
-        return self.head.after_task(self.moments(), scores._replace(to_label=distances))
+    @cached_property
+    def _earlier(self) -> Moments:
+        return self._evidence.moments(self._classes - len(self._evidence.classes))

@@ -5,58 +5,42 @@ An image is compared with each class's mean once the spread within classes has b
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.model.card import Pool
-from everlearn.model.model import Arrays, Floats
+from everlearn.model.arrays import Floats
+from everlearn.model.card import HeadCalibration, Pool
+from everlearn.model.migration.inherited import NO_COSINE
+from everlearn.model.parts import CLASS_VIEWS, FEW_PHOTOS
 from everlearn.recipes.parts import Statistics
 from everlearn.results import Answers
 from everlearn.runtime.iterators import chunks
-from everlearn.stats.calibration import FACTORS, NO_COSINE, Calibration, HeldOutScores
+from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.moments import Integers, Moments, add_to_diagonal
-from everlearn.stats.unknown import Spreads
 
 # Logits before calibration, which are also those that prompts train against.
 COSINE_SCALE = 16
 LINEAR_SCALE = 1 / 16
-# Logits shift as a model grows. At this power, its latest quarter of images carries most weight.
-AGEING = 3
 # A scatter of few views is mostly their luck, and more of a small task's cost little.
 TASK_VIEWS, MOST_VIEWS = 256, 6
-# Crops were seen to add nothing once a class has this many images.
-CLASS_VIEWS = 20
 # In the distance that decides "unknown": the power of its plain part, and the least of each part.
 PLAIN_SHARE, LEAST_DISTANCE = 0.4, 1e-3
-# Whitening shortens distances as a scatter fills, and a limit must mean the same at any size. The
-# log distance falls by about this times the root of the share of directions that are whitened away.
-SHORTENING = 1.7
-# It falls by this much less for the next sitting's images, until there is an image a feature.
-NEW_SITTING = 0.4
-# An image that is in the scatter lies this much nearer once whitened.
-IN_SCATTER = 0.04
-# One class is like another if its mean lies within this share of that one's median distance.
-LOOKALIKE = 0.25
 # Past this, small classes were seen to gain more than their share.
 MOST_NOISE = 1.25
+# Features under trained prompts were seen to need less whitening than plain ones, until there are
+# a few images for each feature.
+PROMPTED_SHRINKAGE, IMAGES_A_FEATURE = 0.5, 3
 ABSENT = -1e9
 SCORED_AT_A_TIME = 64
 SMALL_MATRIX = 96
 
-# In a model file, a head's arrays are named HEAD.FIELD, by the fields of `Moments` and
-# `Calibration`. Renaming such a field therefore needs a new format.
-HEAD = "head"
-BY_CLASS = ("counts", "means", "distances")
-"""The fields that have a row for each class."""
-
 Array = Any
 """NumPy's, torch's or a value in an ONNX graph. `Scorer` uses only what the three share."""
-Self = TypeVar("Self", bound="StatisticsHead")
 
 
 class Scores(NamedTuple):
@@ -68,8 +52,7 @@ class Scores(NamedTuple):
     """To each class's mean, once whitened and given one more coordinate, `lift`. Without that,
     classes that lie on one line from the centre, such as counts of fingers, would look alike."""
     distances: Array
-    """From each class's mean: the geometric mean of the whitened distance, which notices fine
-    differences, and one less the class token's plain cosine, which no other class affects."""
+    """From each class's mean, by `distance_of`."""
 
 
 class Scorer(NamedTuple):
@@ -78,7 +61,6 @@ class Scorer(NamedTuple):
     score: str
     centre: Array
     whitening: Array
-    """[F, F]. It keeps the length of a direction in which no class varies."""
     means: Array
     """[F, C], centred and whitened."""
     squares: Array
@@ -90,11 +72,8 @@ class Scorer(NamedTuple):
     """[D, C], the directions of the means' class tokens."""
     certainty: Array
     """[C]. A mean of n images is itself off, which adds a share 1/n to each distance from it. This
-    takes that out, and what whitening has shortened."""
-    allowance: float
-    """What distances are divided by, since a new sitting's lie further off than held-out ones."""
+    takes that out."""
     unit: float
-    """The variance that is 1 after whitening."""
     absent: Array
 
     def converted(self, convert: Callable[[NDArray[Any]], Array]) -> "Scorer":
@@ -107,51 +86,80 @@ class Scorer(NamedTuple):
     ) -> Scores:
         """Score the features [B, F] against every class."""
         whitened = matmul(features - self.centre, self.whitening)
-        products = matmul(whitened, self.means)
         token = features[:, : len(self.class_tokens)]
-        cosines = (products * self.gains + self.offsets) / _length(whitened, self.lift)
-        plain = matmul(token / _length(token), self.class_tokens)
+        plain = matmul(token / length_of(token), self.class_tokens)
+        return self.scores(matmul(whitened, self.means), length_of(whitened), plain)
+
+    def scores(self, products: Array, lengths: Array, plain: Array) -> Scores:
+        """From whitened features' products with the means and their lengths, and plain cosines."""
+        cosines = (products * self.gains + self.offsets) / (lengths**2 + self.lift**2) ** 0.5
         if self.score == "cosine":
             logits = cosines * COSINE_SCALE
         elif self.score == "linear":  # discriminants with equal priors
             logits = (products - self.squares / 2) * (LINEAR_SCALE / self.unit)
         else:
             logits = plain * COSINE_SCALE
-        squared = abs(products * -2 + self.squares + _length(whitened) ** 2) + LEAST_DISTANCE
-        distances = squared ** (1 - PLAIN_SHARE) * (abs(plain - 1) + LEAST_DISTANCE) ** PLAIN_SHARE
+        distances = distance_of(products * -2 + self.squares + lengths**2, plain)
         return Scores(logits + self.absent, cosines, distances * self.certainty)
+
+
+def distance_of(squared: Array, plain_cosine: Array) -> Array:
+    """The geometric mean of the squared whitened distance, which notices fine differences, and of
+    one less the class token's plain cosine, which no other class affects."""
+    whitened, plain = abs(squared) + LEAST_DISTANCE, abs(plain_cosine - 1) + LEAST_DISTANCE
+    return whitened ** (1 - PLAIN_SHARE) * plain**PLAIN_SHARE
 
 
 def read_features(tokens: Array, lengths: Array | None, *, width: int, count: int) -> Array:
     """Pooled tokens [B, P, D], which are P·D = `width` numbers -> the first `count` [B, F]."""
-    scaled = tokens if lengths is None else tokens / _length(tokens) * lengths
+    scaled = tokens if lengths is None else tokens / length_of(tokens) * lengths
     return scaled.reshape(-1, width)[:, :count]
 
 
+class Discriminant(NamedTuple):
+    """What scoring needs of the moments. A model file names its cached arrays by these fields."""
+
+    counts: Floats
+    means: Floats
+    whitening: Floats
+    """[F, F], upper triangular. It keeps the length of a direction in which no class varies."""
+    unit: float
+    """The variance that is 1 after whitening."""
+    variance: float
+    """That within a class, summed over the features."""
+    row_weight: float
+    """The covariance that is whitened is the identity, plus the scatter times this."""
+
+
+class Tuning(NamedTuple):
+    """What was measured by holding photos out. A model file names its arrays by these fields."""
+
+    typical: Floats
+    """[C], how far a class's photos lie from it. Zeros, until some could be held out."""
+    limits: Floats
+    """[C], past which they are unknown. Likewise."""
+    score_factor: float = 1
+    probe_size: float = 1
+    """What a probe is enlarged by, to stand for a photo from another day."""
+    least_cosine: float = NO_COSINE
+    """While a model of format 1 has no limits yet, less similar images are unknown."""
+
+
 @dataclass(frozen=True)
-class StatisticsHead:
-    """It never changes. It reads as many of the leading features as its moments have."""
+class HeadDesign:
+    """What is fixed for a statistics head's life."""
 
     settings: Statistics
     pools: tuple[Pool, ...]
     width: int
-    moments: Moments
-    calibration: Calibration = Calibration()
-
-    @classmethod
-    def empty(cls: type[Self], settings: Statistics, pools: tuple[Pool, ...], width: int) -> Self:
-        pools = pools if settings.features == "joined" else ()
-        moments = Moments.zeros(classes=0, features=width * (1 + len(pools)))
-        return cls(settings, pools, width, moments)
+    is_prompted: bool = False
+    """Whether it reads the features under prompts on trial."""
 
     @property
     def count(self) -> int:
-        """F, the number of features that it reads."""
-        return len(self.moments.scatter)
-
-    @property
-    def shrinkage(self) -> float:
-        return self.settings.shrinkage
+        """F, the number of features that it reads. Under prompts, later pools add nothing."""
+        vectors = 1 + len(self.pools) if self.settings.features == "joined" else 1
+        return self.width * min(vectors, 2 if self.is_prompted else vectors)
 
     @property
     def lengths(self) -> Floats | None:
@@ -159,41 +167,132 @@ class StatisticsHead:
         lengths = np.array([1, *(pool.length for pool in self.pools)], np.float32)[:, None]
         return lengths if self.settings.features == "joined" else None
 
+    @property
+    def is_exact(self) -> bool:
+        """The textbook methods keep their rows whole, so that they give the textbook's answers."""
+        return self.settings.score != "cosine"
+
+    def read(self, tokens: Floats) -> Floats:
+        return read_features(tokens, self.lengths, width=tokens[0].size, count=self.count)
+
+    def views_for(self, images: int, classes: int, *, earlier_images: int) -> int:
+        """How many views to take of each image. `head.views=1` always means no crops."""
+        views = self.settings.views
+        affordable = min(TASK_VIEWS // images, MOST_VIEWS)
+        if views:
+            return views if views == 1 or earlier_images >= self.count else max(views, affordable)
+        if images >= FEW_PHOTOS * classes:
+            return 1
+        return min(round(CLASS_VIEWS * classes / images), max(affordable, 2))
+
+    def fitted(self, moments: Moments) -> "StatisticsHead":
+        """A head that is not tuned yet. The scatter is overwritten."""
+        shrinkage = self.settings.shrinkage
+        if self.is_prompted:
+            plenty = moments.images / (IMAGES_A_FEATURE * len(moments.scatter))
+            shrinkage = max(shrinkage, PROMPTED_SHRINKAGE / max(plenty, 1))
+        images = max(moments.images, 1)
+        covariance = moments.scatter
+        variance = float(covariance.trace()) / images
+        level = variance / len(covariance)
+        # With one image a class there is no spread, and plain distances are all that is left.
+        unit = shrinkage * level if level > 1e-12 else 1
+        row_weight = (1 - shrinkage) / unit / images
+        covariance *= row_weight
+        add_to_diagonal(covariance, 1)
+        whitening = _whiten_in_place(covariance)
+        found = Discriminant(moments.counts, moments.means, whitening, unit, variance, row_weight)
+        unmeasured = np.zeros_like(moments.counts)
+        return StatisticsHead(self, found, Tuning(unmeasured, unmeasured))
+
+    def blank(self, classes: int) -> "StatisticsHead":
+        return self.fitted(Moments.zeros(classes=classes, features=self.count))
+
+
+@dataclass(frozen=True)
+class StatisticsHead:
+    """It never changes. It reads as many of the leading features as its discriminant has."""
+
+    design: HeadDesign
+    discriminant: Discriminant
+    tuning: Tuning
+    calibration: HeadCalibration | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.discriminant.whitening)
+
+    @property
+    def lengths(self) -> Floats | None:
+        return self.design.lengths
+
     @cached_property
     def scorer(self) -> Scorer:
-        return _fitted(self.moments, self.shrinkage, self.settings.score, self.width)
+        counts, means, whitening, unit, *_ = self.discriminant
+        whitened = ((means - self._centre) @ whitening).T
+        squares = np.einsum("fc,fc->c", whitened, whitened)
+        shares = counts / max(float(counts.sum()), 1)
+        lift = max(float(shares @ (squares / self._noise_gains**2)) ** 0.5, 1e-12)
+        score = self.design.settings.score
+        tokens = means if score == "plain-cosine" else means[:, : self.design.width]
+        at_least_one = np.maximum(counts, 1)
+        return Scorer(
+            score=score,
+            centre=self._centre,
+            whitening=whitening,
+            means=whitened,
+            lift=lift,
+            class_tokens=(tokens / length_of(tokens)).T,
+            certainty=at_least_one / (at_least_one + 1),
+            unit=unit,
+            absent=np.where(counts > 0, np.float32(0), np.float32(ABSENT)),
+            **self.terms_for(squares, lift),
+        )
+
+    def terms_for(self, squares: Floats, lift: float) -> dict[str, Array]:
+        """The scorer's fields that follow from the whitened means' squared lengths [..., C]."""
+        norms = np.maximum(np.sqrt(np.abs(squares)), 1e-12)
+        # A few images say little of a mean's length, so it is drawn towards the usual one.
+        lengths = norms / self._noise_gains
+        lengths += (lift - lengths) / np.maximum(self.discriminant.counts, 1)
+        lifted = np.sqrt(lengths**2 + lift**2)
+        gains = self._noise_gains * lengths / norms / lifted
+        return {"squares": squares, "gains": gains, "offsets": lift**2 / lifted}
 
     @cached_property
     def limits(self) -> Floats | None:
-        return self.calibration.limits(self.moments.counts)
+        """[C], the distances past which an image is unknown."""
+        if self.calibration is None:
+            return self.tuning.limits if self.tuning.limits.any() else None
+        if self.calibration.is_relative and self.tuning.typical.any():
+            return self.tuning.typical * np.float32(self.calibration.limit)
+        if self.calibration.is_relative:  # all that it was relative to has been taken back
+            return None
+        return np.full_like(self.tuning.typical, self.calibration.limit)
+
+    @property
+    def score_factor(self) -> float:
+        return (self.calibration or self.tuning).score_factor
 
     @property
     def threshold(self) -> float:
         """Less similar images are unknown."""
-        if self.calibration.least_cosine != NO_COSINE:
-            return self.calibration.least_cosine
+        if self._goes_by_cosine:
+            return self.tuning.least_cosine
         return -math.inf if self.limits is None else 0.5
 
     def similarities(self, scores: Scores) -> Array:
         """[B, C]: 1 at a class's mean, and a half at its limit."""
-        if self.calibration.least_cosine != NO_COSINE:
+        if self._goes_by_cosine:
             return scores.cosines
         return (scores.distances / (1 if self.limits is None else self.limits) + 1) ** -1
-
-    def views_for(self, images: int, classes: int) -> int:
-        """How many views to take of each image. `head.views=1` always means no crops."""
-        views = self.settings.views
-        affordable = min(TASK_VIEWS // images, MOST_VIEWS)
-        if views == 0:
-            return max(1, min(round(CLASS_VIEWS * classes / images), max(affordable, 2)))
-        return views if views == 1 or self.moments.images >= self.count else max(views, affordable)
 
     def read(self, tokens: Floats) -> Floats:
         return read_features(tokens, self.lengths, width=tokens[0].size, count=self.count)
 
     def answer(self, tokens: Floats) -> Answers:
         found = self.scorer(self.read(tokens), _quiet_matmul)
-        logits = found.logits * FACTORS[self.calibration.best_factor()]
+        logits = found.logits * self.score_factor
         labels = logits.argmax(axis=1)
         best = np.arange(len(logits)), labels
         scores = np.exp(logits - logits[best][:, None])
@@ -209,142 +308,37 @@ class StatisticsHead:
 
     def score_held_out(self, features: Floats, labels: Integers) -> HeldOutScores:
         """A few images at a time, since each takes several rows as long as the classes."""
-        counts = self.moments.counts
+        counts = self.discriminant.counts
+        known = np.isin(labels, np.flatnonzero(counts))
         parts = []
         for rows in chunks(range(len(labels)), SCORED_AT_A_TIME):
-            logits, _, distances = self.scorer(features[rows])
-            known = counts[labels[rows]] > 0
-            if self.moments.images > counts.sum() + 0.5:  # forgotten images may have come again
-                plain = features[rows] - self.moments.means[labels[rows]]
-                known &= _length(plain @ self.scorer.whitening)[:, 0] ** 2 > (
-                    IN_SCATTER * _length(plain)[:, 0] ** 2
-                )
+            scores = self.scorer(features[rows])
             parts.append(
-                HeldOutScores.of(
-                    logits=logits, distances=distances, labels=labels[rows], known=known
-                )
+                HeldOutScores.of(scores.logits, scores.distances, labels[rows], known[rows])
             )
         return HeldOutScores.joined(parts)
 
-    def lookalikes(self, classes: Sequence[int]) -> list[tuple[int, int]]:
-        """Each of these classes that lies very near another, and that other. Nearest first."""
-        if not self.calibration.distances.any():  # no image has been held out yet
-            return []
-        spreads = Spreads(self.calibration.distances)
-        found: list[tuple[float, int, int]] = []
-        for some in chunks(classes, SCORED_AT_A_TIME):
-            distances = self.scorer(self.moments.means[some]).distances
-            # A mean of n images lies off by a share 1/n, even in a class that is the very same.
-            shares = distances / np.exp(spreads.usual + spreads.offsets)
-            shares -= 1 / np.maximum(self.moments.counts[some, None], 1)
-            shares[range(len(some)), some] = np.inf
-            found += zip(shares.min(axis=1), some, shares.argmin(axis=1).tolist(), strict=True)
-        return [(own, other) for share, own, other in sorted(found) if share < LOOKALIKE]
+    @property
+    def _goes_by_cosine(self) -> bool:
+        return self.calibration is None and self.tuning.least_cosine != NO_COSINE
 
-    def grown(self: Self, new_classes: int) -> Self:
-        moments = self.moments.grown(new_classes)
-        return replace(self, moments=moments, calibration=self.calibration.grown(new_classes))
+    @cached_property
+    def _centre(self) -> Floats:
+        # The origin counts as a class, or a lone class's mean would have no direction.
+        counts, means, *_ = self.discriminant
+        return means.sum(axis=0) / (int(np.count_nonzero(counts)) + 1)
 
-    def after_task(self: Self, moments: Moments, held_out: HeldOutScores) -> Self:
-        """With a task's images added, and what those held out showed."""
-        old_weight = (self.moments.images / moments.images) ** AGEING
-        calibration = self.calibration.added(held_out, old_weight=old_weight)
-        return replace(self, moments=moments, calibration=calibration)
-
-    def arrays(self, name: str = HEAD) -> dict[str, NDArray[Any]]:
-        return named_arrays(self.moments, name) | named_arrays(self.calibration, name)
-
-    def restored(self: Self, arrays: Arrays, classes: int, name: str = HEAD) -> Self:
-        """This empty head, filled. Raises ValueError unless the arrays are those of such a head."""
-        moments, calibration = stored_head(arrays, name, classes=classes, features=self.count)
-        head = replace(self, moments=moments, calibration=calibration)
-        try:
-            head.scorer  # noqa: B018 (fitted now, so that a file that opens can also answer)
-        except np.linalg.LinAlgError:
-            raise ValueError("its scatter is not that of any features") from None
-        return head
-
-
-def named_arrays(part: Moments | Calibration, head: str) -> dict[str, NDArray[Any]]:
-    return {f"{head}.{at}": np.asarray(each, np.float32) for at, each in part._asdict().items()}
-
-
-def stored_head(
-    arrays: Arrays, name: str, *, classes: int, features: int
-) -> tuple[Moments, Calibration]:
-    """Raises ValueError unless the arrays have the shapes of such a head."""
-
-    def filled(blanks: Moments | Calibration) -> Iterator[Any]:
-        for key, blank in named_arrays(blanks, name).items():
-            array = arrays.get(key)
-            if array is None or (array.shape, array.dtype) != (blank.shape, blank.dtype):
-                raise ValueError(f"tensor {key} is not float32 of shape {blank.shape}")
-            yield array if array.ndim else float(array)
-
-    moments = Moments._make(filled(Moments.zeros(classes=classes, features=features)))
-    return moments, Calibration._make(filled(Calibration().grown(classes)))
-
-
-def keep_classes(arrays: Arrays, classes: list[int], head: str = HEAD) -> Arrays:
-    """The arrays, with all other classes forgotten by the statistics head of this name."""
-    kept = dict(arrays)
-    for name, array in arrays.items():
-        owner, _, field = name.rpartition(".")
-        if owner != head:
-            continue
-        if field in BY_CLASS:
-            kept[name] = array[classes]
-        elif not classes:  # with the last class goes all that the images left in the sums
-            kept[name] = np.full_like(array, Calibration._field_defaults.get(field, 0))
-    return kept
-
-
-def _fitted(moments: Moments, shrinkage: float, score: str, width: int) -> Scorer:
-    counts = moments.counts
-    present = counts > 0
-    covariance = moments.scatter / max(moments.images, 1)
-    level = float(covariance.diagonal().mean())
-    # With one image a class there is no spread, and plain distances are all that is left.
-    unit = shrinkage * level if level > 1e-12 else 1
-    covariance *= (1 - shrinkage) / unit
-    add_to_diagonal(covariance, 1)
-    whitening = _whiten_in_place(covariance)
-    # The origin counts as a class, or a lone class's mean would have no direction.
-    centre = moments.means.sum(axis=0) / (int(present.sum()) + 1)
-    centred = moments.means - centre
-    shares = counts / max(float(counts.sum()), 1)
-    at_least_one = np.maximum(counts, 1)
-    # A mean of n images is the true one plus noise, which lowers every cosine to it by about
-    # √(n / (n + noise)). Left so, large classes would take the images of small ones.
-    signal = float(shares @ np.einsum("cf,cf->c", centred, centred))
-    noise = min(level * len(whitening) / max(signal, 1e-12), MOST_NOISE)
-    gains = np.sqrt(1 + noise / at_least_one)
-    means = (centred @ whitening).T
-    del centred
-    norms = np.maximum(np.sqrt(np.einsum("fc,fc->c", means, means)), 1e-12)
-    # Nor do a few images say much of a mean's length, so it is drawn towards the usual one.
-    lengths = norms / gains
-    lift = max(float(shares @ lengths**2) ** 0.5, 1e-12)
-    lengths += (lift - lengths) / at_least_one
-    lifted = np.hypot(lengths, lift)
-    filled = math.sqrt(max(1 - float(np.einsum("ij,ij->i", whitening, whitening).mean()), 0))
-    allowance = math.exp(NEW_SITTING * filled / (1 + (moments.images / len(whitening)) ** 2))
-    tokens = moments.means if score == "plain-cosine" else moments.means[:, :width]
-    return Scorer(
-        score=score,
-        centre=centre,
-        whitening=whitening,
-        means=means,
-        squares=norms**2,
-        gains=gains * lengths / norms / lifted,
-        offsets=lift**2 / lifted,
-        lift=lift,
-        class_tokens=(tokens / _length(tokens)).T,
-        certainty=at_least_one / (at_least_one + 1) * (math.exp(SHORTENING * filled) / allowance),
-        allowance=allowance,
-        unit=unit,
-        absent=np.where(present, np.float32(0), np.float32(ABSENT)),
-    )
+    @cached_property
+    def _noise_gains(self) -> Floats:
+        """A mean of n images is the true one plus noise, which lowers every cosine to it by about
+        √(n / (n + noise)). Left so, large classes would take the images of small ones."""
+        counts, means, *_ = self.discriminant
+        centred = means - self._centre
+        signal = float(counts @ np.einsum("cf,cf->c", centred, centred)) / max(
+            float(counts.sum()), 1
+        )
+        noise = min(self.discriminant.variance / max(signal, 1e-12), MOST_NOISE)
+        return np.sqrt(1 + noise / np.maximum(counts, 1))
 
 
 def _whiten_in_place(covariance: Floats) -> Floats:
@@ -364,8 +358,8 @@ def _whiten_in_place(covariance: Floats) -> Floats:
     return covariance
 
 
-def _length(rows: Array, extra: float = 1e-12) -> Array:
-    return ((rows * rows).sum(-1, keepdims=True) + extra**2) ** 0.5
+def length_of(rows: Array) -> Array:
+    return ((rows * rows).sum(-1, keepdims=True) + 1e-24) ** 0.5
 
 
 def _quiet_matmul(rows: Floats, matrix: Floats) -> Floats:

@@ -1,11 +1,11 @@
-"""All that a statistics head keeps of its images: class means and one pooled scatter."""
+"""Class means and one pooled scatter, from which a statistics head is fitted."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 
 Integers = NDArray[np.int64]
 
@@ -18,7 +18,7 @@ class Moments(NamedTuple):
     scatter: Floats
     """[F, F], the summed outer products of each image's distance from its class's mean."""
     images: float
-    """How many the scatter sums over, those of forgotten classes included."""
+    """How many the scatter sums over."""
 
     @classmethod
     def zeros(cls, *, classes: int, features: int) -> "Moments":
@@ -48,26 +48,13 @@ class Moments(NamedTuple):
         counts, means = other.counts[classes], other.means[classes]
         return self._joined(classes, other._replace(counts=counts, means=means))
 
-    def drifted(self, before: Floats, after: Floats) -> "Moments":
-        """As they would be had the features changed as these [B, F] of other images did.
-
-        The change is fitted by a ridge-regularised affine map, which moves moments exactly.
-        """
-        centre, shift = before.mean(axis=0), (after - before).mean(axis=0)
-        spread = before - centre
-        gram = spread @ spread.T
-        add_to_diagonal(gram, float(gram.diagonal().mean()) + 1e-12)
-        slope = spread.T @ np.linalg.solve(gram, after - before - shift)
-        means = (self.means + shift + (self.means - centre) @ slope) * (self.counts[:, None] > 0)
-        add_to_diagonal(slope, 1)
-        return self._replace(means=means, scatter=slope.T @ self.scatter @ slope)
-
-    def grown(self, new_classes: int) -> "Moments":
-        counts = np.pad(self.counts, (0, new_classes))
-        return self._replace(counts=counts, means=np.pad(self.means, [(0, new_classes), (0, 0)]))
+    def mapped(self, matrix: Floats, shift: Floats) -> "Moments":
+        """As they would be if every feature vector f had been f·matrix + shift."""
+        means = (self.means @ matrix + shift) * (self.counts[:, None] > 0)
+        return self._replace(means=means, scatter=matrix.T @ self.scatter @ matrix)
 
     def leading(self, features: int) -> "Moments":
-        scatter = self.scatter[:features, :features]
+        scatter = self.scatter[:features, :features].copy()
         return self._replace(means=self.means[:, :features], scatter=scatter)
 
     def _joined(self, classes: Integers, other: "Moments") -> "Moments":
@@ -81,6 +68,18 @@ class Moments(NamedTuple):
         scatter += self.scatter
         scatter += other.scatter
         return Moments(counts, means, scatter, self.images + other.images)
+
+
+def drift_between(before: Floats, after: Floats) -> tuple[Floats, Floats]:
+    """The matrix and the shift of a ridge-regularised affine map between features [B, F]."""
+    centre, shift = before.mean(axis=0), (after - before).mean(axis=0)
+    spread = before - centre
+    gram = spread @ spread.T
+    add_to_diagonal(gram, float(gram.diagonal().mean()) + 1e-12)
+    matrix = spread.T @ np.linalg.solve(gram, after - before - shift)
+    shift -= centre @ matrix
+    add_to_diagonal(matrix, 1)
+    return matrix, shift
 
 
 def add_to_diagonal(matrix: Floats, amount: float) -> None:

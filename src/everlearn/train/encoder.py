@@ -12,7 +12,7 @@ from torch import Tensor
 from everlearn.encoders.config import Normalisation
 from everlearn.encoders.weights import finite
 from everlearn.images.sources import Pixels
-from everlearn.model.model import Arrays, Floats
+from everlearn.model.arrays import Arrays, Floats
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task
 from everlearn.results import Answers

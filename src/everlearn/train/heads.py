@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from everlearn.model.model import Floats
+from everlearn.model.arrays import Floats
 from everlearn.recipes.parts import Linear, Projection, Statistics
 from everlearn.recipes.task import Task
 from everlearn.results import Answers

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from everlearn.encoders.architecture import Architecture
-from everlearn.model.model import Arrays
+from everlearn.model.arrays import Arrays
 from everlearn.recipes.parts import OWN, AllPatches, Merged, NoPrompts, Reservoir, Sampler, Shared
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task

@@ -1,15 +1,13 @@
-"""From a model file of format 1 to today's. Its values are written out, as today's may change."""
+"""From a model file of format 1 to format 2, whose cards are both read as plain JSON."""
 
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from everlearn.model.card import Card
+from everlearn.model.arrays import Arrays, digest_of
 from everlearn.model.history import version_of
-from everlearn.model.model import Arrays, Model, Snapshot, SnapshotRecord, digest_of
+from everlearn.model.migration.format_2 import Json, OldState
 
 DEFAULT_TRIAL = {
     "prompts": "shared",
@@ -24,21 +22,14 @@ DEFAULT_TRIAL = {
 TRIAL_NAMES = {"fallback": "head", "head": "trial.head", "prompts": "trial"}
 
 
-def model_from_format_1(card: str, arrays: Arrays, undo: str | None, rests: Arrays) -> Model:
-    """From the JSON of its card and undo record. Raises ValueError if the two do not fit."""
-    stored = Model(msgspec.convert(_card(msgspec.json.decode(card)), Card), arrays)
-    model = _versioned(stored)
-    if undo is None:
-        return model
-    fields = msgspec.json.decode(undo)
-    fields |= {"card": _card(fields["card"]), "shared_entries": 0}
-    record = msgspec.convert(fields, SnapshotRecord)
-    earlier = _versioned(Snapshot(record, rests).restored(stored))
-    snapshot = Snapshot.of(record.change, earlier, card=model.card, arrays=model.arrays)
-    return replace(model, undo=snapshot)
+def state_from_format_1(state: OldState) -> OldState:
+    """Format 1 recorded tasks alone, so a version must come from the state itself."""
+    card, arrays = _migrated(_card(state.card), state.arrays)
+    version = version_of(card["settings"], card["classes"], card["history"], digest_of(arrays))
+    return OldState(card | {"version": version}, arrays)
 
 
-def _card(card: dict[str, Any]) -> dict[str, Any]:
+def _card(card: Json) -> Json:
     depth, joined = card["backbone"]["depth"], card["settings"].get("head.features") == "joined"
     pools = [
         {"after": at * depth // 3, "statistic": "mean", "length": 2} for at in (1, 2) if joined
@@ -48,7 +39,7 @@ def _card(card: dict[str, Any]) -> dict[str, Any]:
     return card | {"pools": pools, "precision": "float32", "settings": settings} | _past(card)
 
 
-def _past(card: dict[str, Any]) -> dict[str, Any]:
+def _past(card: Json) -> Json:
     """Copies of a model get the same keys and versions, so a merge can tell what they share."""
     history, origins, clock = [], dict[str, Any](), 0
     for task in card["history"]:
@@ -64,15 +55,8 @@ def _past(card: dict[str, Any]) -> dict[str, Any]:
     return {"history": history, "origins": [origins[name] for name in card["classes"]]}
 
 
-def _versioned(stored: Model) -> Model:
-    """Format 1 recorded tasks alone, so a version must come from the state itself."""
-    card, arrays = _migrated(stored.card, stored.arrays)
-    version = version_of(card.design(), card.classes, card.history, digest_of(arrays))
-    return Model(replace(card, version=version), arrays)
-
-
-def _migrated(card: Card, arrays: Arrays) -> tuple[Card, Arrays]:
-    settings = card.settings
+def _migrated(card: Json, arrays: Arrays) -> tuple[Json, Arrays]:
+    settings, is_new = card["settings"], not card["history"]
     for head in ("head", "fallback"):
         if f"{head}.calibration.similarities" in arrays:
             arrays = _with_calibration(dict(arrays), head)
@@ -83,12 +67,12 @@ def _migrated(card: Card, arrays: Arrays) -> tuple[Card, Arrays]:
     if "fallback.scatter" in arrays:
         parts = ((*name.partition("."), array) for name, array in arrays.items())
         arrays = {TRIAL_NAMES.get(at, at) + dot + rest: array for at, dot, rest, array in parts}
-    if not card.history or "trial.prefixes" not in arrays:  # before its trial, or after it
+    if is_new or "trial.prefixes" not in arrays:  # before its trial, or after it
         arrays = {name: array for name, array in arrays.items() if name.startswith("head.")}
     # With nothing learned, a model with that release's defaults takes today's, which need no torch.
-    if not card.history and card.method == "auto" and DEFAULT_TRIAL.items() <= settings.items():
+    if is_new and card["method"] == "auto" and DEFAULT_TRIAL.items() <= settings.items():
         settings = {name: at for name, at in settings.items() if not name.startswith("prompts.")}
-        card = replace(card, settings=settings | {"prompts": "none"})
+        card = card | {"settings": settings | {"prompts": "none"}}
     return card, arrays
 
 

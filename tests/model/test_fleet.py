@@ -2,9 +2,8 @@
 
 import shutil
 
-import numpy as np
 import pytest
-from helpers.models import assert_same_moments, saved, taught
+from helpers.models import assert_same_moments, moments_in, saved, taught
 from helpers.pictures import scenes
 from helpers.stored import load_format_1
 
@@ -29,10 +28,7 @@ def test_ten_rounds_on_five_devices_give_what_one_learner_makes(method, backbone
     assert_same_moments(fleet, alone)
     assert (fleet.info().tasks, fleet.info().images) == (50, alone.info().images)
     ours, theirs = (each.predict(scenes(range(24), 10, seed=99)[0]) for each in (fleet, alone))
-    assert np.mean([a.label == b.label for a, b in zip(ours, theirs, strict=True)]) >= 0.97
-    assert np.mean([at.unknown for at in ours]) == pytest.approx(
-        np.mean([at.unknown for at in theirs]), abs=0.03
-    )
+    assert [(at.label, at.unknown) for at in ours] == [(at.label, at.unknown) for at in theirs]
 
 
 @pytest.mark.parametrize("name", ["slda", "ncm", "auto-dropped", "auto-not-needed", "auto-too-few"])
@@ -43,9 +39,7 @@ def test_copies_of_a_model_of_format_1_learn_apart_and_merge(name, backbone):
         alone.learn(*task)
     first.merge(second)
     assert first.info().images == alone.info().images
-    assert first._loaded.model.arrays["head.images"] == pytest.approx(
-        float(alone._loaded.model.arrays["head.images"])
-    )
+    assert moments_in(first).images == pytest.approx(moments_in(alone).images)
 
 
 def test_models_of_format_1_merge_with_their_like_and_keep_a_threshold(backbone):
@@ -59,15 +53,15 @@ def test_models_of_format_1_merge_with_their_like_and_keep_a_threshold(backbone)
     assert 0 < first._loaded.method.classifier.head.threshold < 1
 
 
-def test_photos_taught_on_two_devices_are_not_counted_twice_in_silence(backbone, caplog):
+def test_photos_taught_on_two_devices_count_once(backbone, caplog):
     first, second = taught(backbone, [0, 1]), taught(backbone, [1, 2])
     first.merge(second)
-    assert "6 image(s) of '1' were taught to several" in caplog.text
+    assert first.info().images == {"0": 6, "1": 6, "2": 6}
     assert first.learn(*scenes([0, 1, 2], 6)).images == 0
     assert "under two names" not in caplog.text
     (third := Learner(backbone)).learn(scenes([2], 4)[0], "two")
     first.merge(third)
-    assert "4 image(s) were taught to these models under two names" in caplog.text
+    assert "4 image(s) were taught under two names" in caplog.text
 
 
 def test_the_same_task_with_the_same_result_is_a_shared_past(backbone):
@@ -77,9 +71,15 @@ def test_the_same_task_with_the_same_result_is_a_shared_past(backbone):
     assert first.info().images == {"0": 6, "1": 6, "2": 6}
 
 
-def test_the_latest_calibration_holds(backbone):
+def test_each_device_keeps_its_own_calibration(backbone, tmp_path, run):
     learners = [taught(backbone, [0, 1], seed) for seed in range(3)]
     for learner, rate in zip(learners, (0.1, 0.2), strict=False):
         learner.calibrate(*scenes([0, 1], 10, seed=9), rate=rate)
-    learners[2].merge(learners[:2])
-    assert learners[2]._loaded.model.arrays["head.unknown_rate"] == pytest.approx(0.2)
+    paths = [saved(learner, tmp_path / f"device{at}") for at, learner in enumerate(learners)]
+    hub = tmp_path / "hub"
+    assert run("merge", hub, *paths)[0] == 0
+    for path in paths:
+        assert run("merge", path, hub)[0] == 0
+    found = [Learner.load(path).info() for path in (*paths, hub)]
+    assert [each.calibrated for each in found] == [0.1, 0.2, None, None]
+    assert len({each.version for each in found}) == 1

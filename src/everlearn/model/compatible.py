@@ -2,25 +2,23 @@
 
 from everlearn.errors import EverlearnError
 from everlearn.model.card import Card
-from everlearn.recipes.parts import Merged
-from everlearn.recipes.settings import recipe_in, settings_of
 
 
 def require_statistics(card: Card, name: str, *, doing: str) -> None:
-    if not (recipe := recipe_in(card)).is_frozen:
+    if not card.is_frozen:
         raise EverlearnError(
-            f"{name} has the method {card.method}, with head={recipe.head.name} and "
-            f"prompts={recipe.prompts.name}. {doing} needs class statistics of fixed features, "
-            "as auto, slda and ncm keep."
+            f"{name} has the method {card.method}, with head={card.settings.get('head')} and "
+            f"prompts={card.settings.get('prompts')}. {doing} needs class statistics of fixed "
+            "features, as auto, slda and ncm keep."
         )
 
 
 def traits_of(card: Card) -> dict[str, object]:
     """All that decides its features and its head, by the names that users know."""
-    recipe, images, backbone = recipe_in(card), card.preprocessing, card.backbone
+    images, backbone = card.preprocessing, card.backbone
     # The other settings say only how prompts are trained, and those are compared as they are.
-    slots = {"head", "images"} | ({"tokens"} if isinstance(recipe.tokens, Merged) else set())
-    settings = {at: each for at, each in settings_of(recipe).items() if at.split(".")[0] in slots}
+    slots = {"head", "images"} | ({"tokens"} if card.settings.get("tokens") == "merged" else set())
+    settings = {name: each for name, each in card.settings.items() if name.split(".")[0] in slots}
     pools = [f"{pool.statistic} after {pool.after} blocks" for pool in card.pools]
     return {
         "backbone": backbone.sha256,

@@ -23,10 +23,10 @@ def test_joining_counts_no_photo_twice_in_silence(backbone, caplog):
     learner, images = taught(backbone, [0]), scenes([0], 8)[0]
     learner.learn(images[:6], "all again")
     learner.learn(images[4:], "some again")
-    with pytest.raises(EverlearnError, match="Forget 'all again' instead"):
-        learner.rename("all again", "0", merge=True)
+    learner.rename("all again", "0", merge=True)
+    assert learner.info().images == {"0": 6, "some again": 4}
     learner.rename("some again", "0", merge=True)
-    assert "2 image(s) were taught under both names" in caplog.text
+    assert "2 image(s) of '0' are in several tasks that overlap" in caplog.text
 
 
 def test_only_statistics_can_be_joined(cps_model):

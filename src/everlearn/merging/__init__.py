@@ -1,1 +1,0 @@
-"""Adding up the class statistics of several models, or of two classes."""

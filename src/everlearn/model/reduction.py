@@ -1,0 +1,88 @@
+"""Keeping a model's size bounded. Parts lose rows first, and only old ones lose their means."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from everlearn.model.parts import CROP, FEW_PHOTOS, KINDS, Part, pooled
+
+# A model keeps this many rows or, if that is more, one for every few images, up to the second.
+USUAL_ROWS, MOST_ROWS, IMAGES_A_ROW = 8192, 32768, 2
+FEWEST_ROWS = 2
+# This many parts stay apart, beyond one for each class. Past that, the oldest are pooled until
+# the second number is left, so that their rows are not mixed again in every task.
+MOST_APART, LEFT_APART = 2000, 1500
+
+PoolOf = Callable[[Part], Hashable | None]
+"""Parts are pooled only with those for which it gives the same, and never if it gives None."""
+
+
+def row_cap(sizes: Sequence[int], images: int) -> int:
+    """The most rows that any one of these runs of rows may keep, in a model of so many images."""
+    allowed = min(max(USUAL_ROWS, images // IMAGES_A_ROW), MOST_ROWS)
+    rising = np.sort(sizes)
+    if rising.sum() <= allowed:
+        return allowed
+    # If the runs from some place on are cut, they share what those before it leave.
+    shares = (allowed - (rising.cumsum() - rising)) // np.arange(len(rising), 0, -1)
+    return max(int(shares[np.argmax(shares < rising)]), FEWEST_ROWS)
+
+
+def reduced(parts: Sequence[Part], pool_of: PoolOf) -> list[Part]:
+    """The parts, which come oldest first, within the limits."""
+    return _with_fewer_rows(_with_fewer_means(parts, pool_of), pool_of)
+
+
+def _with_fewer_means(parts: Sequence[Part], pool_of: PoolOf) -> Sequence[Part]:
+    if len(parts) <= MOST_APART:
+        return parts
+    names = list(map(pool_of, parts))
+    apart = sum(count - 1 for name, count in Counter(names).items() if name is not None)
+    if apart <= MOST_APART:
+        return parts
+    pools = defaultdict[Hashable, list[Part]](list)
+    for part, name in zip(parts, names, strict=True):
+        if name is None or apart <= LEFT_APART:
+            pools[part].append(part)
+        else:
+            apart -= name in pools
+            pools[name].append(part)
+    return list(map(_pooled, pools.values()))
+
+
+def _pooled(parts: Sequence[Part]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    heads = set.intersection(*(set(part.summaries) for part in parts))
+    return Part(
+        cells=[cell for part in parts for cell in part.cells],
+        images=sum(part.images for part in parts),
+        hashes=np.concatenate([part.hashes for part in parts]),
+        summaries={
+            head: pooled([part.summaries[head] for part in parts], USUAL_ROWS)
+            for head in sorted(heads)
+        },
+        traces=[cell for part in parts for cell in part.traces],
+    )
+
+
+def _with_fewer_rows(parts: Sequence[Part], pool_of: PoolOf) -> list[Part]:
+    summaries = [dict(part.summaries) for part in parts]
+    images = sum(part.images for part in parts)
+    for head in {head for each in summaries for head in each}:
+        own = [(part, each) for part, each in zip(parts, summaries, strict=True) if head in each]
+        if sum(len(each[head].rows) for _, each in own) <= USUAL_ROWS:
+            continue
+        sizes = np.array([np.bincount(each[head].kinds, minlength=len(KINDS)) for _, each in own])
+        # The first to go are the rows of crops that no longer count.
+        pools = [pool_of(part) or part for part, _ in own]
+        photos = defaultdict[Hashable, float](float)
+        for pool, (_, each) in zip(pools, own, strict=True):
+            photos[pool] += each[head].photos
+        sizes[[photos[pool] >= FEW_PHOTOS for pool in pools], CROP] = 0
+        caps = np.minimum(sizes, row_cap(sizes.ravel().tolist(), images))
+        for (_, each), own_caps in zip(own, caps.tolist(), strict=True):
+            each[head] = each[head].with_fewer_rows(own_caps)
+    return [replace(part, summaries=each) for part, each in zip(parts, summaries, strict=True)]

@@ -1,0 +1,131 @@
+"""What a model can tell of itself: how well it knows each class, and which parts look wrong."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from everlearn.model.arrays import Floats
+from everlearn.model.parts import Part
+from everlearn.runtime.iterators import chunks
+from everlearn.stats.evidence import Evidence
+from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead, distance_of, length_of
+from everlearn.stats.moments import Integers
+from everlearn.stats.probes import MOST_A_CLASS, PROBES_AT_A_TIME, held_out, shifts_of
+
+# How many probes estimate the accuracies, though each class gets two.
+PROBES = 8192
+# A class is like another if this share of its photos is expected to be taken for that one.
+LOOKALIKE_SHARE = 0.2
+# A part is like another class if it lies this much nearer to that one than to the rest of its own.
+NEARER = 0.5
+
+
+class Estimate(NamedTuple):
+    label: int
+    accuracy: float
+    rival: int
+    """The class that it is most often taken for."""
+    share: float
+    """How often."""
+
+
+class OddPart(NamedTuple):
+    label: int
+    part: Part
+    like: int | None
+    oddness: float
+    """Its distance from the rest of its class, as a share of the distance that is allowed."""
+
+
+def estimates(
+    head: StatisticsHead, evidence: Evidence, classes: Iterable[int]
+) -> Iterator[Estimate]:
+    """For those of these classes that have probes, if there is another to take them for."""
+    count = len(evidence.classes)
+    each = min(max(PROBES // max(count, 1), 2), MOST_A_CLASS)
+    tried = [label for label in classes if count > 1 and evidence.classes[label].freedom]
+    for some in chunks(tried, PROBES_AT_A_TIME // each):
+        by_class = []
+        for label in some:
+            shifts, weight = shifts_of(evidence.classes[label])
+            # A shift is as likely one way as the other.
+            by_class.append((label, np.concatenate([shifts[:each], -shifts[:each]]), weight))
+        probes = held_out(head, by_class)
+        logits = probes.scores(head, head.tuning.probe_size).logits * head.tuning.score_factor
+        chances = np.exp(logits - logits.max(axis=1, keepdims=True))
+        chances /= chances.sum(axis=1, keepdims=True)
+        for label in some:
+            shares = chances[probes.labels == label].mean(axis=0)
+            accuracy = float(shares[label])
+            shares[label] = -1
+            yield Estimate(label, accuracy, int(shares.argmax()), float(shares.max()))
+
+
+def nearest_classes(head: StatisticsHead, classes: Iterable[int]) -> set[int]:
+    """For each of these classes, the other that its mean scores best for."""
+    nearest = set()
+    for some in chunks(classes, SCORED_AT_A_TIME):
+        logits = head.scorer(head.discriminant.means[some]).logits
+        logits[range(len(some)), some] = -np.inf
+        nearest.update(logits.argmax(axis=1).tolist())
+    return nearest
+
+
+def odd_parts(head: StatisticsHead, evidence: Evidence) -> list[OddPart]:
+    """Those that lie far from the rest of their class, or much nearer to another. Oddest first."""
+    candidates = [
+        (label, part, summary.mean, summary.photos)
+        for label, own in enumerate(evidence.classes)
+        for part, summary in zip(own.parts, own.summaries, strict=True)
+        if len(own.parts) > 1 and len(part.cells) == 1
+    ]
+    found = []
+    for some in chunks(candidates, SCORED_AT_A_TIME):
+        labels, parts, means, photos = zip(*some, strict=True)
+        own, nearest, others = _distances(
+            head, np.array(labels), np.stack(means), np.array(photos, np.float32)
+        )
+        for at, label in enumerate(labels):
+            limit = np.inf if head.limits is None else float(head.limits[label])
+            is_like = others[at] < NEARER * min(own[at], limit / NEARER)
+            # Of two halves that disagree, the larger is more likely to be the class.
+            is_minor = 2 * photos[at] <= head.discriminant.counts[label] * 1.001
+            if is_like or (is_minor and own[at] > limit):
+                oddness = own[at] / min(limit, others[at] / NEARER)
+                found.append(
+                    OddPart(label, parts[at], int(nearest[at]) if is_like else None, oddness)
+                )
+    return sorted(found, key=lambda each: -each.oddness)
+
+
+def _distances(
+    head: StatisticsHead, labels: Integers, means: Floats, photos: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """For parts' means: the distance to the rest of their class, the nearest other, and that to it.
+
+    A wrong part has taught the whitening to overlook its own difference, so that is taken out.
+    """
+    scorer, discriminant = head.scorer, head.discriminant
+    counts, photos = discriminant.counts[labels, None], photos[:, None]
+    rest = np.maximum(counts - photos, 1e-3)
+    shifts = (means - discriminant.means[labels]) * counts / rest
+    whitened = shifts @ scorer.whitening
+    square = length_of(whitened) ** 2
+    weight = discriminant.row_weight * photos * rest / counts
+    stretch = weight / np.maximum(1 - weight * square, 1e-5)
+
+    tokens = len(scorer.class_tokens)
+    token, rest_token = means[:, :tokens], (means - shifts)[:, :tokens]
+    token = token / length_of(token)
+    plain = (token * rest_token / length_of(rest_token)).sum(axis=1, keepdims=True)
+    own = distance_of(square * (1 + stretch * square), plain) * rest / (rest + 1)
+
+    centred = (means - scorer.centre) @ scorer.whitening
+    squared = length_of(centred) ** 2 - 2 * centred @ scorer.means + scorer.squares
+    along = (centred * whitened).sum(axis=1, keepdims=True) - whitened @ scorer.means
+    others = (
+        distance_of(squared + stretch * along**2, token @ scorer.class_tokens) * scorer.certainty
+    )
+    others[range(len(labels)), labels] = np.inf
+    return own[:, 0], others.argmin(axis=1), others.min(axis=1)

@@ -1,0 +1,51 @@
+"""Probes, against really fitting a head without them."""
+
+import numpy as np
+import pytest
+from helpers.features import (
+    assert_close,
+    blank_model,
+    design_of,
+    draw,
+    evidence_of,
+    fitted,
+    head_of,
+    teach,
+)
+
+from everlearn.recipes.parts import Statistics
+from everlearn.stats.probes import held_out, shifts_of
+
+
+@pytest.mark.parametrize("score", ["cosine", "linear", "plain-cosine"])
+def test_a_real_photo_as_a_probe_scores_as_if_it_were_held_out(score):
+    settings = Statistics(score=score)
+    features, labels = draw([30] * 4)
+    head = fitted(features, labels, settings)
+    for photo, label in enumerate(labels[:8]):
+        shift = (features[photo] - head.discriminant.means[label]) * (30 / 29) ** 0.5
+        found = held_out(head, [(label, shift, 1)]).scores(head, 1)
+        without = fitted(np.delete(features, photo, 0), np.delete(labels, photo), settings)
+        expected = without.scorer(features[photo])
+        assert_close(found.distances, expected.distances, rtol=0.02)
+        spread = np.ptp(expected.logits)
+        assert_close(
+            found.logits - found.logits.mean(),
+            expected.logits - expected.logits.mean(),
+            atol=0.03 * spread,
+        )
+
+
+@pytest.mark.parametrize("photos", [4, 12, 100])
+@pytest.mark.parametrize("score", ["cosine", "linear"])
+def test_probes_lie_as_far_off_as_fresh_photos(photos, score):
+    features, labels = draw([photos] * 30)
+    order = labels.argsort(kind="stable")
+    model = teach(
+        blank_model(design_of(Statistics(score=score)).settings), features[order], labels[order]
+    )
+    head, classes = head_of(model), evidence_of(model).classes
+    probes = held_out(head, [(label, *shifts_of(own)) for label, own in enumerate(classes)])
+    fresh, truth = draw([50] * 30, seed=1)
+    distances = head.scorer(fresh[:, 0]).distances[range(len(truth)), truth]
+    assert probes.distances(head).mean() == pytest.approx(distances.mean(), rel=0.12)
