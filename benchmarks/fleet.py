@@ -115,7 +115,7 @@ def cost(name, *words):
 
 
 def made_up(card, centre, classes, corrections, seed=0):
-    """One task of twenty photos a class, and then so many tasks of one photo with its crops."""
+    """One task of twenty photos a class, and then so many tasks of one photo."""
     rng = np.random.default_rng(seed)
     means = rng.normal(centre, 0.02, (classes, len(centre))).astype(np.float32)
     names = {f"{seed}.{number}": f"class {number}" for number in range(classes)}
@@ -128,10 +128,10 @@ def made_up(card, centre, classes, corrections, seed=0):
         facts = {"device": "bench", "epochs": 0, "seed": 0, "seconds": 1.0}
         history.append(TaskEntry(images=images, names={} if number else names, **facts, **header))
         for key, count in images.items():
-            noise = 0.02 * rng.standard_normal((count + 5, len(centre)), np.float32)
-            _, mean, rows = spread_of(means[int(key.split(".")[1])] + noise[:count], [1] * count)
-            by_kind = [rows, rows[:0], rows[:0] if number == 0 else noise[count:] / 4]
-            summary = Summary.of(count, count - 1, mean, by_kind, exact=False, most_rows=count + 5)
+            noise = 0.02 * rng.standard_normal((count, len(centre)), np.float32)
+            _, mean, rows = spread_of(means[int(key.split(".")[1])] + noise, [1] * count)
+            by_kind = [rows, rows[:0], rows[:0]]
+            summary = Summary.of(count, count - 1, mean, by_kind, exact=False, most_rows=count)
             hashes = rng.integers(2**62, size=(count, 2))
             parts.append(Part([(header["version"], key)], count, hashes, {"head": summary}))
     parts = changes.within_limits(parts, Assignment(history))

@@ -12,6 +12,7 @@ from helpers.models import write_backbone
 from safetensors import safe_open
 
 from everlearn import EverlearnError, Learner
+from everlearn.model.arrays import without
 from everlearn.model.file_format import read_model
 from everlearn.model.tensor_file import read_checked, write_checked
 from everlearn.runtime.units import MIB
@@ -131,11 +132,11 @@ def test_a_cut_or_foreign_file_is_refused(model, backbone):
             Learner.load(model)
 
 
-def test_a_fitted_head_that_is_out_of_date_is_fitted_again(model, photos):
-    expected = Learner.load(model).predict(photos / "test")
-    stale = {"fingerprint": np.zeros(32, np.uint8), "head.counts": np.ones(2, np.float32)}
-    rewrite(model, tensors={f"fitted.{name}": array for name, array in stale.items()})
-    assert Learner.load(model).predict(photos / "test") == expected
+def test_the_fitted_head_is_only_a_cache(model, photos, run):
+    expected = run("predict", model, photos / "test", "--json")
+    metadata, arrays = read_checked(model)
+    write_checked(model, metadata, without(arrays, "fitted."))
+    assert run("predict", model, photos / "test", "--json")[:2] == expected[:2]
 
 
 def test_a_damaged_undo_copy_spoils_only_undo(cps_model):

@@ -17,6 +17,7 @@ from helpers.features import (
     merged,
     teach,
 )
+from helpers.models import same
 
 from everlearn import EverlearnError
 from everlearn.model import changes, history, reduction
@@ -97,7 +98,7 @@ def test_the_order_of_the_models_changes_no_bit(world):
     world.check(first)
     assert first.card.images == {"a": 8, "b": 8, "c": 8, "d": 4}
     assert (first.card.version, first.card.classes) == (second.card.version, list("abcd"))
-    assert all(np.array_equal(first.arrays[at], second.arrays[at]) for at in first.arrays)
+    assert same(first.packed().arrays, second.packed().arrays)
 
 
 def test_clones_that_were_never_merged_need_no_base(world):

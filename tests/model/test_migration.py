@@ -76,7 +76,7 @@ def test_the_shared_scatter_goes_with_the_last_inherited_class():
     old = learner.classes
     learner.learn(*scenes([8, 9], 4))
     learner.forget(old, purge=True)
-    assert (moments_in(learner).images, learner._loaded.card.inherited) == (8, [])
+    assert (moments_in(learner).images, learner._loaded.model.inherited) == (8, [])
 
 
 def test_a_calibration_becomes_the_devices_own():

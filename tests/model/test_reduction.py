@@ -28,6 +28,7 @@ def low_limits(monkeypatch):
         "MOST_APART": 8,
         "LEFT_APART": 4,
         "USUAL_ROWS": 60,
+        "USUAL_IMAGES": 120,
         "MOST_ROWS": 80,
     }.items():
         monkeypatch.setattr(reduction, name, value)

@@ -36,7 +36,7 @@ def open_to_predict(path: Path, backbone: str | None, hardware: Hardware) -> "Ba
 
     if not is_export(path):
         stamp = stamp_of(path)
-        return BasePredictor(hardware.load_options(backbone).load(path), path, stamp)
+        return BasePredictor(hardware.load_options(backbone).load_to_answer(path), path, stamp)
     require(
         backbone is None
         and hardware.memory is None

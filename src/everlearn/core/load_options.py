@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from everlearn.model.file_format import read_model
 from everlearn.model.model import Model
+from everlearn.model.tensor_file import damaged
 
 if TYPE_CHECKING:
     from everlearn.core.loaded_model import LoadedModel
@@ -61,6 +62,16 @@ class LoadOptions:
 
         runtime = self.runtime()
         return LoadedModel.of(model or read_model(path), runtime, path=path, backbone=self.backbone)
+
+    def load_to_answer(self, path: Path) -> "LoadedModel":
+        """A model that will never be changed lets go of its parts before the backbone is loaded."""
+        from everlearn.stats.fitting import as_read
+
+        try:
+            model = as_read(read_model(path)).only_to_answer()
+        except (ValueError, KeyError) as error:
+            raise damaged(path, error) from error
+        return self.load(path, model)
 
     def relocated(self, model: Model) -> Model:
         """The model with its backbone's new place, which is checked though nothing is loaded."""

@@ -35,7 +35,7 @@ from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.settings import Value, configured, recipe_in, settings_of
 from everlearn.results import Answers, Skipped
 from everlearn.runtime.runtime import FULL, Runtime, computing
-from everlearn.stats.fitting import with_fitted_heads
+from everlearn.stats.fitting import as_read, with_fitted_heads
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class LoadedModel:
         card = model.card
         recipe = recipe_in(card)
         try:
-            model = with_fitted_heads(model)  # before the backbone takes its memory
+            model = as_read(model)
             if recipe.training.backbone:
                 weights = stored_weights(card, model.arrays)
             else:

@@ -5,8 +5,7 @@ from everlearn.methods.base import Classifier, Method
 from everlearn.methods.frozen import PLAIN, Frozen
 from everlearn.methods.trial import on_trial_or_frozen
 from everlearn.model.arrays import FITTED, HEAD, Arrays, without
-from everlearn.model.migration.inherited import INHERITED
-from everlearn.model.model import PARTS, Model
+from everlearn.model.model import Model
 from everlearn.recipes.combinations import check_combination
 from everlearn.recipes.parts import Projection, Shared, Statistics
 from everlearn.recipes.recipe import Recipe
@@ -19,7 +18,7 @@ def build_method(
 ) -> Method:
     """A new model has no arrays yet. Raises ValueError or KeyError if the arrays do not fit."""
     check_combination(recipe, backbone.depth)
-    trained = without(model.arrays, FITTED, PARTS, INHERITED)
+    trained = without(model.arrays, FITTED)
     if recipe.is_frozen:
         method = _frozen(model, recipe, backbone)
     else:

@@ -11,7 +11,7 @@ from everlearn.encoders.encoder import Encoder
 from everlearn.methods.base import Classifier, Fit, FitResult
 from everlearn.model.arrays import HEAD, Arrays
 from everlearn.model.model import Model
-from everlearn.model.parts import Summary
+from everlearn.model.parts import FEW_PHOTOS, Summary
 from everlearn.model.reduction import MOST_ROWS
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
@@ -90,11 +90,18 @@ class HeadFitting:
         self.split = split_of(task.labels, task.originals, task.known, task.key.rng("sample"))
         earlier_images = sum(model.card.images.values())
         self.views = head.design.views_for(images, len(task.classes), earlier_images=earlier_images)
+        # A correction should be quick, and a large class would have no use for its crops.
+        is_correction = (
+            images == 1 and task.labels[0] < task.known and not head.design.settings.views
+        )
+        if is_correction and head.discriminant.counts[task.labels[0]] >= FEW_PHOTOS:
+            self.views = 1
         self.passes = self.views * images
 
         rows = FLOAT * self.passes if head.design.is_exact else min(self.passes, MOST_ROWS)
         new_parts = (rows + FLOAT * len(task.classes)) * head.count
-        old_parts = sum(array.nbytes for array in model.arrays.values())
+        # Saving joins all parts into a few arrays.
+        old_parts = sum(each.nbytes for part in model.parts for each in part.summaries.values())
         self.bytes = (
             old_parts
             + 2 * new_parts

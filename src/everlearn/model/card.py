@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from everlearn.model.history import HistoryEntry, TaskEntry, version_of
-from everlearn.model.parts import PartRecord
 
 Positive = Annotated[float, Meta(gt=0)]
 
@@ -85,15 +84,6 @@ class UndoStep(Struct, frozen=True, gc=False):
     calibration: Calibration | None
 
 
-class InheritedRecord(Struct, frozen=True):
-    """Statistics from a file of format 1 or 2. `migration/inherited.py` says what they are."""
-
-    tasks: list[str]
-    parts: list[PartRecord]
-    heads: list[str]
-    lead: float
-
-
 @dataclass(frozen=True)
 class Card:
     method: str
@@ -113,8 +103,6 @@ class Card:
     history: list[HistoryEntry] = field(default_factory=list)
     images: dict[str, int] = field(default_factory=dict)
     """Those of each class. It follows from the history and the parts, and saves reading them."""
-    parts: list[PartRecord] = field(default_factory=list)
-    inherited: list[InheritedRecord] = field(default_factory=list)
 
     # These belong to the device, as the region does, and no merge passes them on.
     calibration: Calibration | None = None

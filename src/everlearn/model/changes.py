@@ -68,7 +68,10 @@ def taught(
     `arrays` are the trained ones. `statistics` has the hashes and the summaries of each class.
     Old parts follow the `drift`.
     """
-    means = [each.mean.tobytes() for _, own in statistics.values() for each in own.values()]
+    new = [each for _, own in statistics.values() for each in own.values()]
+    if not all(is_finite(each.mean) and is_finite(each.scales) for each in new):
+        raise EverlearnError(NOT_FINITE)
+    means = digest_of({str(place): each.mean for place, each in enumerate(new)})
     header = _header(model, "task", images, digest_of(arrays), means)
     keys, names = _keys_for(model, images, header["version"])
     entry = TaskEntry(
@@ -92,6 +95,7 @@ def taught(
         arrays=arrays,
         parts=within_limits(parts, assignment, spared=entry.version),
         inherited=[state.mapped(drift) for state in model.inherited],
+        assignment=assignment,
     )
 
 
@@ -221,15 +225,17 @@ def undone(model: Model) -> Model:
     card = model.card
     if model.undo:
         try:
-            earlier = Model(*model.undo.restored(card, model.arrays))
-            earlier.check()
+            earlier = model.before_last_change()
         except (ValueError, KeyError) as error:
             raise damaged_undo(error) from error
         if not card.has_fixed_features:
             return earlier
         before, arrays, inherited = earlier.card, earlier.arrays, earlier.inherited
         held = earlier.held_cells
-        parts = earlier.parts + [part for part in model.parts if part.cells[0] not in held]
+        parts: Sequence[Part] = [
+            *earlier.parts,
+            *(at for at in model.parts if at.cells[0] not in held),
+        ]
     elif card.steps:
         step = card.steps[-1]
         before = replace(
@@ -289,6 +295,7 @@ def _changed(
     arrays: Arrays | None = None,
     parts: Sequence[Part] | None = None,
     inherited: Sequence[Inherited] | None = None,
+    assignment: Assignment | None = None,
 ) -> Model:
     """The model with more entries, and with whatever else is given. It can take that back."""
     old = model.card
@@ -308,6 +315,7 @@ def _changed(
         model.arrays if arrays is None else {**arrays, **fitted},
         model.parts if parts is None else parts,
         model.inherited if inherited is None else inherited,
+        assignment,
     )
     new_classes = [name for name in after.card.images if name not in old.images]
     if not isinstance(entries[-1], RenameEntry):
@@ -318,15 +326,19 @@ def _changed(
     lost_prompts = PREFIXES in model.arrays and PREFIXES not in after.arrays
     if card.has_fixed_features and not lost_prompts:
         return after
-    card = replace(after.card, steps=[])
-    return Model(card, after.arrays, Snapshot.of(change, (old, model.arrays), (card, after.arrays)))
+    snapshot = Snapshot.of(change, model.packed(), after.packed())
+    return replace(after, card=replace(after.card, steps=[]), undo=snapshot)
 
 
 def _settled(
-    card: Card, arrays: Arrays, parts: Sequence[Part], inherited: Sequence[Inherited]
+    card: Card,
+    arrays: Arrays,
+    parts: Sequence[Part],
+    inherited: Sequence[Inherited],
+    assignment: Assignment | None = None,
 ) -> Model:
     """Raises if the history would now tell apart photos that were pooled."""
-    model = Model.of(card, arrays, parts, inherited)
+    model = Model.of(card, arrays, parts, inherited, assignment)
     fate_of = model.assignment.fate_of
     for part in model.all_parts:
         if len(part.cells) > 1 and len(set(map(fate_of, part.cells))) > 1:

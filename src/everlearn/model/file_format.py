@@ -9,13 +9,14 @@ import numpy as np
 
 from everlearn.errors import EverlearnError
 from everlearn.model.arrays import Arrays, is_finite, without
-from everlearn.model.card import Card, InheritedRecord
+from everlearn.model.card import Card
 from everlearn.model.history import HistoryEntry
 from everlearn.model.migration.format_1 import state_from_format_1
 from everlearn.model.migration.format_2 import OldState, model_from_format_2
+from everlearn.model.migration.inherited import InheritedRecord
 from everlearn.model.model import Model
 from everlearn.model.parts import PartRecord
-from everlearn.model.snapshot import Snapshot, SnapshotRecord
+from everlearn.model.snapshot import Packed, Snapshot, SnapshotRecord
 from everlearn.model.tensor_file import (
     CHECKSUM_KEY,
     damaged,
@@ -33,7 +34,7 @@ LOG = "log"
 
 
 class _Log(msgspec.Struct):
-    """The fields of the card that grow with every task. A file's header could not hold them."""
+    """What grows with every task, and so could outgrow a file's header."""
 
     history: list[HistoryEntry]
     parts: list[PartRecord]
@@ -49,19 +50,17 @@ def read_model(path: Path) -> Model:
             if not is_finite(array):
                 raise ValueError(f"tensor {name} is not finite")
         is_current = metadata[FORMAT_KEY] == str(FORMAT)
-        model = _model_of(metadata, arrays) if is_current else _migrated(metadata, arrays)
-        model.check()
+        return _model_of(metadata, arrays) if is_current else _migrated(metadata, arrays)
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise damaged(path, error) from error
-    return model
 
 
 def write_model(path: Path, model: Model) -> str:
     """Replace the file, and return its checksum. `core/model_file.py` decides when that is safe."""
-    card = model.card
-    log = msgspec.json.encode(_Log(card.history, card.parts, card.inherited))
-    arrays = {**model.arrays, LOG: np.frombuffer(log, np.uint8)}
-    fields = {name: each for name, each in vars(card).items() if name not in _Log.__struct_fields__}
+    card, parts, inherited, arrays = model.packed()
+    log = msgspec.json.encode(_Log(card.history, parts, inherited))
+    arrays = {**arrays, LOG: np.frombuffer(log, np.uint8)}
+    fields = {name: each for name, each in vars(card).items() if name != "history"}
     metadata = {FORMAT_KEY: str(FORMAT), CARD_KEY: msgspec.json.encode(fields).decode()}
     if model.undo:
         metadata[UNDO_KEY] = msgspec.json.encode(model.undo.record).decode()
@@ -98,7 +97,10 @@ def _model_of(metadata: dict[str, str], arrays: Arrays) -> Model:
     if UNDO_KEY in metadata:
         record = msgspec.json.decode(metadata[UNDO_KEY], type=SnapshotRecord)
         undo = Snapshot(record, _within(arrays, "undo."))
-    return Model(replace(card, **msgspec.structs.asdict(log)), without(arrays, LOG, "undo."), undo)
+    card = replace(card, history=log.history)
+    return Model.unpacked(
+        Packed(card, log.parts, log.inherited, without(arrays, LOG, "undo.")), undo
+    )
 
 
 def _migrated(metadata: dict[str, str], arrays: Arrays) -> Model:

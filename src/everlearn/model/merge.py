@@ -19,7 +19,7 @@ import numpy as np
 from everlearn.errors import EverlearnError, require
 from everlearn.model.arrays import HEAD, Arrays
 from everlearn.model.assignment import Assignment, Fate
-from everlearn.model.card import Card, InheritedRecord
+from everlearn.model.card import Card
 from everlearn.model.changes import within_limits
 from everlearn.model.compatible import Likeness
 from everlearn.model.file_format import read_model
@@ -32,7 +32,7 @@ from everlearn.model.history import (
     next_header,
     version_of,
 )
-from everlearn.model.migration.inherited import Inherited
+from everlearn.model.migration.inherited import Inherited, InheritedRecord
 from everlearn.model.migration.merging import State, merged_inheritance
 from everlearn.model.model import Model
 from everlearn.model.notices import Knowledge, Repeats, announce_merge
@@ -100,9 +100,8 @@ def sealed(model: Model) -> Model:
     entry = MergeEntry(
         models=[card.version], **next_header(card.history, version_of([card.version]))
     )
-    return Model(
-        replace(card, history=[*card.history, entry], version=entry.version, steps=[]), model.arrays
-    )
+    card = replace(card, history=[*card.history, entry], version=entry.version, steps=[])
+    return replace(model, card=card, undo=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,10 +179,10 @@ class _Union:
             self.entries[entry.version] = _better(
                 entry, self.entries.get(entry.version), source.name
             )
-        for place, record in enumerate(model.card.parts):
-            if record.cells[0][0] in own.known.entries:  # and so was not undone
-                offer = _Offer(record, own, place)
-                other = self.offers.get(cells := tuple(record.cells), offer)
+        for place, part in enumerate(model.parts):
+            if part.cells[0][0] in own.known.entries:  # and so was not undone
+                offer = _Offer(part.record, own, place)
+                other = self.offers.get(cells := tuple(part.cells), offer)
                 self.offers[cells] = min(offer, other, key=lambda each: each.rank)
         self._add_inherited(MergeInput(source.name, own.read), model, is_model=True)
 
@@ -217,22 +216,18 @@ class _Union:
             if all(record != state.record for state in states):
                 states.append(State(source.name, record, read))
 
-        for place, record in enumerate(model.card.inherited):
+        for place, state in enumerate(model.inherited):
             states = self.inherited if is_model and place == 0 else self.earlier_inherited
-            add(states, record, partial(_inherited_in, source, place))
-        if model.undo and model.undo.record.card.inherited:
-            with suppress(ValueError):  # a damaged one is of no help, and does no harm
-                record = _before_last_change(model).card.inherited[0]
-                earlier = MergeInput(source.name, lambda: _before_last_change(source.read()))
+            add(states, state.record, partial(_inherited_in, source, place))
+        if model.undo and model.undo.record.inherited:
+            with suppress(ValueError, KeyError):  # a damaged one is of no help, and does no harm
+                record = model.before_last_change().inherited[0].record
+                earlier = MergeInput(source.name, lambda: source.read().before_last_change())
                 add(self.earlier_inherited, record, partial(_inherited_in, earlier, 0))
 
 
 def _inherited_in(source: MergeInput, place: int) -> Inherited:
     return source.read().inherited[place]
-
-
-def _before_last_change(model: Model) -> Model:
-    return Model(*model.undo.restored(model.card, model.arrays)) if model.undo else model
 
 
 def _shared_entries(card: Card) -> list[HistoryEntry]:
@@ -393,13 +388,11 @@ def _on_device(model: Model, owners: Sequence[_Input], own: _Input | None) -> Mo
         steps=[],
         undone=undone,
     )
-    if not (undone or model.card.undone):
-        return Model(card, model.arrays)
     parts = [part for part in model.parts if part.cells[0][0] in assignment.tasks]
     if own and undone:
         cells = {cell for task in undone for cell in task.cells}
-        parts += [part for part in own.read().parts if part.cells[0] in cells]
-    return Model.of(card, model.arrays, parts, model.inherited)
+        parts += [part.copy() for part in own.read().parts if part.cells[0] in cells]
+    return Model.of(card, model.arrays, parts, model.inherited, assignment)
 
 
 def _prompted(inputs: Sequence[_Input]) -> _Input | None:

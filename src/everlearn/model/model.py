@@ -1,9 +1,11 @@
-"""A model as its file holds it: a card and named arrays. It needs neither torch nor a backbone."""
+"""A model as its file holds it: a card, arrays and parts. It needs no torch and no backbone."""
 
-from collections import Counter, defaultdict
+import copy
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,8 @@ from everlearn.model.assignment import Assignment
 from everlearn.model.card import BackboneRecord, Card
 from everlearn.model.history import Cell
 from everlearn.model.migration.inherited import INHERITED, Inherited
-from everlearn.model.parts import Part, check_parts, read_parts, write_parts
-from everlearn.model.snapshot import Snapshot
+from everlearn.model.parts import Part, read_parts, write_parts
+from everlearn.model.snapshot import Packed, Snapshot
 
 PARTS = "parts."
 
@@ -25,23 +27,25 @@ class Model:
 
     card: Card
     arrays: Arrays
+    """Those that were trained, and the cache of its fitted heads."""
+    parts: Sequence[Part] = ()
+    """All that it holds, oldest first, whether or not they count."""
+    inherited: Sequence[Inherited] = ()
+    """What it had when it was migrated, and then an earlier state of that."""
     undo: Snapshot | None = None
 
     @classmethod
     def of(
-        cls, card: Card, arrays: Arrays, parts: Sequence[Part], inherited: Sequence[Inherited]
+        cls,
+        card: Card,
+        arrays: Arrays,
+        parts: Sequence[Part],
+        inherited: Sequence[Inherited],
+        assignment: Assignment | None = None,
     ) -> "Model":
-        """The model with these parts, and with the classes that its history now gives it."""
-        records, part_arrays = write_parts(parts, PARTS)
-        arrays = without(arrays, PARTS, INHERITED) | part_arrays
-        inherited_records = []
-        for place, state in enumerate(inherited):
-            record, own = state.written(place)
-            inherited_records.append(record)
-            arrays |= own
-
-        assignment = Assignment(card.history)
-        images = Counter(dict.fromkeys(assignment.classes, 0))
+        """The model with the classes that its history gives it. That may be worked out already."""
+        assignment = assignment or Assignment(card.history)
+        images = dict.fromkeys(assignment.classes, 0)
         if card.has_statistics:
             for name, part in _counted(assignment, parts, inherited):
                 images[name] += part.images
@@ -49,23 +53,29 @@ class Model:
             for key, count in assignment.images.items():
                 if count:
                     images[str(assignment.names[key])] += count
-        card = replace(card, images=dict(images), parts=records, inherited=inherited_records)
-        return cls(card, arrays)
+        model = cls(replace(card, images=images), arrays, parts, inherited)
+        vars(model)["assignment"] = assignment
+        return model
+
+    @classmethod
+    def unpacked(cls, packed: Packed, undo: Snapshot | None = None) -> "Model":
+        """Raises ValueError or KeyError unless the arrays are as the records say."""
+        card, arrays = packed.card, packed.arrays
+        parts = read_parts(packed.parts, arrays, PARTS)
+        inherited = [Inherited.read(each, arrays, at) for at, each in enumerate(packed.inherited)]
+        return cls(card, without(arrays, PARTS, INHERITED), parts, inherited, undo)
+
+    def packed(self) -> Packed:
+        records, arrays = write_parts(self.parts, PARTS)
+        inherited = []
+        for place, state in enumerate(self.inherited):
+            inherited.append(state.record)
+            arrays |= state.arrays(place)
+        return Packed(self.card, records, inherited, {**self.arrays, **arrays})
 
     @cached_property
     def assignment(self) -> Assignment:
         return Assignment(self.card.history)
-
-    @cached_property
-    def parts(self) -> list[Part]:
-        """All that it holds, oldest first, whether or not they count."""
-        return read_parts(self.card.parts, self.arrays, PARTS)
-
-    @cached_property
-    def inherited(self) -> list[Inherited]:
-        """What it had when it was migrated, and then earlier states of that."""
-        records = enumerate(self.card.inherited)
-        return [Inherited.read(record, self.arrays, place) for place, record in records]
 
     @cached_property
     def counted(self) -> list[tuple[int, Part]]:
@@ -99,15 +109,27 @@ class Model:
             return self.undo.record.change
         return self.card.steps[-1].change if self.card.steps else None
 
+    def before_last_change(self) -> "Model":
+        """From its undo copy. Raises ValueError or KeyError if that is damaged."""
+        assert self.undo
+        return Model.unpacked(self.undo.restored(self.packed()))
+
     def with_backbone(self, record: BackboneRecord) -> "Model":
         """The same model, whose backbone is now found elsewhere."""
-        return replace(self, card=replace(self.card, backbone=record))
+        return self._with(card=replace(self.card, backbone=record))
 
-    def check(self) -> None:
-        """Raises ValueError or KeyError unless its parts' arrays are as its card says."""
-        check_parts(self.card.parts, self.arrays, PARTS)
-        for place, record in enumerate(self.card.inherited):
-            Inherited.check(record, self.arrays, place)
+    def with_arrays(self, arrays: Arrays) -> "Model":
+        return self._with(arrays=arrays)
+
+    def only_to_answer(self) -> "Model":
+        """Without all that only a change needs, which is most of a large model. Never save it."""
+        return Model(replace(self.card, history=self.card.history[:1]), self.arrays)
+
+    def _with(self, **fields: Any) -> "Model":
+        """For fields that nothing is worked out from, so that need not be done again."""
+        model = copy.copy(self)
+        vars(model).update(fields)
+        return model
 
 
 def _counted(

@@ -63,8 +63,12 @@ class Summary(NamedTuple):
     def is_exact(self) -> bool:
         return bool(self.rows.dtype == np.float32)
 
+    @property
+    def nbytes(self) -> int:
+        return self.mean.nbytes + self.rows.nbytes
+
     def rows_of(self, kind: int) -> Floats:
-        own = self.kinds == kind
+        own = np.flatnonzero(self.kinds == kind)
         return self.rows[own] * self.scales[own, None]
 
     def with_fewer_rows(self, caps: Sequence[int]) -> "Summary":
@@ -151,6 +155,11 @@ class Part:
     traces: Sequence[Cell] = ()
     """Cells that were pooled in it, but that it no longer stands for."""
 
+    @property
+    def record(self) -> "PartRecord":
+        heads = {head: (at.photos, at.freedom, len(at.rows)) for head, at in self.summaries.items()}
+        return PartRecord(self.cells, self.images, len(self.hashes), heads, list(self.traces))
+
     def mapped(self, maps: AffineMaps) -> "Part":
         if not maps:
             return self
@@ -181,16 +190,7 @@ def write_parts(
     parts: Sequence[Part], prefix: str
 ) -> tuple[list[PartRecord], dict[str, NDArray[Any]]]:
     """The parts' arrays are joined, so that a file has only a few."""
-    records = [
-        PartRecord(
-            part.cells,
-            part.images,
-            len(part.hashes),
-            {head: (at.photos, at.freedom, len(at.rows)) for head, at in part.summaries.items()},
-            list(part.traces),
-        )
-        for part in parts
-    ]
+    records = [part.record for part in parts]
     if not parts:
         return records, {}
     arrays: dict[str, NDArray[Any]] = {
@@ -206,7 +206,8 @@ def write_parts(
 
 
 def read_parts(records: Sequence[PartRecord], arrays: Arrays, prefix: str) -> list[Part]:
-    """Their arrays are views of the given ones, which `check_parts` has passed."""
+    """Their arrays are views of the given ones. Raises ValueError or KeyError unless those fit."""
+    _check_parts(records, arrays, prefix)
     parts = []
     hashes_read = 0
     read_so_far: dict[str, tuple[int, int]] = {}  # each head's means and rows
@@ -226,8 +227,7 @@ def read_parts(records: Sequence[PartRecord], arrays: Arrays, prefix: str) -> li
     return parts
 
 
-def check_parts(records: Sequence[PartRecord], arrays: Arrays, prefix: str) -> None:
-    """Raises ValueError or KeyError unless the arrays are those of these records."""
+def _check_parts(records: Sequence[PartRecord], arrays: Arrays, prefix: str) -> None:
     if not records:
         return
     require_array(arrays, f"{prefix}hashes", (sum(each.hashes for each in records), 2), ["int64"])

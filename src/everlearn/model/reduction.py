@@ -8,8 +8,8 @@ import numpy as np
 
 from everlearn.model.parts import CROP, FEW_PHOTOS, KINDS, Part, pooled
 
-# A model keeps this many rows or, if that is more, one for every few images, up to the second.
-USUAL_ROWS, MOST_ROWS, IMAGES_A_ROW = 8192, 32768, 2
+# A model keeps this many rows, and one more for every two images past so many, up to the most.
+USUAL_ROWS, USUAL_IMAGES, MOST_ROWS = 8192, 20_000, 32768
 FEWEST_ROWS = 2
 # This many parts stay apart, beyond one for each class. Past that, the oldest are pooled until
 # the second number is left, so that their rows are not mixed again in every task.
@@ -21,7 +21,7 @@ PoolOf = Callable[[Part], Hashable | None]
 
 def row_cap(sizes: Sequence[int], images: int) -> int:
     """The most rows that any one of these runs of rows may keep, in a model of so many images."""
-    allowed = min(max(USUAL_ROWS, images // IMAGES_A_ROW), MOST_ROWS)
+    allowed = min(USUAL_ROWS + max(images - USUAL_IMAGES, 0) // 2, MOST_ROWS)
     rising = np.sort(sizes)
     if rising.sum() <= allowed:
         return allowed
@@ -84,5 +84,6 @@ def _with_fewer_rows(parts: Sequence[Part], pool_of: PoolOf) -> list[Part]:
         sizes[[photos[pool] >= FEW_PHOTOS for pool in pools], CROP] = 0
         caps = np.minimum(sizes, row_cap(sizes.ravel().tolist(), images))
         for (_, each), own_caps in zip(own, caps.tolist(), strict=True):
-            each[head] = each[head].with_fewer_rows(own_caps)
+            if len(each[head].rows) > sum(own_caps):
+                each[head] = each[head].with_fewer_rows(own_caps)
     return [replace(part, summaries=each) for part, each in zip(parts, summaries, strict=True)]

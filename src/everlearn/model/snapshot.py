@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,20 @@ from numpy.typing import NDArray
 from everlearn.errors import EverlearnError
 from everlearn.model.arrays import FITTED, Arrays, is_finite, without
 from everlearn.model.card import Card
+from everlearn.model.migration.inherited import InheritedRecord
+from everlearn.model.parts import PartRecord
 
 Shared = dict[str, tuple[int, int]]
 """For an array: an axis, and how many leading slices along it are the same today."""
+
+
+class Packed(NamedTuple):
+    """A model whose parts are laid out as its file has them: in records, and a few large arrays."""
+
+    card: Card
+    parts: list[PartRecord]
+    inherited: list[InheritedRecord]
+    arrays: Arrays
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,8 @@ class SnapshotRecord:
     """The change that came next, in words."""
     card: Card
     """Its history has only what follows the `shared_entries`."""
+    parts: list[PartRecord]
+    inherited: list[InheritedRecord]
     shared_entries: int
     shared: Shared
 
@@ -35,15 +48,13 @@ class Snapshot:
     """What follows the shared slices."""
 
     @classmethod
-    def of(
-        cls, change: str, earlier: tuple[Card, Arrays], today: tuple[Card, Arrays]
-    ) -> "Snapshot":
-        card, before = earlier
-        entries = sum(takewhile(bool, map(operator.eq, card.history, today[0].history)))
+    def of(cls, change: str, earlier: Packed, today: Packed) -> "Snapshot":
+        card = earlier.card
+        entries = sum(takewhile(bool, map(operator.eq, card.history, today.card.history)))
         shared = {}
-        rests = without(before, FITTED)
+        rests = without(earlier.arrays, FITTED)
         for name, old in list(rests.items()):
-            new = today[1].get(name)
+            new = today.arrays.get(name)
             if new is None or not old.size or not old.ndim:
                 continue
             axis, *others = np.flatnonzero(np.not_equal(old.shape, new.shape)).tolist() or [0]
@@ -52,18 +63,21 @@ class Snapshot:
                 shared[name] = axis, count
                 rests[name] = np.split(old, [count], axis)[1].copy() if count else old
         card = replace(card, history=card.history[entries:])
-        return cls(SnapshotRecord(change, card, entries, shared), rests)
+        return cls(
+            SnapshotRecord(change, card, earlier.parts, earlier.inherited, entries, shared), rests
+        )
 
-    def restored(self, card: Card, arrays: Arrays) -> tuple[Card, Arrays]:
-        """From today's. Raises ValueError if it does not fit them, as far as can be told here."""
-        own = self.record.card
-        history = card.history[: self.record.shared_entries] + own.history
-        earlier = expanded(self.rests, self.record.shared, arrays)
-        if "head.bias" in earlier and earlier["head.bias"].shape != (len(own.images),):
+    def restored(self, today: Packed) -> Packed:
+        """Raises ValueError if it does not fit today's, as far as can be told with no backbone."""
+        record = self.record
+        history = today.card.history[: record.shared_entries] + record.card.history
+        card = replace(
+            record.card, history=history, backbone=today.card.backbone
+        )  # it may have moved
+        arrays = expanded(self.rests, record.shared, today.arrays)
+        if "head.bias" in arrays and arrays["head.bias"].shape != (len(card.images),):
             raise ValueError("tensor head.bias does not fit")
-        return replace(
-            own, history=history, backbone=card.backbone
-        ), earlier  # which may have moved
+        return Packed(card, record.parts, record.inherited, arrays)
 
 
 def expanded(rests: Arrays, shared: Shared, today: Arrays) -> Arrays:

@@ -31,14 +31,16 @@ def prompts_digest(arrays: Arrays) -> str | None:
 
 def with_settled_trial(model: Model) -> Model:
     """With the lead added up or, if some part that stands was not taught under them, no prompts."""
-    if not any(TRIAL in name for name in model.arrays):
+    if PREFIXES not in model.arrays and not any(
+        TRIAL_HEAD in at.summaries for at in model.all_parts
+    ):
         return model
     has_prompts = PREFIXES in model.arrays and model.card.tasks > 0
     if has_prompts and all(TRIAL_HEAD in part.summaries for _, part in model.counted):
         standing = {cell[0] for _, part in model.counted for cell in part.cells}
         lead = sum(model.assignment.tasks[task].lead for task in sorted(standing))
         lead += model.inherited[0].lead if model.inherited else 0
-        return replace(model, arrays={**model.arrays, LEAD: np.array(lead, np.float32)})
+        return model.with_arrays({**model.arrays, LEAD: np.array(lead, np.float32)})
     inherited = [
         replace(state, parts=_plain(state.parts), heads={HEAD: state.heads[HEAD]})
         for state in model.inherited

@@ -23,7 +23,7 @@ from everlearn.model.parts import (
 )
 from everlearn.stats.moments import Moments
 
-ROWS_AT_A_TIME = 1024
+ROWS_AT_A_TIME = 768
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class ClassEvidence:
             return self.summaries[0].mean, self.summaries[0].rows_of(PHOTO)
         means = np.stack([each.mean for each in self.summaries])
         between = spread_of(means, [each.photos for each in self.summaries])
-        within = (each.rows_of(PHOTO) for each in self.summaries if PHOTO in each.kinds)
+        within = (each.rows_of(PHOTO) for each in self.summaries if len(each.rows))
         return between.mean, np.concatenate([*within, between.rows])
 
     def other_rows(self) -> Iterator[Floats]:
-        yield from (each.rows_of(COPY) for each in self.summaries if COPY in each.kinds)
+        yield from (each.rows_of(COPY) for each in self.summaries if len(each.rows))
         # Crops count by the class's size, and not by that of the tasks that its photos came in.
         if (photos := self.photos) < FEW_PHOTOS:
             crops = np.concatenate([each.rows_of(CROP) for each in self.summaries])

@@ -4,7 +4,6 @@ That takes up to seconds, so the result is kept among the model's arrays, under 
 """
 
 import hashlib
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -35,7 +34,7 @@ FINGERPRINT = f"{FITTED}fingerprint"
 def with_fitted_heads(model: Model) -> Model:
     """The same model, with its cache up to date. Raises ValueError if its parts allow no head."""
     if not (model.card.has_statistics and model.card.images):
-        return replace(model, arrays=without(model.arrays, FITTED))
+        return model.with_arrays(without(model.arrays, FITTED))
     fingerprint = _fingerprint(model)
     if np.array_equal(model.arrays.get(FINGERPRINT, ()), fingerprint):
         return model
@@ -50,7 +49,12 @@ def with_fitted_heads(model: Model) -> Model:
         arrays |= _arrays_of(head, name)
     if not all(is_finite(array) for name, array in arrays.items() if name.startswith(FITTED)):
         raise EverlearnError(NOT_FINITE)
-    return replace(model, arrays=arrays)
+    return model.with_arrays(arrays)
+
+
+def as_read(model: Model) -> Model:
+    """A model from a file. Its cache was up to date when it was written, if it has one."""
+    return model if FINGERPRINT in model.arrays else with_fitted_heads(model)
 
 
 def head_in(model: Model, name: str, design: HeadDesign | None = None) -> StatisticsHead:

@@ -53,7 +53,7 @@ def model_from_format_2(
     change, state = undo
     was_the_base = base is not None and state.card["version"] == base.card["version"]
     earlier = _model_of(state, None if was_the_base else base)
-    snapshot = Snapshot.of(change, (earlier.card, earlier.arrays), (model.card, model.arrays))
+    snapshot = Snapshot.of(change, earlier.packed(), model.packed())
     return replace(model, undo=snapshot)
 
 

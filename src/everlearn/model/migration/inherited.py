@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from everlearn.model.arrays import (
     Arrays,
@@ -18,9 +19,8 @@ from everlearn.model.arrays import (
     require_array,
     upper_triangle,
 )
-from everlearn.model.card import InheritedRecord
 from everlearn.model.history import Cell
-from everlearn.model.parts import AffineMaps, Part, Summary, check_parts, read_parts, write_parts
+from everlearn.model.parts import AffineMaps, Part, PartRecord, Summary, read_parts, write_parts
 
 INHERITED = "inherited."
 BINS, TEMPERATURES = 64, 81
@@ -42,6 +42,15 @@ class InheritedHead(NamedTuple):
     """Format 1 had no histograms, and called less similar images unknown. Or `NO_COSINE`."""
 
 
+class InheritedRecord(Struct, frozen=True):
+    """An `Inherited` without its arrays."""
+
+    tasks: list[str]
+    parts: list[PartRecord]
+    heads: list[str]
+    lead: float
+
+
 @dataclass(frozen=True)
 class Inherited:
     """All of an old model's statistics, at one moment of its life."""
@@ -53,34 +62,31 @@ class Inherited:
     lead: float
     """That of any prompts on trial."""
 
-    def written(self, place: int) -> tuple[InheritedRecord, Arrays]:
+    @property
+    def record(self) -> InheritedRecord:
+        parts = [part.record for part in self.parts]
+        return InheritedRecord(list(self.tasks), parts, list(self.heads), self.lead)
+
+    def arrays(self, place: int) -> Arrays:
         prefix = f"{INHERITED}{place}."
-        records, arrays = write_parts(self.parts, prefix)
+        arrays = write_parts(self.parts, prefix)[1]
         for name, head in self.heads.items():
             arrays |= {f"{prefix}{name}.{field}": each for field, each in head._asdict().items()}
-        return InheritedRecord(list(self.tasks), records, list(self.heads), self.lead), arrays
+        return arrays
 
     @classmethod
     def read(cls, record: InheritedRecord, arrays: Arrays, place: int) -> "Inherited":
-        prefix = f"{INHERITED}{place}."
-        heads = {
-            name: InheritedHead._make(
-                arrays[f"{prefix}{name}.{at}"] for at in InheritedHead._fields
-            )
-            for name in record.heads
-        }
-        return cls(record.tasks, read_parts(record.parts, arrays, prefix), heads, record.lead)
-
-    @staticmethod
-    def check(record: InheritedRecord, arrays: Arrays, place: int) -> None:
         """Raises ValueError or KeyError unless the arrays are those of this record."""
         prefix = f"{INHERITED}{place}."
-        check_parts(record.parts, arrays, prefix)
+        heads = {}
         for name in record.heads:
             side = int((2 * arrays[f"{prefix}{name}.scatter"].size) ** 0.5)
             shapes = [(side * (side + 1) // 2,), (), (len(record.parts), BINS), (TEMPERATURES,), ()]
-            for field, shape in zip(InheritedHead._fields, shapes, strict=True):
+            heads[name] = InheritedHead._make(
                 require_array(arrays, f"{prefix}{name}.{field}", shape)
+                for field, shape in zip(InheritedHead._fields, shapes, strict=True)
+            )
+        return cls(record.tasks, read_parts(record.parts, arrays, prefix), heads, record.lead)
 
     def without_cells(self, cells: set[Cell]) -> "Inherited":
         kept = [at for at, part in enumerate(self.parts) if cells.isdisjoint(part.cells)]

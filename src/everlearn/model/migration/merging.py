@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from everlearn.errors import EverlearnError
 from everlearn.model.arrays import from_upper_triangle, upper_triangle
 from everlearn.model.assignment import Assignment, Fate
-from everlearn.model.card import InheritedRecord
 from everlearn.model.history import Cell
 from everlearn.model.migration.inherited import (
     BINS,
     NO_COSINE,
     Inherited,
     InheritedHead,
+    InheritedRecord,
     mean_alone,
 )
 from everlearn.model.parts import Part
