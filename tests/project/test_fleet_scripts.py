@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ class Fleet:
         for folder in (".", *self.models):
             Path(folder, ".venv/bin").mkdir(parents=True)
             Path(folder, ".venv/bin/everlearn").symlink_to(COMMAND)
+        Path(".venv/bin/python").symlink_to(sys.executable)
 
     def run(self, *words, devices=("north", "south")):
         return subprocess.run(
@@ -71,17 +73,18 @@ def test_the_nightly_round_of_the_docs(fleet):
     Path("away").rename("south")
     fleet.teach("south", [2], 5)
     assert (done := fleet.run("nightly")).returncode == 0, done.stderr
-    good = max(Path("rounds").glob("[0-9]*"))
+    good = shutil.copy(max(Path("rounds").glob("[0-9]*")), "good")
     assert fleet.photos() == [{"0": 40, "1": 40, "2": 60}] * 2
     versions = {Learner.load(at).version for at in fleet.models.values()}
     assert versions == {Learner.load(good).version}
 
     fleet.teach("north", [0], 6, "beet")
+    fleet.teach("south", [1], 7)
     done = fleet.run("nightly")
-    assert (done.returncode, "The check failed" in done.stderr) == (1, True)
-    assert ["beet" in each for each in fleet.photos()] == [True, False]
+    assert (done.returncode, "has unlearned beet" in done.stderr) == (0, True)
+    assert fleet.photos() == [{"0": 40, "1": 60, "2": 60}] * 2
     done = fleet.run("rollback", good, devices=["gone", "south"])
-    assert (done.returncode, done.stdout) == (1, "gone was not rolled back\n")
+    assert (done.returncode, "gone was not rolled back" in done.stdout) == (1, True)
     assert fleet.run("rollback", good).returncode == fleet.run("nightly").returncode == 0
     assert fleet.photos() == [{"0": 40, "1": 40, "2": 60}] * 2
 

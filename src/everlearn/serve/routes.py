@@ -97,7 +97,7 @@ class Renaming(Change):
 
 class Forgetting(Change):
     classes: list[str] = Field([])
-    purge: bool = Field(False, description="Also drop the copy that `/undo` would go back to.")
+    purge: bool = Field(False, description="Also erase all that was taken back, for good.")
 
 
 def service(served: ServedModel, token: str | None) -> FastAPI:

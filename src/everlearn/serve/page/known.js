@@ -130,7 +130,7 @@ $("undo").onclick = async () => {
       ? `${quoted(name)} with its ${counted(count, "photo")}`
       : `${count} of the ${photosOf(name)} photos of ${quoted(name)}`,
   );
-  const detail = `${losses.length ? `It will forget ${few(losses)}. ` : ""}This cannot be taken back.`;
+  const detail = losses.length ? `It will forget ${few(losses)}.` : "";
   if (await ask(`Undo ${lastChange(known)}?`, [["Undo", true]], { detail }))
     await changed("undo", known.version, {}, `Took back ${lastChange(known)}.`);
 };
