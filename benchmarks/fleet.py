@@ -131,7 +131,7 @@ def made_up(card, centre, classes, corrections, seed=0):
             noise = 0.02 * rng.standard_normal((count, len(centre)), np.float32)
             _, mean, rows = spread_of(means[int(key.split(".")[1])] + noise, [1] * count)
             by_kind = [rows, rows[:0], rows[:0]]
-            summary = Summary.of(count, count - 1, mean, by_kind, exact=False, most_rows=count)
+            summary = Summary.of(count, count - 1, mean, by_kind, rng, exact=False, most_rows=count)
             hashes = rng.integers(2**62, size=(count, 2))
             parts.append(Part([(header["version"], key)], count, hashes, {"head": summary}))
     parts = changes.within_limits(parts, Assignment(history))

@@ -114,7 +114,8 @@ def measure(args, address, server, model):
         teach(client, [last])
         expected = {file: (was, answer(client, file)) for file, was in zip(files, old, strict=True)}
         for work in [lambda: time.sleep(args.idle)] + [lambda: teach(client, [last])] * args.rounds:
-            client.post("/undo")
+            if last.name in client.get("/classes").json()["classes"]:
+                client.post("/undo")
             figures = under_load(connect, files, expected, work)
             if figures["job"] is None:
                 figures["bulk_per_second"] = bulk_rate(model, everything * 3)

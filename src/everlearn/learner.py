@@ -148,7 +148,8 @@ class Learner(BasePredictor):
     def forget(self, classes: Labels = (), *, purge: bool = False) -> None:
         """Remove a class, or several.
 
-        `purge` erases all that was forgotten, unlearned or undone, so that nothing brings it back.
+        `purge` erases them, so that nothing brings them back. With no class, it erases all that
+        was forgotten, unlearned or undone.
         """
         with self._editing() as draft:
             draft.forget(classes, purge=purge)
@@ -158,7 +159,7 @@ class Learner(BasePredictor):
     ) -> None:
         """Take back a task, or several. With `label`, only what they taught that class goes.
 
-        `purge` is as for `forget`.
+        `purge` erases it, so that nothing brings it back.
         """
         with self._editing() as draft:
             draft.unlearn(_ids_in(id), label, purge=purge)

@@ -27,7 +27,7 @@ def test_the_contract_as_json(run, backbone, photos, tmp_path, monkeypatch):
 
     info = json.loads(run("info", model, "--json")[1])
     assert info["classes"] == ["green", "red", "blue", "yellow"]
-    assert (info["tasks"], info["method"], info["format"]) == (3, "cps", 2)
+    assert (info["tasks"], info["method"], info["format"]) == (3, "cps", 3)
     assert (info["backbone"], info["settings"]["tokens"]) == (str(backbone), "top-k")
 
     lines = map(json.loads, run("predict", model, photos / "test", "--json")[1].splitlines())

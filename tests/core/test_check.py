@@ -37,15 +37,15 @@ def test_check_images_that_are_taught_do_not_count(method, backbone, field):
         learner.learn(field, check=field)
 
 
-def test_a_rise_of_the_unknown_share_fails_too(backbone):
+def test_a_rise_of_the_unknown_share_fails_too_and_no_repair_is_undone_for_it(backbone):
     learner = taught(backbone, [0, 1], count=20)
     varied = learner.learn(*scenes([0, 1], 20, seed=1, spread=25))
     (other := copy.copy(learner)).unlearn(varied.id)
     field = list(zip(*scenes([0, 1], 20, seed=2, spread=25), strict=True))
     with pytest.raises(CheckFailed) as failure:
-        learner.merge(other, check=field, max_drop=0.1)
+        learner.merge(other, check=field, max_drop=0.1, skip_faulty=True)
     check = failure.value.check
-    assert (check.accuracy_after > 0.9, check.at_fault) == (True, [varied.id])
+    assert (check.accuracy_after > 0.9, check.at_fault) == (True, [])
     assert check.unknown_after > check.unknown_before + 0.1
 
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from helpers.faults import files_left
 from helpers.marks import needs_torch
@@ -13,7 +14,6 @@ from safetensors.numpy import load_file
 
 from everlearn import EverlearnError, Learner
 from everlearn.methods import frozen
-from everlearn.model.file_format import read_model
 
 TASK = tinted([1, 2], 8)
 
@@ -150,11 +150,11 @@ def test_statistics_that_overflow_are_never_adopted(weights, tmp_path):
 
 
 def test_a_state_that_would_not_open_is_never_saved(model, monkeypatch):
-    def with_no_row_for_new_classes(*given, usual=frozen.result_of):
-        return replace(usual(*given), arrays=read_model(model).arrays)
+    def with_a_stray_array(*given, usual=frozen.TaskFeatures.result):
+        return replace(usual(*given), arrays={"stray": np.zeros(1, np.float32)})
 
     learner, before = Learner.load(model), model.read_bytes()
-    monkeypatch.setattr(frozen, "result_of", with_no_row_for_new_classes)
+    monkeypatch.setattr(frozen.TaskFeatures, "result", with_a_stray_array)
     with pytest.raises(EverlearnError, match="would not open"):
         learner.learn(tinted([0], 2), save_to=model)
     assert (model.read_bytes(), learner.classes) == (before, ["green", "red"])

@@ -21,6 +21,7 @@ from helpers.pictures import tinted
 from safetensors.numpy import load
 
 from everlearn import EverlearnError, Learner
+from everlearn.model.arrays import without
 from everlearn.model.file_format import read_model
 from everlearn.runtime.files import locked
 
@@ -56,6 +57,9 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
         process.join()
         return process.exitcode
 
+    def tensors():
+        return without(load(model.read_bytes()), "log")  # which has the task's time
+
     before = taught_once(method)
     for _ in range(2):  # the first also starts the server
         model.write_bytes(before)
@@ -64,7 +68,7 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
     seconds, size, unbroken = (
         time.perf_counter() - start,
         model.stat().st_size,
-        load(model.read_bytes()),
+        tensors(),
     )
     faults = {
         "killed after a time": lambda rng: rng.uniform(0, seconds),
@@ -84,7 +88,7 @@ def test_no_kill_or_failed_write_loses_a_model_or_changes_the_result(
             assert learn() == 0
             assert files_left(model.parent) == [model.name]
         assert len(read_model(model).card.history) == 2
-        assert same(load(model.read_bytes()), unbroken)
+        assert same(tensors(), unbroken)
     print(dict(outcomes))
 
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from everlearn import EverlearnError, Learner, Predictor
 from everlearn.core.exported_model import ExportedModel
-from everlearn.core.predict import Choice
+from everlearn.core.predict import ClassSelector
 from everlearn.export.writing import export
 from everlearn.images.list_formats import read_names
 from everlearn.results import Answers
@@ -107,7 +107,7 @@ def test_an_impossible_choice_is_refused(each_model, options, message):
 def test_scores_that_underflow_are_still_ranked_and_shared():
     logits, scores = np.float32([[0, -500 - np.log(3), -500]]), np.float32([[1, 0, 0]])
     answers = Answers([0], scores, [1], [False], logits, scores < 0)
-    [found] = Choice("abc", top=2, among=["b", "c"]).predictions(answers)
+    [found] = ClassSelector("abc", top=2, among=["b", "c"]).predictions(answers)
     assert [at.label for at in found.top] == ["c", "b"]
     assert [at.score for at in found.top] == pytest.approx([0.75, 0.25], abs=1e-4)
 
@@ -118,7 +118,9 @@ def test_an_export_of_format_1_shares_tiny_scores_in_proportion(monkeypatch):
     scores[0, :3] = 1, 1e-30, 3e-30
     outputs = np.zeros(1, int), scores, np.ones(1), np.zeros(1, bool)
     monkeypatch.setattr(old._session, "run", lambda *_: outputs)
-    [found] = Choice(old.classes, top=None, among=old.classes[1:]).predictions(old.run(IMAGES[:1]))
+    [found] = ClassSelector(old.classes, top=None, among=old.classes[1:]).predictions(
+        old.run(IMAGES[:1])
+    )
     assert (found.label, found.score) == (old.classes[2], pytest.approx(0.75, abs=1e-4))
 
 

@@ -84,7 +84,7 @@ def teach(model, features, names):
     settings = model.card.settings
     design = design_of(Statistics(score=settings["head.score"], views=settings["head.views"]))
     split = split_of(labels.tolist(), (), 0, np.random.default_rng(0))
-    summariser = Summariser(design, labels.tolist(), split)
+    summariser = Summariser(design, labels.tolist(), split, hash_of(features).tolist())
     for _ in summariser.passing(iter(features)):
         pass
     hashes = np.column_stack([hash_of(features)] * 2)

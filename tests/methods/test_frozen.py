@@ -97,5 +97,5 @@ def test_by_default_no_prompts_are_tried_even_where_they_could_help(backbone, te
     report = learner.learn(tinted([1, 2], 24, spread=75))
     assert (report.prompts, report.held_out_images) == (None, 48)
     assert report.held_out_accuracy < 1
-    assert all(name.startswith(("head.", "taught.")) for name in tensors_of(learner))
+    assert all(name.startswith("fitted.head.") for name in tensors_of(learner))
     assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)

@@ -98,7 +98,7 @@ def test_stored_prompts_answer_and_learn_on_as_they_do_on_torch(
     for name in ("fitted.head.means", "fitted.trial.head.means"):
         assert_allclose(tensors_of(resumed)[name], tensors_of(unbroken)[name], atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(resumed.predict(tests), unbroken.predict(tests), strict=True):
-        assert (ours.label, ours.score) == (theirs.label, pytest.approx(theirs.score, abs=0.02))
+        assert (ours.label, ours.score) == (theirs.label, pytest.approx(theirs.score, abs=2e-3))
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(3, "kept"), (1, "dropped")])

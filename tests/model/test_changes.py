@@ -48,6 +48,21 @@ def test_one_class_of_a_task_can_go_or_move_alone():
     assert task_records(moved)[-1].classes == {"lime": 12, "plum": 12}
 
 
+def test_two_classes_that_a_task_swapped_can_be_swapped_back():
+    swapped = teach(BASE, np.vstack([LIME, PLUM[:5]]), ["apple"] * 12 + ["pear"] * 5)
+    half = changes.relabelled(swapped, last_id(swapped), "pear", "apple")
+    mended = changes.relabelled(half, last_id(swapped), "apple", "pear")
+    assert mended.card.images == {"apple": 17, "pear": 24, "kiwi": 12}
+
+
+def test_purging_a_class_erases_all_of_it_and_nothing_else():
+    plum = teach(changes.unlearned(MISLED, [SLIP]), PLUM, "plum")
+    model = changes.purged(forget(changes.undone(plum), "kiwi"), classes=["kiwi"])
+    assert changes.restored(model, [SLIP, last_id(plum)]).card.images["apple"] == 24
+    model = changes.purged(forget(model, "apple"), classes=["apple"])
+    assert [part.images for part in model.parts] == [12, 12]
+
+
 def test_forgetting_leaves_no_trace_of_wrong_photos_in_a_good_folder():
     others = teach(blank_model(), np.vstack([PEAR, KIWI]), np.repeat(["pear", "kiwi"], 12))
     mixed = teach(others, np.vstack([APPLE, LIME]), "apple")
@@ -138,10 +153,12 @@ def test_restoring_makes_no_twin_of_a_name():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (lambda: changes.unlearned(MISLED, ["2"]), "no task '2'"),
+        (lambda: changes.unlearned(MISLED, ["2"]), "at least 4 characters"),
+        (lambda: changes.unlearned(MISLED, ["none"]), "no task 'none'"),
+        (lambda: changes.relabelled(BASE, last_id(BASE), "lime"), "Say with --label"),
         (lambda: changes.unlearned(MISLED, [2]), "id is a text"),
         (lambda: changes.unlearned(MISLED, []), "at least one"),
-        (lambda: changes.unlearned(MISLED, [SLIP], "pear"), "'pear' has nothing from task"),
+        (lambda: changes.unlearned(MISLED, [SLIP], "pear"), "taught 'apple', and not 'pear'"),
         (lambda: changes.unlearned(changes.unlearned(MISLED, [SLIP]), [SLIP]), "counts any more"),
         (lambda: changes.relabelled(MISLED, SLIP, "apple"), "already"),
         (lambda: changes.relabelled(MISLED, SLIP, "Pear"), "another spelling"),

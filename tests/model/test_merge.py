@@ -224,6 +224,34 @@ def test_a_purged_name_stays_out_of_the_history(world):
         assert ("secret" in text, "hidden" in text) == (False, False)
 
 
+def test_two_purges_from_one_version_both_hold(world):
+    past = merged(world.teach(BLANK, "a", "b"))
+    fetched = world.teach(past, "secret")
+    result = merged(fetched, purged(past), purged(changes.undone(fetched)))
+    assert ("secret" in repr(result.card), result.card.classes) == (False, ["a", "b"])
+
+
+def test_a_purge_reaches_a_devices_undone_tasks(world):
+    past = merged(world.teach(BLANK, "secret", "b"))
+    own = changes.undone(world.teach(past, "secret"))
+    result = merged(merged(own, purged(forget(past, "secret"))), replacing=own)
+    assert ("secret" in repr(result.card), len(result.parts)) == (False, 1)
+
+
+def test_forgetting_a_class_spares_what_another_device_moved_out_of_it(world, caplog):
+    past = world.teach(world.teach(BLANK, "a"), "a", count=3)
+    result = merged(changes.relabelled(past, last_id(past), "b"), forget(past, "a"))
+    assert (result.card.images, "forgot a," in caplog.text) == ({"b": 3}, True)
+
+
+def test_a_purge_keeps_the_name_of_a_move_that_may_win_again(world, clock):
+    past = world.teach(BLANK, "a")
+    first, second = (changes.relabelled(past, last_id(past), name) for name in "pq")
+    hub = purged(merged(first, second))
+    clock.error = -YEAR
+    assert merged(hub, changes.relabelled(second, last_id(past), "r")).card.images == {"p": 4}
+
+
 def test_twins_are_refused(world):
     with pytest.raises(EverlearnError, match=r"another spelling.*everlearn rename"):
         merged(world.teach(BLANK, "Oat milk"), world.teach(BLANK, "oat-milk"))
@@ -266,17 +294,23 @@ class Oracle:
 
     def _counts(self, acts):
         kinds = {act.kind for act in acts.values()}
-        removed = any(act.kind == "remove" for act in self._last(acts, "remove", "restore"))
+        move = self._move(acts) if "teach" in kinds else None
+        removed = any(
+            act.kind == "remove" or (act.kind == "forget" and move in act.known)
+            for act in self._last(acts, "remove", "forget", "restore").values()
+        )
         return "teach" in kinds and "erase" not in kinds and not removed
 
     def _name(self, acts):
-        return max(self._last(acts, "teach", "move"), key=lambda act: act.time).name
+        return acts[self._move(acts)].name
+
+    def _move(self, acts):
+        return max(self._last(acts, "teach", "move"), key=lambda number: acts[number].time)
 
     def _last(self, acts, *kinds):
         own = {number: act for number, act in acts.items() if act.kind in kinds}
-        return [
-            act for at, act in own.items() if not any(at in other.known for other in own.values())
-        ]
+        known = {number for act in own.values() for number in act.known}
+        return {number: act for number, act in own.items() if number not in known}
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -301,7 +335,7 @@ def test_any_life_of_a_fleet_counts_the_right_photos(seed, clock):
             moving = {photo for photo in photos if counting.get(photo, name) != name}
             after, act = changes.relabelled(model, id, name), ("move", moving, name)
         elif kind == "forget":
-            after, act = forget(model, name), ("remove", world.images_of(model)[name], None)
+            after, act = forget(model, name), ("forget", world.images_of(model)[name], None)
         elif kind == "purge":
             taught = {photo for each in ids for photo in tasks[each]}
             after, act = purged(model), ("erase", taught - counting.keys(), None)
@@ -367,4 +401,6 @@ def test_a_fleet_past_its_limits_counts_each_photo_once(seed, monkeypatch):
     hub = merged(hub, *devices)
     assert sorted(hub.hashes[:, 1]) == sorted(world.features.keys() - gone)
     assert evidence_of(hub).moments().counts == pytest.approx(list(hub.card.images.values()))
-    assert len(hub.parts) <= 8 + 4
+    assert (
+        len(hub.parts) <= 8 + 2 + 4 * 2
+    )  # a pool for each class, and for what is gone of each key

@@ -16,7 +16,7 @@ from helpers.features import (
 from numpy.linalg import norm
 
 from everlearn.model.arrays import from_upper_triangle, upper_triangle
-from everlearn.model.parts import PHOTO, pooled, spread_of
+from everlearn.model.parts import PHOTO, Summary, pooled, spread_of
 from everlearn.stats import summarising
 
 
@@ -70,6 +70,15 @@ def test_no_fixed_sum_of_the_stored_arrays_gives_a_photo_back(count):
     assert norm(photos - stored @ weights) > 0.98 * norm(photos)
 
 
+def test_rows_depend_on_the_scatter_alone_and_change_as_little_as_it_does():
+    def rows_from(given):
+        by_kind, rng = [given, given[:0], given[:0]], np.random.default_rng(1)
+        return Summary.of(9, 8, given[0], by_kind, rng, exact=True, most_rows=8).rows
+
+    rows, turn = noise_of(8, WIDTH), np.linalg.qr(noise_of(8, 8))[0]
+    assert_close(rows_from(turn @ rows + 1e-6), rows_from(rows), atol=1e-3)
+
+
 def test_dropping_rows_adds_no_bias():
     parts = noise_of(300, 20, 1, WIDTH) * np.linspace(0.2, 2, WIDTH, dtype=np.float32)
     fewer = [summary_of(features).with_fewer_rows([4, 4, 4]) for features in parts]
@@ -80,7 +89,11 @@ def test_dropping_rows_adds_no_bias():
 
 def test_pooling_is_teaching_at_once():
     features, _ = draw([15])
-    pool = pooled([summary_of(some, EXACT) for some in np.split(features, [1, 2, 9])], 100)
+    pool = pooled(
+        [summary_of(some, EXACT) for some in np.split(features, [1, 2, 9])],
+        100,
+        np.random.default_rng(0),
+    )
     assert (pool.photos, pool.freedom) == (15, pytest.approx(14))
     assert_close(scatter_in(pool), scatter_of(features), atol=1e-4)
 

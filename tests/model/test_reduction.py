@@ -71,7 +71,7 @@ def test_old_parts_are_pooled_and_lose_nothing():
         lambda: changes.unlearned(model, ids[:1]),
         lambda: changes.relabelled(model, ids[0], "b"),
     ):
-        with pytest.raises(EverlearnError, match=r"pooled.*`forget` the class"):
+        with pytest.raises(EverlearnError, match=r"pooled.*`forget`"):
             change()
     forgotten = changes.forgotten(model, ["a"], keep=None)
     assert changes.restored(forgotten, ids).card.images == {"a": 40}
@@ -87,6 +87,18 @@ def test_a_task_is_taken_back_exactly_though_another_device_has_pooled_it(purge)
     kept = np.delete(FEATURES[:12], 1, axis=0)
     assert result.card.images == {"a": 11}
     assert_close(evidence_of(result).moments().means[0], kept.mean(axis=(0, 1)))
+
+
+def test_photos_taught_on_two_devices_still_count_once_when_they_are_old():
+    twins = merged(*(teach(blank_model(), some, "a") for some in (FEATURES[:5], FEATURES[4::-1])))
+    assert one_by_one(twins, FEATURES[5:25])[0].card.images == {"a": 25}
+
+
+def test_a_forgotten_class_is_not_pooled_with_a_later_one_of_its_name():
+    model, _ = one_by_one(blank_model(), FEATURES[:2])
+    model, ids = one_by_one(changes.forgotten(model, ["a"], keep=None), FEATURES[2:4])
+    model, _ = one_by_one(changes.unlearned(model, ids[:1]), FEATURES[4:20])
+    assert changes.restored(changes.renamed(model, "a", "b"), ids[:1]).card.images == {"b": 18}
 
 
 def test_pools_that_overlap_count_each_photo_once():

@@ -23,7 +23,7 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 
 def commands(page):
     lines = re.findall(r"^(?:\.venv/bin/)?everlearn (.*)", "".join(blocks(page, "sh")), re.M)
-    return [shlex.split(line, comments=True) for line in lines]
+    return [shlex.split(line.partition(" > ")[0], comments=True) for line in lines]
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_the_examples_run(pages, classes, shop, run):
 def test_the_fleet_examples_run(shop, run):
     """Its two scripts are run in `test_fleet_scripts.py`."""
     for words in commands("docs/fleet.md"):
-        status, _, noted = run(*words) if "$round" not in words else (0, "", "")
+        status, _, noted = run(*words) if {"$round", "$1"}.isdisjoint(words) else (0, "", "")
         assert status == 0, (words, noted)
     exec(blocks("docs/fleet.md", "python")[0], {})
     assert Learner.load("both.safetensors").classes == ["green", "red", "blue", "yellow"]

@@ -12,6 +12,7 @@ from helpers.manual import blocks
 from helpers.pictures import scenes
 
 from everlearn import Learner
+from everlearn.bench.datasets import write_images
 
 
 class Fleet:
@@ -50,11 +51,13 @@ class Fleet:
 
 
 @pytest.fixture
-def fleet(backbone, field, tmp_path, monkeypatch):
+def fleet(backbone, tmp_path, monkeypatch):
     """North knows 0 and 1, and south knows 1 and 2."""
     if not shutil.which("rsync"):
         pytest.skip("needs rsync")
     monkeypatch.chdir(tmp_path)
+    for name in range(3):  # well within the limits, so that only a slip fails the check
+        write_images(scenes([name], 10, seed=7, spread=4)[0], tmp_path / "field" / str(name))
     fleet = Fleet(backbone)
     fleet.teach("north", [0, 1], 1)
     fleet.teach("south", [1, 2], 2)

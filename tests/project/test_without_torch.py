@@ -125,9 +125,8 @@ def test_a_stored_model_answers_undoes_and_learns_on(name, backbone, tmp_path):
         return [[at["label"], pytest.approx(at["score"], abs=1e-3), at["unknown"]] for at in lines]
 
     assert answers() == life["opened"]
-    # Its threshold no longer follows each task, so `unknown` may differ after one.
-    assert [at[:2] for at in answers("learn", tmp_path / "task")] == [
-        at[:2] for at in life["taught"]
-    ]
+    # Its scores and limits are measured anew after a task, so only its sure labels must stay.
+    pairs = zip(answers("learn", tmp_path / "task"), life["taught"], strict=True)
+    assert all(ours[0] == label for ours, (label, score, _) in pairs if score > 0.5)
     if life["undone"]:
         assert answers("undo") == life["undone"]

@@ -12,8 +12,8 @@ def test_renaming_forgetting_and_undoing_reach_the_file(client, path):
     assert (known["images"], known["undo"]) == ({"../é": 3, "two": 3}, "renaming one to ../é")
     assert client.post("/forget", json={"classes": ["two"]}).json()["classes"] == ["../é"]
     assert client.post("/undo").json()["classes"] == Learner.load(path).classes == ["../é", "two"]
-    assert client.post("/undo").status_code == 409
     assert client.post("/forget", json={"classes": ["tow"]}).json()["detail"].endswith("'two'?")
+    assert [client.post("/undo").status_code for _ in range(3)] == [200, 200, 409]
 
 
 def test_a_change_for_a_stale_version_is_refused(client):

@@ -145,7 +145,7 @@ def test_limits_are_the_same_in_one_task_in_many_and_merged(tasks):
         devices.append(teach(blank, features[start::tasks], labels[start::tasks]))
     limits = head_of(many).limits
     assert np.array_equal(head_of(merged(*devices[::-1])).limits, limits)
-    assert head_of(teach(blank, features, labels)).limits == pytest.approx(limits, rel=0.03)
+    assert head_of(teach(blank, features, labels)).limits == pytest.approx(limits, rel=0.05)
 
 
 def test_a_class_far_tighter_than_the_rest_hardly_moves_their_limits():

@@ -20,7 +20,7 @@ from everlearn.methods.backbone import choose_device
 from everlearn.recipes.catalogue import METHODS
 from everlearn.runtime.device import CPU
 from everlearn.runtime.runtime import Plan, Runtime
-from everlearn.stats.head import StatisticsHead
+from everlearn.stats.head import HeadDesign
 from everlearn.train import gpu as gpus
 from everlearn.train.encoder import TorchEncoder
 from everlearn.train.heads import FixedHead
@@ -95,7 +95,7 @@ def trainer_of(vit, method, settings):
     task = task_of(1) if first else task_of(2, [2, 3], known=2)
     grown = (encoder if first else encoder.grown(task_of(1))).grown(task)
     if isinstance(grown.network.head, FixedHead):
-        head = StatisticsHead.empty(recipe.head, vit.shape.pools, vit.shape.width).grown(4)
+        head = HeadDesign(recipe.head, vit.shape.pools, vit.shape.width).blank(4)
         grown.network.head.fix_on(head, grown.engine.upload)
     return Trainer(recipe, grown, task)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import torchrun_worker
 from helpers.faults import failing
-from helpers.models import same
+from helpers.models import answering, same
 from helpers.paths import ROOT
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -45,7 +45,7 @@ def test_gradients_and_statistics_are_those_of_one_process(out, backbone):
     for method, (gradients, tensors) in torchrun_worker.learn_all(backbone).items():
         assert bool(gradients) == (method not in ("slda", "ranpac"))
         assert_close(first[method][0], gradients, atol=1e-5, rtol=1e-3, msg=method)
-        for name, tensor in tensors.items():
+        for name, tensor in answering(tensors).items():
             scale = float(tensor.abs().max()) if tensor.numel() else 0
             assert_close(first[method][1][name], tensor, atol=1e-3 * scale, rtol=0, msg=name)
         assert same(first[method][1], second[method][1])

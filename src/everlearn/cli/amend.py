@@ -17,8 +17,7 @@ Ids = Annotated[list[str], Argument(help="Tasks, by the ids that `info` shows.",
 OneClass = Annotated[
     str | None, Option("--label", help="Only what the task taught this class.", metavar="NAME")
 ]
-PURGE_HELP = "Also erase all that was forgotten, unlearned or undone, for good."
-PURGED = "All that was taken back is erased."
+PURGED = "That is erased, and cannot be restored."
 
 
 def forget(
@@ -28,7 +27,7 @@ def forget(
     ] = None,
     purge: Annotated[
         bool,
-        Option("--purge", help=f"{PURGE_HELP} Needs no CLASS."),
+        Option("--purge", help="Erase them for good. With no CLASS, all that was taken back."),
     ] = False,
     backbone: options.MovedBackbone = None,
     json: options.Json = False,
@@ -36,7 +35,7 @@ def forget(
     """Remove classes from a model."""
     with open_to_change(model, backbone) as draft:
         draft.forget(classes or (), purge=purge)
-    done = [f"Forgot {', '.join(classes)}."] if classes else []
+    done = [f"Forgot {', '.join(classes)}."] if classes else ["Purged all that was taken back."]
     done.append(PURGED if purge else "`everlearn undo` takes that back.")
     _report(" ".join(done), model, draft.model, json)
 
@@ -61,7 +60,7 @@ def unlearn(
     model: options.Model,
     ids: Ids,
     label: OneClass = None,
-    purge: Annotated[bool, Option("--purge", help=PURGE_HELP)] = False,
+    purge: Annotated[bool, Option("--purge", help="Erase it for good.")] = False,
     backbone: options.MovedBackbone = None,
     json: options.Json = False,
 ) -> None:

@@ -1,5 +1,6 @@
 """`everlearn info`"""
 
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -138,15 +139,19 @@ def _say_classes(found: ModelInfo) -> None:
         for name in sorted(found.classes, key=lambda name: (accuracy[name] is None, accuracy[name]))
     ]
     say_table([("class", "images", "estimated accuracy", "often taken for"), *rows])
+    if None in accuracy.values() and found.settings.get("head") == "statistics":
+        say("An estimate takes two classes, and two photos that this version of everlearn learned.")
     if found.suspects:
         say()
     for each in found.suspects[:MOST_SUSPECTS]:
         looks = f"like {each.like}" if each.like else "unlike the rest of that class"
-        say(f"What task {each.id} taught as {each.label} looks {looks}.")
+        words = (
+            ["relabel", "MODEL", each.id, each.like] if each.like else ["unlearn", "MODEL", each.id]
+        )
+        mend = shlex.join(["everlearn", *words, "--label", each.label])
+        say(f"What task {each.id} taught as {each.label} looks {looks}. If that was a slip: {mend}")
     if len(found.suspects) > MOST_SUSPECTS:
         say(f"--json lists {len(found.suspects) - MOST_SUSPECTS} more.")
-    if found.suspects:
-        say("If a label was wrong, `everlearn relabel` or `everlearn unlearn` mends it.")
 
 
 def _settings_that_apply(settings: Mapping[str, object]) -> dict[str, object]:

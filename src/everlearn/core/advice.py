@@ -53,15 +53,16 @@ def lookalikes_of(loaded: LoadedModel, classes: Sequence[int]) -> list[Confusion
 
 
 def confusable_classes(
-    loaded: LoadedModel, classes: Sequence[int], result: FitResult
+    loaded: LoadedModel, classes: Sequence[int], names: Sequence[str], result: FitResult
 ) -> list[Confusion]:
     """Each pair once, from the side of the task's class, with any mistakes of its own images."""
-    names = loaded.classes
     mistakes = confusions([(names[truth], names[answer]) for truth, answer in result.held_out])
     measured = {(each.label, each.taken_for): each for each in mistakes}
     own = {names[number] for number in classes}
     found: dict[frozenset[str], Confusion] = {}
-    for each in lookalikes_of(loaded, classes):
+    for each in lookalikes_of(
+        loaded, [at for at, name in enumerate(loaded.classes) if name in own]
+    ):
         pair = (each.label, each.taken_for) if each.label in own else (each.taken_for, each.label)
         found.setdefault(frozenset(pair), measured.get(pair) or Confusion(*pair, images=0, share=0))
     return list(found.values())
@@ -83,7 +84,8 @@ def log_advice(report: TaskReport, *, can_unlearn: bool) -> None:
         )
     for pair in report.confusions[:MOST_WARNINGS]:
         warn(
-            "%r is hard to tell from %r. Add photos of both that show the difference.",
+            "%r is hard to tell from %r. If the labels are right, add photos of both that show "
+            "the difference.",
             pair.label,
             pair.taken_for,
         )

@@ -34,6 +34,14 @@ class _Remedy(NamedTuple):
     """Whether to bring the cells back, and not to take them out."""
 
 
+class _Suspicion(NamedTuple):
+    """The greater, the sooner a remedy is tried."""
+
+    is_new: bool
+    looks_odd: bool
+    harm: int
+
+
 def without_faults(
     merged: LoadedModel, comparison: Comparison, baseline: Baseline, novelty: Novelty
 ) -> tuple[LoadedModel, CheckReport] | None:
@@ -42,9 +50,9 @@ def without_faults(
     def tried(remedies: list[_Remedy]) -> tuple[LoadedModel, CheckReport]:
         model = merged.model
         if cells := [cell for each in remedies if each.restores for cell in each.cells]:
-            model = changes.with_standing(model, cells)
+            model = changes.with_cells_restored(model, cells)
         if cells := [cell for each in remedies if not each.restores for cell in each.cells]:
-            model = changes.without_standing(model, cells)
+            model = changes.with_cells_unlearned(model, cells)
         loaded = merged.changed_to(model)
         return loaded, comparison.report(baseline, loaded)
 
@@ -92,15 +100,19 @@ def _remedies(merged: LoadedModel, harmed: Counter[str], novelty: Novelty) -> It
     for entry in model.card.history:
         is_new = entry.version in novelty.unsettled
         if isinstance(entry, ForgetEntry | UnlearnEntry) and is_new:
-            cells = [cell for cell in entry.cells if cell in held and not assignment.stands(cell)]
-            is_gone = any(assignment.name_of(cell) not in model.card.images for cell in cells)
-            ranked.append(((False, not is_gone, -harm_of(cells)), _Remedy(cells, restores=True)))
+            # Any other removal is most likely a repair, and must stay.
+            cells = [
+                cell
+                for cell in entry.cells
+                if cell in held and assignment.name_of(cell) not in model.card.images
+            ]
+            ranked.append((_Suspicion(True, True, harm_of(cells)), _Remedy(cells, restores=True)))
         elif isinstance(entry, TaskEntry | RelabelEntry) and entry.version in novelty.unshared:
             cells = list(filter(assignment.stands, entry.cells))
-            rank = (not is_new, odd.isdisjoint(cells), -harm_of(cells))
-            ranked.append((rank, _Remedy(cells, restores=False)))
+            suspicion = _Suspicion(is_new, not odd.isdisjoint(cells), harm_of(cells))
+            ranked.append((suspicion, _Remedy(cells, restores=False)))
 
-    for _, remedy in sorted(ranked, key=lambda pair: pair[0]):
+    for _, remedy in sorted(ranked, key=lambda pair: pair[0], reverse=True):
         if harm_of(remedy.cells):
             yield remedy
             # The rest of a task may do more good than its wrong part does harm.

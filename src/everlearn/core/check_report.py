@@ -1,6 +1,7 @@
 """What users are told of a check. `check.py` carries one out."""
 
 from everlearn.errors import CheckFailed
+from everlearn.model.history import TaskEntry
 from everlearn.model.model import Model
 from everlearn.names import listed
 from everlearn.results import CheckReport
@@ -23,15 +24,22 @@ def require_passed(report: CheckReport | None, model: Model | None = None) -> No
         "so raise --max-drop if this change brings many."
     )
     if report.at_fault and model:
-        devices = {task.id: task.device for task in model.assignment.tasks.values()}
-        tasks = (f"{id} from {devices[id]}" if devices[id] else id for id in report.at_fault)
+        tasks = {task.id: task for task in model.assignment.tasks.values()}
+        remedies = (_remedy_for(tasks[id], model) for id in report.at_fault)
         advice = (
-            "It would pass without the teaching, or the removal, of task "
-            f"{listed(tasks, quoted=False)}. Mend that on its device, or give --skip-faulty to "
-            "merge without it."
+            f"It would pass {listed(remedies, quoted=False)}. `everlearn info` shows what those "
+            "tasks taught. Mend that on a device, or give --skip-faulty to let the merge do it."
         )
     raise CheckFailed(
         f"The check failed, so nothing was changed. {describe_check(report)} The classes that "
         f"suffered are {listed(each.label for each in report.suffered)}. {advice}",
         report,
     )
+
+
+def _remedy_for(task: TaskEntry, model: Model) -> str:
+    named = f"task {task.id} from {task.device}" if task.device else f"task {task.id}"
+    classes = {model.assignment.name_of(cell) for cell in task.cells}
+    if forgotten := sorted(map(str, classes - model.card.images.keys())):
+        return f"with {listed(forgotten)} restored from {named}"
+    return f"without {named}"

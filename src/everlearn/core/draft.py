@@ -5,7 +5,7 @@ What reads images is imported only by the changes that do, so the others start q
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,9 +14,10 @@ from everlearn.core.check_report import require_passed
 from everlearn.core.load_options import LoadOptions
 from everlearn.errors import require
 from everlearn.model import changes
+from everlearn.model.history import Cell
 from everlearn.model.merge import MergeInput, merge
 from everlearn.model.model import Model
-from everlearn.model.notices import Repeats, announce_repeats, announce_twins
+from everlearn.model.notices import Repeats, announce_purge, announce_repeats, announce_twins
 from everlearn.model.tensor_file import damaged
 from everlearn.names import known_names
 from everlearn.results import CalibrationReport, CheckReport, OnProgress, TaskReport
@@ -109,13 +110,16 @@ class Draft:
         else:
             require(purge, "Name at least one class to forget.")
         if purge:
-            self._change(changes.purged(self.model))
+            self._purge(self.model, classes=names)
 
     def unlearn(self, ids: Iterable[str], label: str | int | None, *, purge: bool) -> None:
         before = self.model
         after = changes.unlearned(before, ids, label)
         announce_twins(before, after)
-        self._change(changes.purged(after) if purge else after)
+        if purge:
+            self._purge(after, cells=after.assignment.removed - before.assignment.removed)
+        else:
+            self._change(after)
 
     def relabel(self, id: str, new: str | int, label: str | int | None) -> None:
         self._regroup(changes.relabelled(self.model, id, new, label))
@@ -156,6 +160,12 @@ class Draft:
 
     def _change(self, model: Model) -> None:
         self._current = self._current.changed_to(model)
+
+    def _purge(
+        self, model: Model, *, classes: Collection[str] = (), cells: Iterable[Cell] = ()
+    ) -> None:
+        self._change(changes.purged(model, classes=classes, cells=cells))
+        announce_purge(model, self.model)
 
     def _regroup(self, model: Model) -> None:
         """A change after which a photo may count twice."""

@@ -63,6 +63,8 @@ class _PreparedTask:
     """Those that can be read and that the model does not have yet."""
     repeats: int
     """How many were left out because it has them."""
+    classes: list[str]
+    """By the numbers that the task gives them. A change may put the model's in another order."""
     new_classes: list[str]
     relabelled: list[Relabelled]
     hashes: NDArray[np.int64]
@@ -115,8 +117,8 @@ def learn_task(
 
 
 def _recipe_for(loaded: LoadedModel, options: TaskOptions) -> Recipe:
-    changes = {} if options.epochs is None else {"training.epochs": options.epochs}
-    recipe = configured(loaded.recipe, changes)
+    settings = {} if options.epochs is None else {"training.epochs": options.epochs}
+    recipe = configured(loaded.recipe, settings)
     if recipe.training.single_task and loaded.card.tasks:
         raise EverlearnError(
             "This model learns all its classes in one task, and has had it. Learn all the images "
@@ -164,6 +166,7 @@ def _prepare(
         ),
         images=checked.readable,
         repeats=int(repeated.sum()),
+        classes=classes,
         new_classes=new_classes,
         relabelled=relabelled_images(checked.hashes, checked.readable.labels, loaded.model),
         hashes=np.column_stack([labels, checked.hashes]),
@@ -256,7 +259,7 @@ def _taught(
     loaded: LoadedModel, prepared: _PreparedTask, result: FitResult, seconds: float
 ) -> LoadedModel:
     """The model with the fitted arrays, and with the task in its history."""
-    classes = loaded.classes + prepared.new_classes
+    classes = prepared.classes
     labels, hashes = prepared.hashes[:, 0], prepared.hashes[:, 1:]
     order = labels.argsort(kind="stable")
     numbers, starts = np.unique(labels[order], return_index=True)
@@ -301,8 +304,8 @@ def _report(
         energy_meter=None,
         held_out_accuracy=result.held_out_accuracy,
         held_out_images=len(result.held_out),
-        confusions=confusable_classes(after, prepared.task.classes, result),
-        unfamiliar=[after.classes[number] for number in result.unfamiliar_classes],
+        confusions=confusable_classes(after, prepared.task.classes, prepared.classes, result),
+        unfamiliar=[prepared.classes[number] for number in result.unfamiliar_classes],
         prompts=result.prompts,
         tokens_merged=merged,
         relabelled=prepared.relabelled,

@@ -76,7 +76,7 @@ class FitResult:
     unfamiliar_classes: Sequence[int] = ()
     """Known classes whose new images looked unknown."""
     prompts: Verdict | None = None
-    lead: float = 0
+    lead: float = 0.0
     """The log-loss that prompts on trial saved."""
 
     @property

@@ -130,7 +130,8 @@ class HeadFitting:
         order = np.lexsort((self.split.photos, np.array(self.task.labels)))
         labels = [self.task.labels[image] for image in order]
         split = (self.split.with_unseen_probes() if after_training else self.split).of(order)
-        summariser = Summariser(self.head.design, labels, split)
+        digests = [self.task.digests[image] for image in order]
+        summariser = Summariser(self.head.design, labels, split, digests)
 
         draws = (
             (work.sources[image], self._rng(image)) for image in work.group.share(order.tolist())

@@ -58,11 +58,12 @@ class Assignment:
         for leader, keys in self._keys_led.items():
             self.names |= dict.fromkeys(keys, self._name_of(leader))
 
-        self._moved = {cell: _latest(self._holding(its)).key for cell, its in self._moves.items()}
+        self._last_moves = {cell: _latest(self._holding(its)) for cell, its in self._moves.items()}
+        self._moved = {cell: move.key for cell, move in self._last_moves.items()}
         self.removed = self.erased | {
             cell
             for cell, switches in self._switches.items()
-            if not all(isinstance(each, RestoreEntry) for each in self._holding(switches))
+            if any(self._removes(each, cell) for each in self._holding(switches))
         }
         """The cells that do not stand."""
         self.images = self._images_by_key()
@@ -117,8 +118,11 @@ class Assignment:
 
     def without_erased_names(self) -> list[HistoryEntry]:
         """The history, without any name of a class that has nothing left to restore."""
-        leaders = {self.key_of(cell) for cell in self.cells() if cell not in self.erased}
-        kept = {key for each in leaders for key in self._keys_led[self.leader(each)]}
+        cells = [cell for cell in self.cells() if cell not in self.erased]
+        # A move that has lost to a later one wins again if a device overrides only that one.
+        moves = (move for cell in cells for move in self._holding(self._moves.get(cell, [])))
+        in_use = {*map(self.key_of, cells), *(move.key for move in moves)}
+        kept = {key for each in in_use for key in self._keys_led[self.leader(each)]}
 
         def scrubbed(entry: HistoryEntry) -> HistoryEntry:
             if isinstance(entry, TaskEntry | RelabelEntry) and not entry.names.keys() <= kept:
@@ -159,9 +163,14 @@ class Assignment:
             self._leaders.setdefault(key, key)
 
     def _join(self, keys: Sequence[str]) -> None:
-        leader = self.leader(keys[0])
-        for key in keys[1:]:
-            self._leaders[self.leader(key)] = leader
+        for key in {*keys, *map(self.leader, keys)}:
+            self._leaders[key] = keys[0]
+
+    def _removes(self, switch: Switch, cell: Cell) -> bool:
+        if isinstance(switch, ForgetEntry) and (move := self._last_moves.get(cell)):
+            # Forgetting a class spares what another device had moved out of it meanwhile.
+            return move.version in switch.overrides
+        return not isinstance(switch, RestoreEntry)
 
     def _holding(self, decisions: list[Decision]) -> list[Decision]:
         """Those of the decisions on one thing that nothing has overridden."""

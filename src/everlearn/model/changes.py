@@ -4,7 +4,7 @@ They leave the fitted head as it was. `stats/fitting.py` notices when it is out 
 """
 
 import platform
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ from everlearn.model.history import (
     version_of,
 )
 from everlearn.model.migration.inherited import Inherited
-from everlearn.model.model import Model
+from everlearn.model.model import Model, counted_parts
 from everlearn.model.parts import AffineMaps, Part, Summary
 from everlearn.model.records import tasks_in
 from everlearn.model.reduction import reduced
@@ -140,7 +140,8 @@ def forgotten(model: Model, classes: object, keep: Callable[[list[int]], Arrays]
         at for at in assignment.cells() if assignment.stands(at) and assignment.name_of(at) in gone
     ]
     header = _header(model, "forget", sorted(gone))
-    entry = ForgetEntry(cells=cells, overrides=assignment.switches_of(cells), **header)
+    overrides = assignment.switches_of(cells) + assignment.moves_of(cells)
+    entry = ForgetEntry(cells=cells, overrides=overrides, **header)
     change = f"forgetting {', '.join(sorted(gone))}"
     if model.card.has_fixed_features:
         return _changed(model, change, [entry])
@@ -154,10 +155,10 @@ def forgotten(model: Model, classes: object, keep: Callable[[list[int]], Arrays]
 def unlearned(model: Model, ids: Iterable[str], label: str | int | None = None) -> Model:
     """Without these tasks, or without what they taught one class."""
     tasks = _tasks_named(model, ids, doing="unlearn")
-    return without_standing(model, _standing_cells(model, tasks, label))
+    return with_cells_unlearned(model, _standing_cells(model, tasks, label))
 
 
-def without_standing(model: Model, cells: list[Cell]) -> Model:
+def with_cells_unlearned(model: Model, cells: list[Cell]) -> Model:
     header = _header(model, "unlearn", cells)
     entry = UnlearnEntry(cells=cells, overrides=model.assignment.switches_of(cells), **header)
     return _changed(model, f"unlearning {tasks_in(cells)}", [entry])
@@ -168,6 +169,13 @@ def relabelled(model: Model, id: str, new: str | int, label: str | int | None = 
     assignment = model.assignment
     cells = _standing_cells(model, _tasks_named(model, [id], doing="relabel"), label)
     new = new_name(new)
+    if len(classes := {str(assignment.name_of(cell)) for cell in cells}) > 1:
+        raise EverlearnError(
+            f"{tasks_in(cells).capitalize()} taught {listed(sorted(classes))}. Say with --label "
+            "which of those to move."
+        )
+    # So that two classes can be swapped, what was moved into the class stays if the rest can go.
+    cells = [cell for cell in cells if assignment.names[cell[1]] in classes] or cells
     moving = [cell for cell in cells if assignment.name_of(cell) != new]
     if not moving:
         raise EverlearnError(f"Those photos are already in the class {new!r}.")
@@ -192,10 +200,10 @@ def restored(model: Model, ids: Iterable[str]) -> Model:
             f"What {tasks_in(gone)} taught was purged, or forgotten by an earlier version of "
             "everlearn, and cannot be restored. Teach the photos again."
         )
-    return with_standing(model, cells, [task for task in tasks if task in model.card.undone])
+    return with_cells_restored(model, cells, [task for task in tasks if task in model.card.undone])
 
 
-def with_standing(model: Model, cells: list[Cell], undone: Sequence[TaskEntry] = ()) -> Model:
+def with_cells_restored(model: Model, cells: list[Cell], undone: Sequence[TaskEntry] = ()) -> Model:
     entries: list[HistoryEntry] = []
     for task in undone:
         clock = next_header([*model.card.history[-1:], *entries], task.version)["clock"]
@@ -208,15 +216,29 @@ def with_standing(model: Model, cells: list[Cell], undone: Sequence[TaskEntry] =
     return _changed(model, f"restoring {tasks_in(cells)}", entries)
 
 
-def purged(model: Model) -> Model:
-    """Without anything that does not stand, and with tombstones so that no merge brings it back."""
+def purged(model: Model, *, classes: Collection[str] = (), cells: Iterable[Cell] = ()) -> Model:
+    """Erase what was taken back of these classes and cells or, if none are named, of any.
+
+    Tombstones see to it that no merge brings it back.
+    """
     assignment = model.assignment
-    cells = assignment.removed | {cell for task in model.card.undone for cell in task.cells}
-    parts, inherited = without_cells(model.parts, model.inherited, cells)
-    cells |= {cell for part in set(model.parts).difference(parts) for cell in part.cells}
-    entry = PurgeEntry(cells=sorted(cells - assignment.erased), **_header(model, "purge"))
+    gone = set(cells)
+    everything = not (classes or gone) or not model.card.has_fixed_features
+    gone |= {
+        cell for cell in assignment.removed if everything or assignment.name_of(cell) in classes
+    }
+    undone = []
+    for task in model.card.undone:
+        if everything or any(name in classes for name in task.names.values()):
+            gone.update(task.cells)
+        else:
+            undone.append(task)
+    parts, inherited = without_cells(model.parts, model.inherited, gone)
+    gone |= {cell for part in set(model.parts).difference(parts) for cell in part.cells}
+    tombstones = sorted(gone - assignment.erased)
+    entry = PurgeEntry(cells=tombstones, **_header(model, "purge", tombstones))
     history = Assignment([*model.card.history, entry]).without_erased_names()
-    card = replace(model.card, history=history, version=entry.version, steps=[], undone=[])
+    card = replace(model.card, history=history, version=entry.version, steps=[], undone=undone)
     return with_settled_trial(Model.of(card, model.arrays, parts, inherited))
 
 
@@ -248,7 +270,9 @@ def undone(model: Model) -> Model:
         )
         arrays, parts, inherited = model.arrays, model.parts, model.inherited
     else:
-        limit = "never a merge or a purge" if card.has_fixed_features else "only the last, once"
+        limit = "only the last one"
+        if card.has_fixed_features:
+            limit = f"only {MOST_UNDONE}, and none from before a merge, a purge or dropped prompts"
         raise EverlearnError(
             f"There is nothing to undo: it takes back this device's own changes, but {limit}."
         )
@@ -270,9 +294,15 @@ def within_limits(parts: Sequence[Part], assignment: Assignment, spared: str = "
     """Old parts are pooled with others of the same fate. Those of the `spared` task never are."""
     ages = {version: age for age, version in enumerate(assignment.tasks)}
 
+    counted = {part for _, part in counted_parts(assignment, parts, [])}
+
     def pool_of(part: Part) -> object:
-        task = part.cells[0][0]
-        return None if task == spared or task not in ages else assignment.fate_of(part.cells[0])
+        cell = part.cells[0]
+        stands = assignment.stands(cell)
+        # In a pool, a repeat of another part's photos would count again.
+        if cell[0] == spared or cell[0] not in ages or (stands and part not in counted):
+            return None
+        return stands, assignment.leader(assignment.key_of(cell))
 
     return reduced(sorted(parts, key=lambda part: ages.get(part.cells[0][0], -1)), pool_of)
 
@@ -300,8 +330,8 @@ def _changed(
     """The model with more entries, and with whatever else is given. It can take that back."""
     old = model.card
     added = {entry.version for entry in entries}
-    images = old.preprocessing
-    step = UndoStep(change, len(entries), old.version, images.range, images.region, old.calibration)
+    levels, region = old.preprocessing.range, old.preprocessing.region
+    step = UndoStep(change, len(entries), old.version, levels, region, old.calibration)
     card = replace(
         card or old,
         history=[*old.history, *entries],
@@ -339,14 +369,19 @@ def _settled(
 ) -> Model:
     """Raises if the history would now tell apart photos that were pooled."""
     model = Model.of(card, arrays, parts, inherited, assignment)
-    fate_of = model.assignment.fate_of
+    assignment = model.assignment
+
+    def fate_of(cell: Cell) -> str | None:
+        return assignment.name_of(cell) if assignment.stands(cell) else None
+
     for part in model.all_parts:
         if len(part.cells) > 1 and len(set(map(fate_of, part.cells))) > 1:
-            name = model.assignment.name_of(part.cells[0])
+            name = assignment.name_of(part.cells[0])
             raise EverlearnError(
-                f"What {tasks_in(part.cells)} taught {name!r} is pooled, as it is old or was "
-                "learned by an earlier version of everlearn. So none of it can be changed alone. "
-                "Name all of those tasks, or `forget` the class and teach it again."
+                f"The photos of {name!r} from {tasks_in(part.cells)} are pooled, as they are old "
+                "or were learned by an earlier version of everlearn. They can only be unlearned or "
+                f"restored together, with all of those ids. To be rid of some, `forget` {name!r} "
+                "and teach it again."
             )
     return with_settled_trial(model)
 
@@ -388,10 +423,14 @@ def _tasks_named(model: Model, ids: Iterable[str], *, doing: str) -> list[TaskEn
             isinstance(given, str), f"A task's id is a text, such as `report.id`, not {given!r}."
         )
         start = given.strip().lower()
-        matches = [at for at in tasks if at.version.startswith(start) and len(start) >= SHORTEST_ID]
-        if not matches:
+        if len(start) < SHORTEST_ID:
             raise EverlearnError(
-                f"The model has no task {given!r}. `everlearn info` lists their ids."
+                f"Name a task by at least {SHORTEST_ID} characters of its id, not by {given!r}. "
+                "`everlearn info` lists the ids, which are the same on every device."
+            )
+        if not (matches := [task for task in tasks if task.version.startswith(start)]):
+            raise EverlearnError(
+                f"The model has no task {given!r}. `everlearn info` lists the ids."
             )
         if len(matches) > 1:
             versions = listed(task.version for task in matches)
@@ -416,7 +455,7 @@ def _standing_cells(
     name = known_name(label, model.card.classes)
     if not (own := [cell for cell in cells if assignment.name_of(cell) == name]):
         classes = listed(dict.fromkeys(str(assignment.name_of(cell)) for cell in cells))
-        raise EverlearnError(f"{name!r} has nothing from {tasks_in(cells)}, but {classes} has.")
+        raise EverlearnError(f"{tasks_in(cells).capitalize()} taught {classes}, and not {name!r}.")
     return own
 
 

@@ -85,7 +85,10 @@ class RenameEntry(_Decision, frozen=True, kw_only=True, tag="rename"):
 
 class ForgetEntry(_Decision, frozen=True, kw_only=True, tag="forget"):
     cells: list[Cell]
-    """Those that the classes had here. Another device may have taught them more."""
+    """Those that the classes had here. Another device may have taught them more.
+
+    It also overrides the moves that it knew of, so that it can be told from any that it did not.
+    """
 
 
 class UnlearnEntry(_Decision, frozen=True, kw_only=True, tag="unlearn"):

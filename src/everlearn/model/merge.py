@@ -165,7 +165,7 @@ class _Union:
         self.inherited: list[State] = []
         self.earlier_inherited: list[State] = []
         self.repeats = Repeats()
-        """Those of the model with the longest history, which need no new warning."""
+        """The repeated photos of the input with the longest history, which were told of before."""
 
     def add_model(self, source: MergeInput) -> None:
         model = source.read()
@@ -251,14 +251,14 @@ def _better(entry: HistoryEntry, other: HistoryEntry | None, source: str) -> His
             "Leave that one out."
         )
 
-    def telling(copy: HistoryEntry) -> tuple[int, int, bytes]:
+    def preference(copy: HistoryEntry) -> tuple[int, int, bytes]:
         names, joined = getattr(copy, "names", ()), getattr(copy, "joined", ())
-        said = len(names) + (len(joined) if isinstance(joined, list) else 0)
-        return -said, copy.clock, msgspec.json.encode(copy)
+        detail = len(names) + (len(joined) if isinstance(joined, list) else 0)
+        return -detail, copy.clock, msgspec.json.encode(copy)
 
     # Only the earlier clock is sure to come before all that followed either copy.
     clock = min(entry.clock, other.clock)
-    return msgspec.structs.replace(min(entry, other, key=telling), clock=clock)
+    return msgspec.structs.replace(min(entry, other, key=preference), clock=clock)
 
 
 def _merged(union: _Union, inputs: Sequence[_Input], history: list[HistoryEntry]) -> Model:
@@ -268,6 +268,9 @@ def _merged(union: _Union, inputs: Sequence[_Input], history: list[HistoryEntry]
     assignment = Assignment(history)
     if overrides := assignment.renames_from_the_future(entry.time):
         entry = msgspec.structs.replace(entry, overrides=overrides)
+        assignment = Assignment([*history, entry])
+    if joined := [keys for keys in assignment.classes.values() if len(keys) > 1]:
+        entry = msgspec.structs.replace(entry, joined=joined)
         assignment = Assignment([*history, entry])
     new_among(assignment.classes, [])  # which refuses too many
     _require_no_new_twins(set(assignment.classes), inputs)
@@ -285,7 +288,6 @@ def _merged(union: _Union, inputs: Sequence[_Input], history: list[HistoryEntry]
     }
     entry = msgspec.structs.replace(
         entry,
-        joined=[keys for keys in assignment.classes.values() if len(keys) > 1],
         lost=[cell for cell in assignment.cells() if assignment.stands(cell) and cell not in held],
     )
     history = [*history, entry]
@@ -376,7 +378,9 @@ def _on_device(model: Model, owners: Sequence[_Input], own: _Input | None) -> Mo
     undone = [
         task
         for task in (own.device.undone if own else ())
-        if task.version not in assignment.tasks and assignment.erased.isdisjoint(task.cells)
+        if task.version not in assignment.tasks
+        and assignment.erased.isdisjoint(task.cells)
+        and all(assignment.names.get(key, "") is not None for key in task.images)  # not purged
     ]
     card = replace(
         model.card,
@@ -422,5 +426,5 @@ def _require_no_new_twins(names: set[str], inputs: Sequence[_Input]) -> None:
     require_no_twins(
         sorted(names - most),
         sorted(most),
-        advice=lambda name: f" It is in {holders[name]}, where `everlearn rename` can change it.",
+        advice=lambda name: f" `everlearn rename` can change it in {holders.get(name, 'a model')}.",
     )

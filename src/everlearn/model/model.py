@@ -47,7 +47,7 @@ class Model:
         assignment = assignment or Assignment(card.history)
         images = dict.fromkeys(assignment.classes, 0)
         if card.has_statistics:
-            for name, part in _counted(assignment, parts, inherited):
+            for name, part in counted_parts(assignment, parts, inherited):
                 images[name] += part.images
         else:
             for key, count in assignment.images.items():
@@ -81,7 +81,7 @@ class Model:
     def counted(self) -> list[tuple[int, Part]]:
         """The parts that its head is worked out from, each after its class's number."""
         numbers = {name: number for number, name in enumerate(self.card.images)}
-        counted = _counted(self.assignment, self.parts, self.inherited)
+        counted = counted_parts(self.assignment, self.parts, self.inherited)
         return [(numbers[name], part) for name, part in counted]
 
     @property
@@ -132,7 +132,7 @@ class Model:
         return model
 
 
-def _counted(
+def counted_parts(
     assignment: Assignment, parts: Sequence[Part], inherited: Sequence[Inherited]
 ) -> list[tuple[str, Part]]:
     """The parts that stand, less those whose every photo their class has from another."""

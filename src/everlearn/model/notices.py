@@ -67,6 +67,21 @@ def announce_twins(before: Model, after: Model) -> None:
         warn("The same photos were also taught in %s, and still count by that.", tasks_in(twins))
 
 
+def announce_purge(before: Model, after: Model) -> None:
+    if lost := Counter(before.card.images) - Counter(after.card.images):
+        warn(
+            "%d other image(s) of %s were pooled with what was purged, and are erased too.",
+            lost.total(),
+            listed(lost),
+        )
+    held = after.held_cells
+    if after.inherited and any(at.cells[0] not in held for at in before.inherited[0].parts):
+        warn(
+            "An earlier version of everlearn learned those photos, so their share of the scatter "
+            "that its classes have in common cannot be erased."
+        )
+
+
 def announce_merge(merged: Model, models: Sequence[Knowledge], repeats: Repeats) -> None:
     assignment = merged.assignment
     for entry in merged.card.history:

@@ -1,12 +1,12 @@
 """Parts: what one task taught one class, kept apart so that it can be taken back.
 
-A part's rows are random mixtures of its photos' differences from their mean. Their outer products
-sum to its scatter, and the mixing is not stored, so no photo can be read from a part of three or
+A part's rows are mixtures of its photos' differences from their mean, whose outer products sum to
+its scatter. They depend on that scatter alone, so no photo can be read from a part of three or
 more. Each row is as good as another, so dropping some and scaling up the rest adds no bias.
 """
 
 import copy
-import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ as it is of near copies or the like. A `CROP` row is of the differences among on
 # A class of fewer photos than the first number is made up to about the second with crops.
 FEW_PHOTOS, CLASS_VIEWS = 14, 20
 MOST_CROP_ROWS = 12
+MIXED_AT_A_TIME = 256
 
 AffineMaps = Mapping[str, tuple[Floats, Floats]]
 """For each head whose features have changed, the matrix and the shift that they changed by."""
@@ -49,13 +50,14 @@ class Summary(NamedTuple):
         freedom: float,
         mean: Floats,
         rows: Sequence[Floats],
+        rng: np.random.Generator,
         *,
         exact: bool,
         most_rows: int,
     ) -> "Summary":
         """`rows` has those of each kind, unmixed. Unless exact, at most so many of each stay."""
         caps = {PHOTO: most_rows, COPY: most_rows, CROP: min(most_rows, MOST_CROP_ROWS)}
-        mixed = [_mixed(rows[kind], None if exact else caps[kind]) for kind in KINDS]
+        mixed = [_mixed(rows[kind], None if exact else caps[kind], rng) for kind in KINDS]
         kinds = np.repeat(KINDS, list(map(len, mixed))).astype(np.uint8)
         return cls(photos, freedom, mean, *_stored(np.concatenate(mixed), exact=exact), kinds)
 
@@ -105,7 +107,7 @@ def spread_of(points: Floats, weights: Sequence[float] | Floats) -> Spread:
     return Spread(float(so_far[-1, 0]), points[0] + means[-1], rows)
 
 
-def pooled(summaries: Sequence[Summary], most_rows: int) -> Summary:
+def pooled(summaries: Sequence[Summary], most_rows: int, rng: np.random.Generator) -> Summary:
     """One summary of all their photos."""
     if len(summaries) == 1:
         return summaries[0]
@@ -114,25 +116,27 @@ def pooled(summaries: Sequence[Summary], most_rows: int) -> Summary:
     rows[PHOTO] = np.concatenate([rows[PHOTO], between.rows])
     freedom = sum(each.freedom for each in summaries) + len(between.rows)
     exact = summaries[0].is_exact
-    return Summary.of(between.weight, freedom, between.mean, rows, exact=exact, most_rows=most_rows)
+    return Summary.of(
+        between.weight, freedom, between.mean, rows, rng, exact=exact, most_rows=most_rows
+    )
 
 
-def mixing(rng: np.random.Generator, rows: int, mixtures: int) -> Floats:
-    """[mixtures, rows], whose own rows are random and orthonormal."""
-    basis, triangle = np.linalg.qr(rng.standard_normal((rows, mixtures), np.float32))
-    return (basis * np.sign(triangle.diagonal())).T
-
-
-def _mixed(rows: Floats, most: int | None) -> Floats:
-    if not len(rows):
-        return rows
+def _mixed(rows: Floats, most: int | None, rng: np.random.Generator) -> Floats:
+    """At most so many mixtures of the rows or, with None, as many as it takes to be exact."""
     if most is None and len(rows) > rows.shape[1]:
         rows = np.asarray(np.linalg.qr(rows, mode="r"))  # as many rows as features are enough
-    # The seed is the features' hash, which the file does not hold.
-    seed = int.from_bytes(hashlib.sha256(rows.tobytes()).digest(), "little")
-    kept = min(len(rows), most or len(rows))
-    mixtures = mixing(np.random.default_rng(seed), len(rows), kept)
-    return mixtures @ rows * (len(rows) / kept) ** 0.5
+    mixed = np.empty_like(rows)
+    blocks = math.ceil(len(rows) / MIXED_AT_A_TIME)
+    for first in range(blocks):
+        block = rows[first::blocks]
+        # They are turned to lie as near as they can to random directions. Any other rows with
+        # the same scatter would end up the same, and a small change in them stays small.
+        directions = rng.standard_normal(block.shape[::-1], np.float32)
+        left, _, right = np.linalg.svd(np.nan_to_num(block @ directions))
+        mixed[first::blocks] = (left @ right).T @ block
+    if most is None or len(rows) <= most:
+        return mixed
+    return mixed[:most] * (len(rows) / most) ** 0.5
 
 
 def _stored(rows: Floats, *, exact: bool) -> tuple[NDArray[Any], Floats]:

@@ -51,7 +51,9 @@ def summary_of(entry: HistoryEntry, assignment: Assignment) -> str:
         case RenameEntry():
             return f"renamed {PURGED}"
         case ForgetEntry(cells=cells):
-            return f"forgot {classes_of(cells)}"
+            return (
+                f"forgot {classes_of([at for at in cells if not assignment.stands(at)] or cells)}"
+            )
         case UnlearnEntry(cells=cells):
             return f"unlearned {classes_of(cells)} in {tasks_in(cells)}"
         case RestoreEntry(cells=cells):
@@ -61,8 +63,8 @@ def summary_of(entry: HistoryEntry, assignment: Assignment) -> str:
         case CalibrateEntry(rate=rate, images=images):
             return f"calibrated on {images} images, to a rate of {rate:g}"
         case MergeEntry(models=models):
-            return f"merged {', '.join(models)}"
-    return "purged all that was taken back"
+            return f"merged {len(models)} model(s), to version {entry.version}"
+    return "purged what was taken back"
 
 
 def tasks_in(cells: Iterable[Cell]) -> str:

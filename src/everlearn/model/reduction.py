@@ -56,12 +56,13 @@ def _pooled(parts: Sequence[Part]) -> Part:
     if len(parts) == 1:
         return parts[0]
     heads = set.intersection(*(set(part.summaries) for part in parts))
+    rng = np.random.default_rng(int(parts[-1].cells[0][0], 16))  # the same on every device
     return Part(
         cells=[cell for part in parts for cell in part.cells],
         images=sum(part.images for part in parts),
         hashes=np.concatenate([part.hashes for part in parts]),
         summaries={
-            head: pooled([part.summaries[head] for part in parts], USUAL_ROWS)
+            head: pooled([part.summaries[head] for part in parts], USUAL_ROWS, rng)
             for head in sorted(heads)
         },
         traces=[cell for part in parts for cell in part.traces],

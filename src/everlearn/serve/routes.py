@@ -97,7 +97,9 @@ class Renaming(Change):
 
 class Forgetting(Change):
     classes: list[str] = Field([])
-    purge: bool = Field(False, description="Also erase all that was taken back, for good.")
+    purge: bool = Field(
+        False, description="Erase them for good, or with no class all that was taken back."
+    )
 
 
 def service(served: ServedModel, token: str | None) -> FastAPI:

@@ -16,7 +16,7 @@ from everlearn.stats.probes import MOST_A_CLASS, PROBES_AT_A_TIME, held_out, shi
 # How many probes estimate the accuracies, though each class gets two.
 PROBES = 8192
 # A class is like another if this share of its photos is expected to be taken for that one.
-LOOKALIKE_SHARE = 0.2
+LOOKALIKE_SHARE = 1 / 6
 # A part is like another class if it lies this much nearer to that one than to the rest of its own.
 NEARER = 0.5
 

@@ -18,7 +18,6 @@ from everlearn.model.parts import (
     PHOTO,
     Part,
     Summary,
-    mixing,
     spread_of,
 )
 from everlearn.stats.moments import Moments
@@ -133,4 +132,6 @@ def mixtures_of(rows: Floats, most: int) -> Floats:
 
 @lru_cache(maxsize=64)
 def _mixing(rows: int, mixtures: int) -> Floats:
-    return mixing(np.random.default_rng(rows), rows, mixtures)
+    return np.linalg.qr(np.random.default_rng(rows).standard_normal((rows, mixtures), np.float32))[
+        0
+    ].T

@@ -18,7 +18,11 @@ from everlearn.stats.moments import Integers
 class Summariser:
     """The images must come class by class, with near copies side by side."""
 
-    def __init__(self, design: HeadDesign, labels: Sequence[int], split: Split) -> None:
+    def __init__(
+        self, design: HeadDesign, labels: Sequence[int], split: Split, digests: Sequence[int]
+    ) -> None:
+        """The images' `digests` key the draws, so that photos give the same part in any task."""
+        self._digests = digests
         self._design = design
         self._labels = labels
         self._split = split
@@ -32,14 +36,17 @@ class Summariser:
         for label, images in groupby(range(len(self._labels)), self._labels.__getitem__):
             summaries = []
             for some in chunks(images, CHUNK):
+                rng = np.random.default_rng(min(self._digests[at] for at in some) % 2**64)
                 views = np.stack([next(features) for _ in some])
                 own_rows = -(-most_rows * len(some) // sizes[label])
-                summaries.append(self._summary(views, np.array(some), own_rows))
+                summaries.append(self._summary(views, np.array(some), own_rows, rng))
                 if some[-1] + 1 == len(self._labels) or self._labels[some[-1] + 1] != label:
-                    self.summaries[label] = pooled(summaries, most_rows)
+                    self.summaries[label] = pooled(summaries, most_rows, rng)
                 yield from views
 
-    def _summary(self, views: Floats, images: Integers, most_rows: int) -> Summary:
+    def _summary(
+        self, views: Floats, images: Integers, most_rows: int, rng: np.random.Generator
+    ) -> Summary:
         weights, photos = self._split.weights[images], self._split.photos[images]
         rows = {kind: [views[:0, 0]] for kind in KINDS}
 
@@ -73,4 +80,4 @@ class Summariser:
                 joined(kind, own_views, [own_weight / shared_by] * count)
         by_kind = [np.concatenate(rows[kind]) for kind in KINDS]
         exact = self._design.is_exact
-        return Summary.of(weight, freedom, mean, by_kind, exact=exact, most_rows=most_rows)
+        return Summary.of(weight, freedom, mean, by_kind, rng, exact=exact, most_rows=most_rows)

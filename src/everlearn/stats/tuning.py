@@ -111,7 +111,7 @@ def _measure(head: StatisticsHead, evidence: Evidence) -> tuple[_Measured, list[
         probes = held_out(head, by_class)
         np.add.at(found.probes, probes.labels, 1)
         np.add.at(found.log_distances, probes.labels, probes.distances(head))
-        scored.append(Probes._make(each[::stride].copy() for each in probes))
+        scored.append(Probes._make(array[::stride].copy() for array in probes))
     has_probes = found.probes > 0
     means = found.log_distances[has_probes] / found.probes[has_probes]
     found.log_distances[has_probes] = np.log(means)

@@ -11,7 +11,7 @@ import numpy as np
 from everlearn.model.arrays import HEAD, Arrays, require_array, upper_triangle, without
 from everlearn.model.assignment import Assignment
 from everlearn.model.card import Calibration, Card, HeadCalibration
-from everlearn.model.history import Cell, ForgetEntry
+from everlearn.model.history import Cell, ForgetEntry, HistoryEntry, RenameEntry
 from everlearn.model.migration.inherited import (
     TEMPERATURES,
     Inherited,
@@ -102,7 +102,25 @@ def _card_of(card: Json) -> Card:
     if merges := [entry for entry in history if entry["kind"] == "merge"]:
         earlier = history[: history.index(merges[-1])]
         merges[-1]["joined"] = _joined_by_merges(card, earlier)
-    return msgspec.convert(card | {"history": history}, Card)
+    converted = msgspec.convert(card | {"history": history}, Card)
+    return replace(converted, history=_without_lapsed_renames(converted.history, card))
+
+
+def _without_lapsed_renames(history: list[HistoryEntry], card: Json) -> list[HistoryEntry]:
+    """A merge of format 2 passed over the renames and joins of a class that was then forgotten."""
+    assignment = Assignment(history)
+    lapsed = {
+        assignment.leader(key)
+        for name, origin in zip(card["classes"], card["origins"], strict=True)
+        for key in origin["keys"]
+        if assignment.names[key] != name
+    }
+    return [
+        msgspec.structs.replace(entry, keys=entry.keys[:1], names=[])
+        if isinstance(entry, RenameEntry) and assignment.leader(entry.keys[0]) in lapsed
+        else entry
+        for entry in history
+    ]
 
 
 def _first_names(card: Json) -> dict[str, str]:

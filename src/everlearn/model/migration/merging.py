@@ -55,6 +55,9 @@ def merged_inheritance(
     states = _distinct([*models, *(at for at in earlier if set(heads) <= set(at.record.heads))])
     tasks = list(dict.fromkeys(task for state in models for task in state.record.tasks))
     weights = combination([state.record.tasks for state in states], dict.fromkeys(tasks, 1))
+    if weights is None:  # a scatter was emptied when its model's last class was forgotten
+        tasks = [at for at in tasks if any(map(assignment.stands, assignment.tasks[at].cells))]
+        weights = combination([state.record.tasks for state in states], dict.fromkeys(tasks, 1))
     if weights is None:
         raise _unknown_past(models)
 
