@@ -15,7 +15,7 @@ from everlearn.methods.base import Classifier, Fit, FitResult
 from everlearn.methods.frozen import PLAIN, Frozen, HeadFitting
 from everlearn.model.arrays import HEAD, Arrays, Floats, require_array
 from everlearn.model.model import Model
-from everlearn.model.trial import LEAD, PREFIXES, TRIAL_HEAD, prompts_digest
+from everlearn.model.trial import LEAD, PREFIXES, TRIAL_HEAD, head_names, prompts_digest
 from everlearn.recipes.parts import Shared
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
@@ -71,11 +71,10 @@ class OnTrial:
 
     @property
     def calibrated(self) -> Mapping[str, Classifier[StatisticsHead]]:
-        if self.trial is None:
-            return {HEAD: self.plain}
-        if self.trial.lead > 0:
-            return {TRIAL_HEAD: self.trial.classifier, HEAD: self.plain}
-        return {HEAD: self.plain, TRIAL_HEAD: self.trial.classifier}
+        classifiers = {HEAD: self.plain}
+        if self.trial:
+            classifiers[TRIAL_HEAD] = self.trial.classifier
+        return {name: classifiers[name] for name in head_names(self.model)}
 
     def arrays(self) -> Arrays:
         if self.trial is None:

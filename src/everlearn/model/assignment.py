@@ -59,7 +59,6 @@ class Assignment:
             self.names |= dict.fromkeys(keys, self._name_of(leader))
 
         self._last_moves = {cell: _latest(self._holding(its)) for cell, its in self._moves.items()}
-        self._moved = {cell: move.key for cell, move in self._last_moves.items()}
         self.removed = self.erased | {
             cell
             for cell, switches in self._switches.items()
@@ -72,7 +71,8 @@ class Assignment:
         """The leading keys of each class's name, in the order that they were first taught."""
 
     def key_of(self, cell: Cell) -> str:
-        return self._moved.get(cell, cell[1])
+        move = self._last_moves.get(cell)
+        return move.key if move else cell[1]
 
     def leader(self, key: str) -> str:
         """The key that stands for all that were joined with this one."""
@@ -98,15 +98,15 @@ class Assignment:
 
     def switches_of(self, cells: Iterable[Cell]) -> list[str]:
         """What a new removal or restoration of these cells overrides."""
-        return self._versions(self._switches.get(cell, []) for cell in cells)
+        return _open_versions(self._switches.get(cell, []) for cell in cells)
 
     def moves_of(self, cells: Iterable[Cell]) -> list[str]:
         """What a new move of these cells overrides."""
-        return self._versions(self._moves.get(cell, []) for cell in cells)
+        return _open_versions(self._moves.get(cell, []) for cell in cells)
 
     def renames_of(self, leaders: Iterable[str]) -> list[str]:
         """What a new name for these leading keys overrides."""
-        return self._versions(self._renames.get(leader, []) for leader in leaders)
+        return _open_versions(self._renames.get(leader, []) for leader in leaders)
 
     def renames_from_the_future(self, now: str) -> list[str]:
         """Those that would beat another device's rename only because their clock was ahead."""
@@ -174,18 +174,9 @@ class Assignment:
 
     def _holding(self, decisions: list[Decision]) -> list[Decision]:
         """Those of the decisions on one thing that nothing has overridden."""
-        overridden = {version for each in decisions for version in each.overrides}
-        holding = [each for each in decisions if each.version not in overridden]
-        return [
-            each for each in holding if each.version not in self._overridden_by_merges
-        ] or holding
-
-    def _versions(self, decisions: Iterable[list[Decision]]) -> list[str]:
-        versions = set()
-        for on_one_thing in decisions:
-            overridden = {version for each in on_one_thing for version in each.overrides}
-            versions |= {each.version for each in on_one_thing} - overridden
-        return sorted(versions)
+        holding = _not_overridden(decisions)
+        credible = [each for each in holding if each.version not in self._overridden_by_merges]
+        return credible or holding
 
     def _name_of(self, leader: str) -> str | None:
         if renames := self._holding([each for each in self._renames[leader] if each.names]):
@@ -198,7 +189,7 @@ class Assignment:
         for task in self.tasks.values():
             for key, count in task.images.items():
                 if (cell := (task.version, key)) not in self.removed:
-                    images[self._moved.get(cell, key)] += count
+                    images[self.key_of(cell)] += count
         return images
 
     def _classes(self) -> dict[str, list[str]]:
@@ -213,3 +204,14 @@ class Assignment:
 
 def _latest(decisions: Iterable[Decision]) -> Decision:
     return max(decisions, key=lambda each: (each.time, each.clock, each.version))
+
+
+def _not_overridden(decisions: list[Decision]) -> list[Decision]:
+    """Those of the decisions on one thing that none of the others overrides."""
+    overridden = {version for each in decisions for version in each.overrides}
+    return [each for each in decisions if each.version not in overridden]
+
+
+def _open_versions(decisions: Iterable[list[Decision]]) -> list[str]:
+    """From the decisions on each of several things."""
+    return sorted({each.version for own in decisions for each in _not_overridden(own)})

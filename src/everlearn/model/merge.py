@@ -122,11 +122,15 @@ class _Input:
     def of(cls, source: MergeInput, model: Model) -> "_Input":
         card = model.card
         shared = _shared_entries(card)
-        own = {"backbone": card.backbone, "calibration": card.calibration, "undone": card.undone}
         return cls(
             source=source,
             version=card.version,
-            device=replace(card.design(), **own),  # type: ignore[arg-type]
+            device=replace(
+                card.design(),
+                backbone=card.backbone,
+                calibration=card.calibration,
+                undone=card.undone,
+            ),
             known=Knowledge(
                 {sys.intern(at.version) for at in shared}, set(map(sys.intern, card.images))
             ),

@@ -36,7 +36,7 @@ class ClassEvidence:
 
     @property
     def freedom(self) -> float:
-        """The degrees of freedom that `photo_rows` stand for."""
+        """The degrees of freedom that its photo rows stand for."""
         return max(sum(each.freedom for each in self.summaries) + (len(self.summaries) - 1), 0)
 
     @property
@@ -132,6 +132,5 @@ def mixtures_of(rows: Floats, most: int) -> Floats:
 
 @lru_cache(maxsize=64)
 def _mixing(rows: int, mixtures: int) -> Floats:
-    return np.linalg.qr(np.random.default_rng(rows).standard_normal((rows, mixtures), np.float32))[
-        0
-    ].T
+    directions = np.random.default_rng(rows).standard_normal((rows, mixtures), np.float32)
+    return np.linalg.qr(directions)[0].T
