@@ -1,4 +1,4 @@
-"""How the default holds up in the field: accuracy, "unknown", wide frames and ordinary slips.
+"""How the default holds up in the field: accuracy, "unknown" and ordinary slips.
 
     python benchmarks/field.py grocery trashnet coffee_leaf clothing omniglot
 
@@ -71,6 +71,18 @@ def trios(photos, new):
     show("three products, ten photos each: lost, rejected", *np.mean(rows, axis=0))
 
 
+def one_more_photo(photos, new):
+    rows, classes = [], photos.classes[: 4 * TRIOS]
+    for start in range(0, len(classes), 4):
+        *trio, fourth = own = classes[start : start + 4]
+        others = [name for name in classes if name not in own][:12]
+        learner = taught_singly(photos, trio, new)
+        before = photos.unknown(learner, trio, others)[1]
+        learner.learn(photos.of("train", [fourth], 1))
+        rows.append([before, photos.unknown(learner, trio, others)[1]])
+    show("rejected before and after one photo of a fourth", *np.mean(rows, axis=0))
+
+
 def slips(photos, new):
     print("after each slip: known lost, untaught rejected")
     known, others, rng = photos.classes[:4], photos.classes[4:24], np.random.default_rng(0)
@@ -105,19 +117,6 @@ def slips(photos, new):
         show(name, *photos.unknown(learner, known, others))
 
 
-def wide_frames(photos, new):
-    def placed(split, left):
-        for path, name in photos.of(split, photos.classes[:6]):
-            frame = Image.new("RGB", (455, 256), (128, 128, 128))
-            frame.paste(Image.open(path).resize((128, 128)), (left, 64))
-            yield frame, name
-
-    for side, left in (("left", 0), ("right", 327)):
-        (learner := new()).learn(list(placed("train", left)))
-        accuracy = learner.evaluate(list(placed("test", left))).accuracy
-        show(f"six products at the {side} end of a wide frame", 100 * accuracy)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folders", nargs="+", type=Path)
@@ -130,7 +129,7 @@ def main():
         return Learner(precision=given.precision)
 
     whole_sets(sets, new)
-    for trial in (trios, slips, wide_frames):
+    for trial in (trios, one_more_photo, slips):
         trial(sets[0], new)
 
 
