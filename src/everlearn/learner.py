@@ -127,7 +127,7 @@ class Learner(BasePredictor):
 
     def calibrate(
         self,
-        data: Data,
+        data: Data | None = None,
         labels: Labels | None = None,
         *,
         rate: float = UNKNOWN_RATE,
@@ -138,8 +138,9 @@ class Learner(BasePredictor):
         """Reset `unknown` and `score` from labelled images that the model has not learned.
 
         A share `rate` of images like those of the known classes will then be called unknown.
+        With a rate of 0 nothing is unknown any more, and no images are needed.
         """
-        images = find_labelled(data, labels)
+        images = None if data is None else find_labelled(data, labels)
         with self._editing() as draft:
             return draft.calibrate(
                 images, rate=rate, region=region, strict=strict, progress=progress

@@ -208,9 +208,9 @@ class CalibrationReport:
     """Those of known classes, which set the threshold."""
     taught: int
     """Images that were left out because the model has learned them, or a copy."""
-    unknown_before: float
+    unknown_before: float | None
     unknown_after: float
-    """The share of them called unknown."""
+    """The share of them called unknown. With no images, that before is not known."""
     untaught_unknown: float | None
     """The share of other classes' images now called unknown, if there were any."""
     skipped: list[Skipped]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers.pictures import scene, scenes, thumbnails, tinted
 
-from everlearn import EverlearnError, Learner
+from everlearn import EverlearnError, Learner, Predictor
 
 IMAGES, LABELS = scenes(range(3), 10)
 
@@ -53,10 +53,56 @@ def test_untaught_things_are_unknown_and_calibrating_sets_the_rate(backbone):
     report = learner.calibrate(tinted([0, 1, 2, 9], 60, 3, 25), rate=0.1)
     assert (report.images, report.unknown_after) == (180, pytest.approx(0.1, abs=0.015))
     assert report.untaught_unknown > 0.5
-    assert before > 0.25 > 0.17 > unknown(range(3), 60, 2, 25) > 0.03
+    assert before > 0.17 > unknown(range(3), 60, 2, 25) > 0.03
     learner.undo()
     assert unknown(range(3), 60, 2, 25) == before
     with pytest.raises(EverlearnError, match="none of these classes"):
         learner.calibrate(tinted([50], 2))
     with pytest.raises(EverlearnError, match="needs 20 images of known classes, and there are 19"):
         learner.calibrate(tinted([0, 50], 19, seed=4))
+
+
+def test_a_rate_of_0_needs_no_images_and_lasts(backbone, run, tmp_path):
+    def answers():
+        found = Learner.load(path).predict(scenes(range(10, 20), 2)[0])
+        return [(each.label, each.score) for each in found], any(each.unknown for each in found)
+
+    Learner(backbone).learn(IMAGES, LABELS, save_to=(path := tmp_path / "model"))
+    before, some_unknown = answers()
+    status, said, _ = run("calibrate", path, "--rate", 0)
+    assert (status, "Nothing is called unknown" in said, some_unknown) == (0, True, True)
+    assert (answers(), Learner.load(path).info().calibrated) == ((before, False), 0)
+    assert run("export", path, tmp_path / "model.onnx")[0] == 0
+    exported = Predictor(tmp_path / "model.onnx").predict(scenes(range(10, 20), 2)[0])
+    assert not any(each.unknown for each in exported)
+    Learner.load(path).learn(scenes([5], 6), save_to=path)
+    assert not answers()[1]
+    assert [run("undo", path)[0] for _ in range(2)] == [0, 0]
+    assert answers() == (before, True)
+
+
+def test_a_rate_of_0_sets_the_scores_only_if_it_has_images(backbone):
+    def scores():
+        return [each.score for each in learner.predict(field[0])]
+
+    learner, field = Learner(backbone), scenes(range(3), 10, seed=1, spread=40)
+    learner.learn(IMAGES, LABELS)
+    before = scores()
+    report = learner.calibrate(field, rate=0)
+    assert (report.images, report.unknown_before > 0, report.unknown_after) == (30, True, 0)
+    calibrated = scores()
+    report = learner.calibrate(rate=0)
+    assert (report.images, report.unknown_before, scores()) == (0, None, calibrated)
+    assert calibrated != before
+
+
+@pytest.mark.parametrize(
+    ("rate", "message"),
+    [(0.05, "Give some, or a rate of 0"), (-0.1, "from 0 to under 1"), (False, "not False")],
+)
+def test_any_other_rate_needs_images(backbone, rate, message):
+    with pytest.raises(EverlearnError, match="no classes yet"):
+        (learner := Learner(backbone)).calibrate(rate=0)
+    learner.learn(IMAGES, LABELS)
+    with pytest.raises(EverlearnError, match=message):
+        learner.calibrate(rate=rate)

@@ -111,7 +111,7 @@ def round_to_bytes(vit):
 
 
 def by_torch(weights, images, prefixes=(), int8=False):
-    """The pooled tokens and the patches' scores."""
+    """The pooled tokens with the places, and the patches' scores."""
 
     def prefix(block, tokens):
         if block >= len(prefixes):
@@ -123,7 +123,9 @@ def by_torch(weights, images, prefixes=(), int8=False):
         round_to_bytes(vit)
     pixels = torch.from_numpy((images / 255 - scaling.mean) / scaling.std).float()
     encoding = vit(vit.embed(pixels.permute(0, 3, 1, 2)), prefix)
-    return encoding.pooled.numpy(), encoding.patch_scores.numpy()
+    patches = encoding.for_places.numpy()
+    places = weights.shape.place_weights() @ (patches / norm(patches, axis=2, keepdims=True))
+    return np.concatenate([encoding.pooled.numpy(), places], 1), encoding.patch_scores.numpy()
 
 
 def by_onnx(encoder, images):
@@ -228,7 +230,7 @@ def test_any_opset_gives_a_batch_what_each_image_gets_alone(miniature, opset, in
         graph.constant(prefixes.reshape(DEPTH, 2, -1, shape.width)),
         DEPTH,
     )
-    graph.output("tokens", tokens, np.float32, ["B", 1 + len(shape.pools), shape.width])
+    graph.output("tokens", tokens, np.float32, ["B", 4 + shape.places, shape.width])
     graph.output("scores", scores, np.float32, ["B", shape.patches])
     onnx.checker.check_model(graph.model, full_check=True)
     onnx.save(graph.model, tmp_path / GRAPH)
@@ -298,5 +300,5 @@ def test_the_pools_are_weighted_means_and_deviations_of_the_patches(backbone):
         expected.append(centre if pool.statistic == "mean" else variance**0.5)
     assert_allclose(encoding.pooled[0, 1:], expected, atol=1e-4)
     assert_allclose(
-        OnnxEncoder.open(weights, Runtime.of(), 0).attend(image)[0][0, 1:], expected, atol=1e-4
+        OnnxEncoder.open(weights, Runtime.of(), 0).attend(image)[0][0, 1:6], expected, atol=1e-4
     )

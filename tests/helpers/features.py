@@ -73,7 +73,7 @@ def hash_of(features):
     return np.ascontiguousarray(features[:, 0, :2]).view(np.int64)[:, 0]
 
 
-def teach(model, features, names):
+def teach(model, features, names, places=None):
     """The model after a task of these features [B, V, F]. Its head is not fitted yet."""
     if isinstance(names, str):
         names = [names] * len(features)
@@ -98,6 +98,7 @@ def teach(model, features, names):
         preprocessing=model.card.preprocessing,
         arrays={},
         statistics=statistics,
+        places=places or {},
         drift={},
         epochs=0,
         seed=0,

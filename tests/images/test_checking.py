@@ -38,3 +38,9 @@ def test_duplicates_of_a_taught_image_count_only_in_its_class():
     labels = [0, 0, 0, 0, 1]
     assert exact_duplicates(hashes, labels, taught).tolist() == [True, False, False, True, False]
     assert near_duplicates(hashes, labels, taught).tolist() == [True, True, False, False, False]
+
+
+def test_another_thing_before_a_fixed_background_is_no_duplicate():
+    frames = np.full((3, 192, 192, 3), 255, np.uint8)
+    frames[:, 64:128, :64] = PHOTOS[0], PHOTOS[1], PHOTOS[0] + 1
+    assert checked(list(frames), "aaa").originals == [0, 1, 0]

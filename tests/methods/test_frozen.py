@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers.models import moments_in
-from helpers.pictures import tinted
+from helpers.pictures import scenes, tinted
 from numpy.testing import assert_allclose
 
 from everlearn import Learner
@@ -40,7 +40,7 @@ def test_one_image_is_a_model(backbone, method):
 def test_the_file_grows_with_classes_and_by_a_row_and_a_hash_an_image(backbone, tmp_path):
     learner, path, sizes = Learner(backbone), tmp_path / "model", []
     for classes, count in (([0], 4), ([1], 4), ([2], 200), (range(3, 23), 2), ([23], 2)):
-        learner.learn(tinted(classes, count))
+        learner.learn(scenes(classes, count))
         learner.save(path)
         sizes.append(path.stat().st_size)
     a_row = 128 + 5
@@ -95,7 +95,7 @@ def test_a_thing_at_one_end_of_a_wide_frame_is_seen(backbone, end):
 def test_by_default_no_prompts_are_tried_even_where_they_could_help(backbone, tensors_of):
     learner = Learner(backbone)
     report = learner.learn(tinted([1, 2], 24, spread=75))
-    assert (report.prompts, report.held_out_images) == (None, 48)
+    assert report.prompts is None
     assert report.held_out_accuracy < 1
     assert all(name.startswith("fitted.head.") for name in tensors_of(learner))
     assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)

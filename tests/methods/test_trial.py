@@ -110,8 +110,10 @@ def test_prompts_that_lose_the_first_task_answer_nothing_until_they_win_the_seco
     first, second = (tinted([at, at + 1], 24, at, HARD + 30) for at in (0, 2))
     judge(-2, gain)
     report = learner.learn(first, epochs=1)
-    assert (report.prompts, report.held_out_images) == ("set aside", 48)
-    assert report.held_out_accuracy == plain.learn(first).held_out_accuracy
+    assert report.prompts == "set aside"
+    without = plain.learn(first)
+    assert report.held_out_images == without.held_out_images
+    assert report.held_out_accuracy == without.held_out_accuracy
     assert learner.calibrate(tests) == plain.calibrate(tests)
     learner.save(tmp_path / "model")
     assert Learner.load(tmp_path / "model").predict(tests[0]) == plain.predict(tests[0])

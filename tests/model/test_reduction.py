@@ -47,7 +47,7 @@ def one_by_one(model, photos):
     [([10, 20], 30, 60), ([10, 100, 100], 60, 25), ([100, 100], 140, 35), ([9] * 99, 999, 2)],
 )
 def test_the_longest_runs_of_rows_are_cut_first(sizes, images, cap):
-    assert reduction.row_cap(sizes, images) == cap
+    assert reduction.row_cap(sizes, reduction.rows_allowed(images)) == cap
 
 
 def test_rows_stay_within_their_limit_and_unused_crops_go_first():

@@ -72,8 +72,8 @@ def test_the_fleet_examples_run(shop, run):
 
 
 def test_the_camera_examples_run(shop, run, capsys):
-    film(Path("empty.mp4"), shots("green", 20))
-    film(Path("car.mp4"), shots("red", 20))
+    for name, colour in {"empty": "green", "car": "red", "shut": "blue", "open": "yellow"}.items():
+        film(Path(f"{name}.mp4"), shots(colour, 20))
     for words in commands("docs/camera.md"):
         status, said, noted = run(*words)
         assert status == 0, (words, noted)

@@ -48,4 +48,6 @@ def test_probes_lie_as_far_off_as_fresh_photos(photos, score):
     probes = held_out(head, [(label, *shifts_of(own)) for label, own in enumerate(classes)])
     fresh, truth = draw([50] * 30, seed=1)
     distances = head.scorer(fresh[:, 0]).distances[range(len(truth)), truth]
-    assert probes.distances(head).mean() == pytest.approx(distances.mean(), rel=0.12)
+    # A probe lies around a mean that is itself off, which the limits allow for in small classes.
+    share = np.median(probes.distances(head)) / np.median(distances)
+    assert 0.9 - 0.4 / photos < share < 1.12

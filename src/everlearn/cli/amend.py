@@ -114,10 +114,18 @@ def undo(
 
 def calibrate(
     model: options.Model,
-    data: options.Data,
+    data: Annotated[
+        str | None,
+        Argument(
+            help="Class folders or a list, as for learn. A rate of 0 needs none.", metavar="DATA"
+        ),
+    ] = None,
     rate: Annotated[
         float,
-        Option(help="The share of known classes' images to call unknown.", metavar="SHARE"),
+        Option(
+            help="The share of known classes' images to call unknown. With 0, nothing ever is.",
+            metavar="SHARE",
+        ),
     ] = 0.05,
     label: options.Label = None,
     encoding: options.Encoding = None,
@@ -131,11 +139,14 @@ def calibrate(
     """Reset "unknown" and scores from field images that were not learned."""
     from everlearn.images.find import find_labelled
 
-    images = find_labelled(data, label, encoding)
+    images = None if data is None else find_labelled(data, label, encoding)
     with open_to_change(model, backbone, hardware) as draft, show_progress() as progress:
         report = draft.calibrate(images, rate=rate, region=region, strict=strict, progress=progress)
     if json:
         say_json(report)
+        return
+    if not report.images:
+        say("Nothing is called unknown any more. `everlearn undo` takes that back.")
         return
     say(
         f"Of {report.images} images of known classes, {report.unknown_after:.1%} are now called "

@@ -94,7 +94,7 @@ def log_advice(report: TaskReport, *, can_unlearn: bool) -> None:
     if report.unfamiliar:
         warn(
             "The new photos of %s look unlike the earlier ones. If their label is wrong, `undo`. "
-            "If the camera has moved, teach new photos of the other classes too, or they may be "
-            "taken for this one.",
+            "If the camera has moved or night has come, teach new photos of the other classes too, "
+            "or they may be taken for this one.",
             ", ".join(map(repr, report.unfamiliar[:MOST_WARNINGS])),
         )

@@ -21,6 +21,7 @@ from everlearn.model.model import Model
 from everlearn.names import listed
 from everlearn.results import CheckReport, OnProgress, Suffered
 from everlearn.runtime.runtime import FLOAT, computing
+from everlearn.stats.head import StatisticsHead
 from everlearn.video.clips import with_frames
 
 MAX_DROP = 0.01
@@ -176,11 +177,16 @@ class Comparison:
         encoder_id = model.method.classifier.encoder_id
         if encoder_id is None:
             return self._encoded(model, kept_bytes=0)
-        if encoder_id not in self._tokens_by_encoder:
-            width = model.backbone.feature_count
-            kept_bytes = FLOAT * width * len(self.images.images)
-            self._tokens_by_encoder[encoder_id] = list(self._encoded(model, kept_bytes=kept_bytes))
-        return self._tokens_by_encoder[encoder_id]
+        # Places take sixteen times the memory of the rest, so they are kept only if they are read.
+        head = model.method.classifier.head
+        reads_places = isinstance(head, StatisticsHead) and head.places is not None
+        count = model.backbone.tokens_given(places=reads_places)
+        kept = self._tokens_by_encoder.get(encoder_id)
+        if not kept or kept[0].shape[1] < count:
+            kept_bytes = FLOAT * count * model.backbone.width * len(self.images.images)
+            batches = self._encoded(model, kept_bytes=kept_bytes)
+            kept = self._tokens_by_encoder[encoder_id] = [at[:, :count].copy() for at in batches]
+        return kept
 
     def _encoded(self, model: LoadedModel, *, kept_bytes: int) -> Iterator[Floats]:
         images = self.images.images

@@ -90,15 +90,19 @@ class Draft:
 
     def calibrate(
         self,
-        images: LabelledImages,
+        images: LabelledImages | None,
         *,
         rate: float,
         region: RegionLike | None,
         strict: bool,
         progress: OnProgress,
     ) -> CalibrationReport:
-        from everlearn.core.calibrate import calibrate
+        from everlearn.core.calibrate import calibrate, never_unknown
 
+        if images is None:
+            model, report = never_unknown(self.model, rate)
+            self._current = self._current.changed_to(model)
+            return report
         self._current, report = calibrate(
             self.loaded().within(region), images, rate=rate, strict=strict, progress=progress
         )

@@ -275,6 +275,7 @@ def _taught(
         preprocessing=prepared.card.preprocessing,
         arrays=result.arrays,
         statistics=statistics,
+        places={classes[number]: own for number, own in result.places.items()},
         drift=result.drift,
         lead=result.lead,
         epochs=result.epochs,

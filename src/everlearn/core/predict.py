@@ -77,6 +77,11 @@ class ClassSelector:
         """One for each image of a batch, without its path."""
         return map(self._prediction, answers.logits, answers.scores, answers.unlike)
 
+    def ranked(self, logits: Floats) -> list[int]:
+        """The numbers of the classes that may be one image's answer, the best first."""
+        allowed = np.arange(len(logits)) if self._among is None else self._among
+        return list(map(int, allowed[np.argsort(-logits[allowed], kind="stable")]))
+
     def _prediction(self, logits: Floats, scores: Floats, unlike: NDArray[np.bool_]) -> Prediction:
         allowed = np.arange(len(logits)) if self._among is None else self._among
         logits, scores = logits[allowed], scores[allowed]
@@ -105,7 +110,7 @@ def predict(
     progress: OnProgress = no_progress,
 ) -> list[Prediction]:
     """A prediction for each image. One that cannot be read keeps its place, with its `error`."""
-    _require_taught(model.classes)
+    require_taught(model.classes)
     choice = ClassSelector(model.classes, top=top, among=among)
     if not images:
         return []
@@ -147,7 +152,7 @@ def evaluate(
 @computing()
 def all_scores(model: PredictingModel, images: Sequence[ImageSource]) -> Floats:
     """[images, C]"""
-    _require_taught(model.classes)
+    require_taught(model.classes)
     skipped: dict[int, Skipped] = {}
     return _one_array((each.scores for each in model.answers(images, skipped)), images, skipped)
 
@@ -176,7 +181,7 @@ def _one_array(
 
 def class_numbers(classes: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
     """The number of each known class. Raises unless the labels include at least one of them."""
-    _require_taught(classes)
+    require_taught(classes)
     numbers = {name: number for number, name in enumerate(classes)}
     require_no_twins(sorted(set(labels) - numbers.keys()), numbers)
     if numbers.keys().isdisjoint(labels):
@@ -187,6 +192,6 @@ def class_numbers(classes: Sequence[str], labels: Sequence[str]) -> dict[str, in
     return numbers
 
 
-def _require_taught(classes: Sequence[str]) -> None:
+def require_taught(classes: Sequence[str]) -> None:
     if not classes:
         raise EverlearnError("This model knows no classes yet. Call `learn` first.")

@@ -6,13 +6,21 @@ Shapes, here and throughout the package:
     C classes    M components of a prompt pool             K patches kept
     F features that a head reads                           V views of an image
     P pooled tokens: the class token, then one for each `Pool` of the patches
+    G places, each a few neighbouring patches. An encoder gives their tokens after the pooled ones
 """
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from everlearn.model.arrays import Floats
 from everlearn.model.card import Pool
 
 Shape = tuple[int, ...]
+
+# Places lie two patches apart, unless that would leave fewer than this many along a side.
+FEWEST_PLACES = 8
 
 
 def usual_pools(depth: int) -> tuple[Pool, ...]:
@@ -58,6 +66,24 @@ class Architecture:
     def pooled_tokens(self) -> int:
         """P: the class token, and one for each pool."""
         return 1 + len(self.pools)
+
+    @property
+    def places(self) -> int:
+        """G. Only a ViT that is read through pools has any."""
+        return max(self.grid // 2, min(self.grid, FEWEST_PLACES)) ** 2 if self.pools else 0
+
+    @property
+    def places_after(self) -> int:
+        """How many blocks the places' patches have passed. By then light matters little."""
+        return 3 * self.depth // 4
+
+    def place_weights(self) -> Floats:
+        """[G, N]. A place averages the patches within two of its centre, which evens out noise."""
+        side = math.isqrt(self.places)
+        centres = (np.arange(side)[:, None] + 0.5) * self.grid / side
+        along = np.maximum(2 - abs(np.arange(self.grid) + 0.5 - centres), 0)
+        along /= along.sum(axis=1, keepdims=True)
+        return np.kron(along, along).astype(np.float32)
 
     @property
     def tokens(self) -> int:

@@ -132,11 +132,16 @@ class Value:
     def sum(self, axis: int, *, keepdims: bool) -> "Value":
         return self.op("ReduceSum", [axis], keepdims=int(keepdims))
 
-    def reduced(self, kind: str, axis: int) -> "Value":
-        """The "Mean" or "Max" along an axis, which is kept."""
+    def max(self, axis: int, *, keepdims: bool) -> "Value":
+        return self._reduced("ReduceMax", axis, keepdims=keepdims)
+
+    def mean(self, axis: int, *, keepdims: bool) -> "Value":
+        return self._reduced("ReduceMean", axis, keepdims=keepdims)
+
+    def _reduced(self, kind: str, axis: int, *, keepdims: bool) -> "Value":
         if self.graph.opset < 18:
-            return self.op(f"Reduce{kind}", axes=[axis])
-        return self.op(f"Reduce{kind}", [axis])
+            return self.op(kind, axes=[axis], keepdims=int(keepdims))
+        return self.op(kind, [axis], keepdims=int(keepdims))
 
 
 def _described(name: str, dtype: type, shape: Dimensions) -> onnx.ValueInfoProto:

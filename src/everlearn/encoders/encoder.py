@@ -35,10 +35,10 @@ class Encoder(Protocol):
         """How to encode so many images, with that much memory set aside. Raises if none fits."""
 
     def encode(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Floats]:
-        """The pooled tokens [B, P, D] of a few images at a time."""
+        """The pooled tokens and any places [B, P + G, D] of a few images at a time."""
 
     def attend(self, view: Pixels) -> tuple[Floats, Floats | None]:
-        """One image's tokens [1, P, D], and its patches' scores [N] unless they were merged."""
+        """One image's tokens, and its patches' scores [N] unless they were merged."""
 
     def with_prefixes(self, prefixes: Floats | None) -> "Encoder":
         """A copy that puts these prefixes [blocks, L, D] in its first blocks for every image."""

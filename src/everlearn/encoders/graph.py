@@ -18,7 +18,7 @@ MID_GREY = 128
 
 class Encoded(NamedTuple):
     tokens: Value
-    """[B, P, D], the pooled tokens."""
+    """[B, P + G, D], the pooled tokens and then the places."""
     patch_scores: Value
     """[B, N]: the attention that a patch gets from all heads, times its value's length."""
 
@@ -50,7 +50,9 @@ class ViTGraph:
         for index, block in enumerate(blocks):
             after.append(self.block(block, after[-1], prefix(index)))
         token, attention, scores = self._last_block(last, after[-1], prefix(len(blocks)))
-        pooled = (self._pool(each, after[each.after], attention) for each in self.shape.pools)
+        pooled = [self._pool(each, after[each.after], attention) for each in self.shape.pools]
+        if self.shape.places:
+            pooled.append(self._places(after[self.shape.places_after]))
         return Encoded(self.graph.op("Concat", self._norm("norm", token), *pooled, axis=1), scores)
 
     def _pool(self, pool: Pool, tokens: Value, attention: Value) -> Value:
@@ -72,6 +74,12 @@ class ViTGraph:
             return mean
         variance = self.graph.op("MatMul", weights, (patches - mean) ** 2)
         return (variance + 1e-12) ** 0.5
+
+    def _places(self, tokens: Value) -> Value:
+        """[B, T, D] -> [B, G, D]"""
+        patches = tokens[:, self.shape.special :]
+        directions = patches / ((patches * patches).sum(2, keepdims=True) + 1e-12) ** 0.5
+        return self.graph.op("MatMul", self.shape.place_weights()[None], directions)
 
     def _embed(self, images: Value) -> Value:
         """Bytes [B, size, size, 3] -> tokens [B, S + N, D]"""
@@ -142,8 +150,8 @@ class ViTGraph:
         eps = self.shape.eps
         if self.graph.opset >= 17:
             return rows.op("LayerNormalization", weight, bias, epsilon=eps)
-        centred = rows - rows.reduced("Mean", -1)
-        return centred / ((centred**2).reduced("Mean", -1) + eps) ** 0.5 * weight + bias
+        centred = rows - rows.mean(-1, keepdims=True)
+        return centred / ((centred**2).mean(-1, keepdims=True) + eps) ** 0.5 * weight + bias
 
     def _linear(self, rows: Value, *layers: str, int8: bool = False, zero: int = ZERO) -> Value:
         """Several layers are one product, with their outputs side by side."""
@@ -196,9 +204,9 @@ def _int8_product(rows: Value, weight: Floats, zero: int) -> Value:
     """Rows times a weight, with a scale for each token, so that no image depends on its batch."""
     levels, scales = weight_levels(weight)
     if zero == ZERO:
-        peaks = rows.op("Abs").reduced("Max", -1).op("Max", 1e-30)
+        peaks = rows.op("Abs").max(-1, keepdims=True).op("Max", 1e-30)
     else:
-        peaks = rows.reduced("Max", -1).op("Max", LEAST_PEAK_AFTER_GELU)
+        peaks = rows.max(-1, keepdims=True).op("Max", LEAST_PEAK_AFTER_GELU)
     offset = rows.graph.constant(np.array(zero, np.uint8))
     step = 1 / (255 - zero)
     rounded = (rows * peaks.op("Reciprocal")).op("QuantizeLinear", step, offset)

@@ -87,7 +87,7 @@ def _write_vit(weights: Weights, folder: Path, *, prompted_blocks: int, int8: bo
             prefixes = graph.input("prefixes", np.float32, [prompted_blocks, 2, "L/2", shape.width])
         vit = FusedViTGraph(graph, weights, int8=int8)
         tokens, scores = vit(images, prefixes, prompted_blocks)
-    graph.output("tokens", tokens, np.float32, [1, shape.pooled_tokens, shape.width])
+    graph.output("tokens", tokens, np.float32, [1, shape.pooled_tokens + shape.places, shape.width])
     graph.output("patch_scores", scores, np.float32, [1, shape.patches])
     (folder / GRAPH).write_bytes(graph.model.SerializeToString())
     release_freed_memory()

@@ -8,7 +8,7 @@ from everlearn.encoders.builder import Graph, Value
 from everlearn.encoders.encoder import OnnxEncoder
 from everlearn.model.export_metadata import FEATURES, INPUT
 from everlearn.results import Answers
-from everlearn.stats.head import StatisticsHead, read_features
+from everlearn.stats.head import StatisticsHead
 
 BATCH = "batch"
 
@@ -30,11 +30,9 @@ def whole_graph(loaded: LoadedModel, opset: int, *, int8: bool) -> onnx.ModelPro
         tokens, *answers = trace(graph, classifier, int8=int8)
 
     if isinstance(head, StatisticsHead):
-        features = read_features(
-            tokens, head.lengths, width=backbone.feature_count, count=head.count
-        )
+        features = head.read(tokens)
         feature_count = head.count
-        answers = list(_statistics_answers(head, features))
+        answers = list(_statistics_answers(head, tokens, features))
     else:  # the head was traced with the encoder, and reads the class token
         features = tokens[:, :1].reshape(0, backbone.width)
         feature_count = backbone.width
@@ -55,9 +53,9 @@ def _declare_answers(graph: Graph, answers: Answers, class_count: int) -> None:
     graph.output("unlike", answers.unlike, np.bool_, per_class)
 
 
-def _statistics_answers(head: StatisticsHead, features: Value) -> Answers:
+def _statistics_answers(head: StatisticsHead, tokens: Value, features: Value) -> Answers:
     """What `StatisticsHead.answer` works out, as nodes of the graph."""
-    scores = head.scorer(features)
+    scores = head.with_places(head.scorer(features), head.design.places_in(tokens))
     logits = scores.logits * head.score_factor
     best = logits.op("ArgMax", axis=1, keepdims=1)
     similarities = head.similarities(scores)

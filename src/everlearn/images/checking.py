@@ -157,13 +157,21 @@ class _NearDuplicateGroups:
         groups = self._by_class[label]
         if groups:
             others = np.frombuffer(b"".join(group.thumbnail for group in groups), np.uint8)
-            differences = others.reshape(len(groups), -1) - thumbnail.ravel().astype(np.float32)
-            squared_errors = (differences**2).mean(axis=1)
-            variance = thumbnail.var(axis=(0, 1)).mean()
-            if squared_errors.min() <= max(NEAR_SHARE**2 * variance, NOISE_LEVELS**2):
-                return groups[int(squared_errors.argmin())].original
+            excess = _excess(others.reshape(len(groups), *thumbnail.shape), thumbnail)
+            if excess.min() <= 1:
+                return groups[int(excess.argmin())].original
         groups.append(_Group(place, thumbnail.tobytes()))
         return place
+
+
+def _excess(others: Pixels, thumbnail: Pixels) -> NDArray[np.float64]:
+    """How much each of the others differs from a thumbnail, where up to 1 is near."""
+    errors = ((others - thumbnail.astype(np.float32)) ** 2).mean(axis=3).reshape(len(others), -1)
+    # Only what has changed counts, or a fixed background would hide another thing before it.
+    changed = (errors > NOISE_LEVELS**2).mean(axis=1)
+    contrast = thumbnail.var(axis=(0, 1)).mean()
+    allowed = np.maximum(NEAR_SHARE**2 * contrast * changed, NOISE_LEVELS**2)
+    return np.asarray(errors.mean(axis=1) / allowed)
 
 
 # Duplicates of images that were taught before, told by the hashes that a model keeps

@@ -87,10 +87,9 @@ class Backbone:
         """The number of features in one token."""
         return self.weights.shape.width
 
-    @property
-    def feature_count(self) -> int:
-        """The number of features in all of an image's pooled tokens."""
-        return self.weights.shape.pooled_tokens * self.width
+    def tokens_given(self, *, places: bool) -> int:
+        """How many of an encoder's tokens are pooled ones, and how many with the places too."""
+        return self.weights.shape.pooled_tokens + places * self.weights.shape.places
 
     def prefix_shape(self, prompts: Shared) -> tuple[int, int, int]:
         """[blocks, L, D]"""

@@ -8,6 +8,7 @@ from everlearn.encoders.encoder import Encoder
 from everlearn.images.sources import Pixels
 from everlearn.model.arrays import Arrays, Floats
 from everlearn.model.parts import AffineMaps, Summary
+from everlearn.model.places import Places
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
 from everlearn.results import Answers, Verdict
@@ -69,6 +70,8 @@ class FitResult:
     """All that are trained."""
     summaries: Mapping[str, Mapping[int, Summary]] = field(default_factory=dict)
     """For each statistics head, what it keeps of each of the task's classes."""
+    places: Mapping[int, Places] = field(default_factory=dict)
+    """For those of the classes that a fixed camera saw."""
     drift: AffineMaps = field(default_factory=dict)
     epochs: int = 0
     held_out: Sequence[tuple[int, int]] = ()

@@ -1,6 +1,6 @@
 """The default method: a statistics head on a frozen encoder. Learning a task is one pass."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,9 +9,11 @@ import numpy as np
 
 from everlearn.encoders.encoder import Encoder
 from everlearn.methods.base import Classifier, Fit, FitResult
-from everlearn.model.arrays import HEAD, Arrays
+from everlearn.methods.scenes import SceneFinder, scene_bytes
+from everlearn.model.arrays import HEAD, Arrays, Floats
 from everlearn.model.model import Model
 from everlearn.model.parts import FEW_PHOTOS, Summary
+from everlearn.model.places import MOST_CLASSES, Places
 from everlearn.model.reduction import MOST_ROWS
 from everlearn.recipes.recipe import Recipe
 from everlearn.recipes.task import Task, Work
@@ -63,6 +65,10 @@ class TaskFeatures(NamedTuple):
     held_out: CrossValidation
     summaries: Mapping[int, Summary]
 
+    @property
+    def places(self) -> dict[int, Places]:
+        return {label: scene.places for label, scene in self.held_out.scenes.items()}
+
     def result(self, scores: HeldOutScores) -> FitResult:
         """With what those scores of held-out images showed."""
         held_out = self.held_out
@@ -72,6 +78,7 @@ class TaskFeatures(NamedTuple):
         has_rivals = len({*self.summaries, *range(len(held_out.head.discriminant.counts))}) > 1
         return FitResult(
             summaries={self.head: self.summaries},
+            places=self.places,
             drift={self.head: held_out.drift} if held_out.drift else {},
             held_out=list(pairs) if has_rivals else [],
             unfamiliar_classes=held_out.unfamiliar_classes(),
@@ -97,6 +104,8 @@ class HeadFitting:
         if is_correction and head.discriminant.counts[task.labels[0]] >= FEW_PHOTOS:
             self.views = 1
         self.passes = self.views * images
+        is_default = name == HEAD and model.card.is_frozen and not head.design.is_exact
+        self.learns_places = is_default and task.known + task.new_classes <= MOST_CLASSES
 
         rows = FLOAT * self.passes if head.design.is_exact else min(self.passes, MOST_ROWS)
         new_parts = (rows + FLOAT * len(task.classes)) * head.count
@@ -105,6 +114,7 @@ class HeadFitting:
         self.bytes = (
             old_parts
             + 2 * new_parts
+            + self.learns_places * scene_bytes(images, head.design.width)
             + fitting_bytes(
                 classes=task.known + task.new_classes,
                 features=head.count,
@@ -136,15 +146,31 @@ class HeadFitting:
         draws = (
             (work.sources[image], self._rng(image)) for image in work.group.share(order.tolist())
         )
+        finder = SceneFinder(self.head, self.evidence, labels, split, looking=self.learns_places)
+        own_images = work.group.share(range(count))
+
+        def own_rows(batches: Iterator[Floats]) -> Iterator[tuple[Floats, Floats | None]]:
+            """Each image's features [V, F], and its places if they are wanted."""
+            by_view = (tokens for batch in batches for tokens in batch)
+            for image, own in zip(own_images, chunks(by_view, views), strict=True):
+                tokens = np.stack(own)
+                places = self.head.design.places_in(tokens)[0]
+                yield self.head.read(tokens), places.copy() if finder.wants(image) else None
+
+        def features_of(rows: Iterator[tuple[Floats, Floats | None]]) -> Iterator[Floats]:
+            for image, (features, places) in enumerate(rows):
+                if places is not None:
+                    finder.offer(image, places)
+                yield features
+
         with closing(work.reader.varied_views(draws, views)) as pixels:
-            rows = (
-                row for tokens in encoder.encode(plan, pixels) for row in self.head.read(tokens)
-            )
-            by_image = work.group.joined(map(np.stack, chunks(rows, views)), count)
-            features = summariser.passing(work.counted(activity, by_image))
+            rows = work.group.joined(own_rows(encoder.encode(plan, pixels)), count)
+            features = summariser.passing(work.counted(activity, features_of(rows)))
             held_out = CrossValidation(
                 self.head, self.evidence, features, labels=labels, split=split
             )
+        sources = [work.sources[image] for image in order]
+        held_out.add_scenes(finder.samples(work, encoder, plan, sources, digests))
         return TaskFeatures(self.name, held_out, summariser.summaries)
 
     def _rng(self, image: int) -> np.random.Generator:

@@ -142,11 +142,13 @@ class OnTrial:
         if training:
             features, epochs = training.run(work, before=features, after=prompted, views=1)
             prefixes = training.encoder.network.arrays()["prompts.prefixes"]
+            features.held_out.scored = plain.held_out.scored
             # Only the fold that the prompts did not train on is a fair test.
             scores = features.held_out.scores([UNSEEN])
             rival_scores = plain.held_out.scores([UNSEEN])
         else:
             epochs = 0
+            features.held_out.scored = plain.held_out.scored
             scores, rival_scores = features.held_out.scores(FOLDS), plain_scores
         saved = _loss_of(self.plain.head, rival_scores) - _loss_of(prompted.head, scores)
         lead = saved + (trial.lead if trial else 0)
@@ -159,6 +161,7 @@ class OnTrial:
             with_prompts if lead > 0 else plain_result("set aside"),
             arrays={PREFIXES: prefixes},
             summaries={HEAD: plain.summaries, TRIAL_HEAD: features.summaries},
+            places=plain.places,
             drift=with_prompts.drift,
             epochs=epochs,
             lead=saved,

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,23 @@ HEAD = "head"
 """The name of a model's statistics head, in its parts and its arrays."""
 FITTED = "fitted."
 """How the arrays begin that are only a cache, as they can be worked out from the parts."""
+
+
+class Int8Rows(NamedTuple):
+    """Rows [..., D] in a quarter of the space, with a scale [...] for each."""
+
+    levels: NDArray[np.int8]
+    scales: Floats
+
+    @classmethod
+    def of(cls, rows: Floats) -> "Int8Rows":
+        scales = np.abs(rows).max(axis=-1) / 127
+        levels = np.rint(rows / np.maximum(scales, 1e-30)[..., None])
+        return cls(np.nan_to_num(levels).astype(np.int8), scales)  # a fault shows in the scales
+
+    @property
+    def values(self) -> Floats:
+        return self.levels * self.scales[..., None]
 
 
 def is_finite(array: NDArray[Any]) -> bool:

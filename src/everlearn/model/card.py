@@ -59,9 +59,11 @@ class Preprocessing:
 class HeadCalibration(Struct, frozen=True):
     """What field images have set for one statistics head."""
 
-    score_factor: Positive
-    limit: Positive
-    """As a multiple of each class's typical distance, so that it follows the model as it grows."""
+    score_factor: Positive | None
+    """None if there were no images, and the model's own measure stands."""
+    limit: Positive | None
+    """As a multiple of each class's typical distance, so that it follows the model as it grows.
+    With None, nothing is unknown."""
     is_relative: bool = True
     """False if the model knew no typical distance yet. The limit is then a distance itself."""
 

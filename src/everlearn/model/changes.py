@@ -35,6 +35,7 @@ from everlearn.model.history import (
 from everlearn.model.migration.inherited import Inherited
 from everlearn.model.model import Model, counted_parts
 from everlearn.model.parts import AffineMaps, Part, Summary
+from everlearn.model.places import Places
 from everlearn.model.records import tasks_in
 from everlearn.model.reduction import reduced
 from everlearn.model.snapshot import Snapshot, damaged_undo
@@ -60,13 +61,14 @@ def taught(
     preprocessing: Preprocessing,
     arrays: Arrays,
     statistics: Mapping[str, tuple[NDArray[np.int64], Mapping[str, Summary]]],
+    places: Mapping[str, Places],
     drift: AffineMaps,
     **facts: Any,
 ) -> Model:
     """The model after a task.
 
-    `arrays` are the trained ones. `statistics` has the hashes and the summaries of each class.
-    Old parts follow the `drift`.
+    `arrays` are the trained ones. `statistics` has the hashes and the summaries of each class,
+    and `places` those of the classes that a fixed camera saw. Old parts follow the `drift`.
     """
     new = [each for _, own in statistics.values() for each in own.values()]
     if not all(is_finite(each.mean) and is_finite(each.scales) for each in new):
@@ -84,7 +86,8 @@ def taught(
     # The very same task may have been undone before.
     parts = [part.mapped(drift) for part in model.parts if part.cells[0][0] != entry.version]
     for name, (hashes, summaries) in statistics.items():
-        parts.append(Part([(entry.version, keys[name])], images[name], hashes, summaries))
+        cells = [(entry.version, keys[name])]
+        parts.append(Part(cells, images[name], hashes, summaries, places=places.get(name)))
     card = replace(model.card, preprocessing=preprocessing)
     assignment = Assignment([*card.history, entry])
     return _changed(
@@ -304,7 +307,11 @@ def within_limits(parts: Sequence[Part], assignment: Assignment, spared: str = "
             return None
         return stands, assignment.leader(assignment.key_of(cell))
 
-    return reduced(sorted(parts, key=lambda part: ages.get(part.cells[0][0], -1)), pool_of)
+    def class_of(part: Part) -> object:
+        return assignment.name_of(part.cells[0]) if part in counted else None
+
+    oldest_first = sorted(parts, key=lambda part: ages.get(part.cells[0][0], -1))
+    return reduced(oldest_first, pool_of, class_of)
 
 
 def without_cells(

@@ -153,9 +153,10 @@ class _Offer(NamedTuple):
     place: int
 
     @property
-    def rank(self) -> tuple[int, int, str]:
+    def rank(self) -> tuple[int, int, bool, str]:
         """Of two copies, the more reduced one wins, so that every device reaches the same."""
-        return len(self.record.traces), self.record.heads[HEAD][2], self.holder.version
+        record = self.record
+        return len(record.traces), record.heads[HEAD][2], bool(record.places), self.holder.version
 
 
 class _Union:

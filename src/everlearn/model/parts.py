@@ -15,8 +15,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from everlearn.model.arrays import Arrays, Floats, require_array
+from everlearn.model.arrays import Arrays, Floats, Int8Rows, require_array
 from everlearn.model.history import Cell
+from everlearn.model.places import Places, PlacesRecord, read_places, write_places
 
 PHOTO, COPY, CROP = KINDS = range(3)
 """The kinds of row. A `PHOTO` row can stand in for a photo that was held out. A `COPY` row cannot,
@@ -140,11 +141,7 @@ def _mixed(rows: Floats, most: int | None, rng: np.random.Generator) -> Floats:
 
 
 def _stored(rows: Floats, *, exact: bool) -> tuple[NDArray[Any], Floats]:
-    if exact:
-        return rows, np.ones(len(rows), np.float32)
-    scales = np.abs(rows).max(axis=1) / 127
-    levels = np.rint(rows / np.maximum(scales, 1e-30)[:, None])
-    return np.nan_to_num(levels).astype(np.int8), scales  # a fault still shows in the scales
+    return (rows, np.ones(len(rows), np.float32)) if exact else Int8Rows.of(rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,11 +155,16 @@ class Part:
     """By the name of each statistics head."""
     traces: Sequence[Cell] = ()
     """Cells that were pooled in it, but that it no longer stands for."""
+    places: Places | None = None
+    """Only if its photos are frames of a fixed camera."""
 
     @property
     def record(self) -> "PartRecord":
         heads = {head: (at.photos, at.freedom, len(at.rows)) for head, at in self.summaries.items()}
-        return PartRecord(self.cells, self.images, len(self.hashes), heads, list(self.traces))
+        places = self.places.record if self.places else None
+        return PartRecord(
+            self.cells, self.images, len(self.hashes), heads, list(self.traces), places
+        )
 
     def mapped(self, maps: AffineMaps) -> "Part":
         if not maps:
@@ -176,7 +178,8 @@ class Part:
         summaries = {
             head: Summary._make(map(copy.copy, each)) for head, each in self.summaries.items()
         }
-        return replace(self, hashes=self.hashes.copy(), summaries=summaries)
+        places = copy.deepcopy(self.places)
+        return replace(self, hashes=self.hashes.copy(), summaries=summaries, places=places)
 
 
 class PartRecord(Struct, frozen=True, gc=False, array_like=True):
@@ -188,6 +191,7 @@ class PartRecord(Struct, frozen=True, gc=False, array_like=True):
     heads: dict[str, tuple[float, float, int]]
     """Each summary's `photos`, its `freedom`, and its number of rows."""
     traces: list[Cell]
+    places: PlacesRecord | None
 
 
 def write_parts(
@@ -206,13 +210,16 @@ def write_parts(
         arrays[f"{prefix}{head}.rows"] = np.concatenate([each.rows for each in summaries])
         arrays[f"{prefix}{head}.scales"] = np.concatenate([each.scales for each in summaries])
         arrays[f"{prefix}{head}.kinds"] = np.concatenate([each.kinds for each in summaries])
-    return records, arrays
+    places = [part.places for part in parts if part.places]
+    return records, arrays | write_places(places, f"{prefix}places.")
 
 
 def read_parts(records: Sequence[PartRecord], arrays: Arrays, prefix: str) -> list[Part]:
     """Their arrays are views of the given ones. Raises ValueError or KeyError unless those fit."""
     _check_parts(records, arrays, prefix)
     parts = []
+    with_places = [record.places for record in records if record.places]
+    all_places = iter(read_places(with_places, arrays, f"{prefix}places."))
     hashes_read = 0
     read_so_far: dict[str, tuple[int, int]] = {}  # each head's means and rows
     for record in records:
@@ -227,7 +234,8 @@ def read_parts(records: Sequence[PartRecord], arrays: Arrays, prefix: str) -> li
             )
         hashes = arrays[f"{prefix}hashes"][hashes_read : hashes_read + record.hashes]
         hashes_read += record.hashes
-        parts.append(Part(record.cells, record.images, hashes, summaries, record.traces))
+        places = next(all_places) if record.places else None
+        parts.append(Part(record.cells, record.images, hashes, summaries, record.traces, places))
     return parts
 
 

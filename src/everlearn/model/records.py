@@ -60,6 +60,8 @@ def summary_of(entry: HistoryEntry, assignment: Assignment) -> str:
             return f"restored {classes_of(cells)} in {tasks_in(cells)}"
         case RelabelEntry(cells=cells, key=key):
             return f"moved photos of {tasks_in(cells)} to {assignment.names[key] or PURGED}"
+        case CalibrateEntry(images=0):
+            return "calibrated to call nothing unknown"
         case CalibrateEntry(rate=rate, images=images):
             return f"calibrated on {images} images, to a rate of {rate:g}"
         case MergeEntry(models=models):

@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from fastapi import HTTPException
+from PIL import Image
 
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import ClassSelector, predict
@@ -24,6 +26,7 @@ from everlearn.runtime.memory import ShortOfMemory
 from everlearn.runtime.runtime import computing
 from everlearn.runtime.units import MIB, format_bytes
 from everlearn.serve.served import ServedModel
+from everlearn.stats.head import StatisticsHead
 
 MOST_DECODING_BYTES = 512 * MIB
 MOST_IMAGE_BYTES = 32 * 10**6
@@ -44,7 +47,7 @@ class Attention:
     box: list[float]
     """Left, top, right and bottom of what the model sees, as shares of the upright image."""
     patches: list[list[float]]
-    """The attention on each patch of the box, row by row, from 0 to 1."""
+    """How much each patch of the box counted in the answer, row by row, from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -240,8 +243,16 @@ def _predict_with_attention(loaded: LoadedModel, data: bytes, choice: ClassSelec
         tokens, scores = classifier.encoder.attend(pixels)
     except UnreadableImage as error:
         return Seen(path=None, label=None, score=None, error=error.reason)
-    [prediction] = choice.predictions(classifier.head.answer(tokens))
+    answers = classifier.head.answer(tokens)
+    [prediction] = choice.predictions(answers)
     if scores is None:  # patches that were merged have no one place in the image
         return Seen(**vars(prediction))
-    shares = (scores / max(scores.max(), 1e-30)).reshape(math.isqrt(len(scores)), -1)
+    side = math.isqrt(len(scores))
+    grid = scores.reshape(side, side)
+    if isinstance(head := classifier.head, StatisticsHead):
+        ranked = choice.ranked(answers.logits[0])[:2]
+        if (places := head.deciding_places(tokens, ranked[0], ranked[-1])) is not None:
+            coarse = Image.fromarray(places.reshape(math.isqrt(len(places)), -1))
+            grid = np.asarray(coarse.resize((side, side), Image.Resampling.BILINEAR))
+    shares = grid / max(grid.max(), 1e-30)
     return Seen(**vars(prediction), attention=Attention(box, shares.tolist()))

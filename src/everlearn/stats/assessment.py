@@ -9,7 +9,7 @@ from everlearn.model.arrays import Floats
 from everlearn.model.parts import Part
 from everlearn.runtime.iterators import chunks
 from everlearn.stats.evidence import Evidence
-from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead, distance_of, length_of
+from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead, length_of
 from everlearn.stats.moments import Integers
 from everlearn.stats.probes import MOST_A_CLASS, PROBES_AT_A_TIME, held_out, shifts_of
 
@@ -53,6 +53,8 @@ def estimates(
             by_class.append((label, np.concatenate([shifts[:each], -shifts[:each]]), weight))
         probes = held_out(head, by_class)
         logits = probes.scores(head, head.tuning.probe_size).logits * head.tuning.score_factor
+        if head.places:
+            logits = head.places.blended_as_taught(logits, probes.labels)
         chances = np.exp(logits - logits.max(axis=1, keepdims=True))
         chances /= chances.sum(axis=1, keepdims=True)
         for label in some:
@@ -91,12 +93,30 @@ def odd_parts(head: StatisticsHead, evidence: Evidence) -> list[OddPart]:
             is_like = others[at] < NEARER * min(own[at], limit / NEARER)
             # Of two halves that disagree, the larger is more likely to be the class.
             is_minor = 2 * photos[at] <= head.discriminant.counts[label] * 1.001
-            if is_like or (is_minor and own[at] > limit):
+            if head.places and label in head.places.labels:
+                like = _like_by_places(
+                    head, label, parts[at], int(nearest[at]) if is_like else None
+                )
+                found += [] if like is None else [OddPart(label, parts[at], like, 1 / NEARER)]
+            elif is_like or (is_minor and own[at] > limit):
                 oddness = own[at] / min(limit, others[at] / NEARER)
                 found.append(
                     OddPart(label, parts[at], int(nearest[at]) if is_like else None, oddness)
                 )
     return sorted(found, key=lambda each: -each.oddness)
+
+
+def _like_by_places(head: StatisticsHead, label: int, part: Part, like: int | None) -> int | None:
+    """The other class that a fixed camera's part seems to show. By whole frames it is `like`.
+
+    Night makes whole frames odd, so they are believed only where the places cannot tell.
+    """
+    assert head.places
+    if part.places:
+        main_look = part.places.looks.values[[np.argmax(part.places.frames)]]
+        if (winner := head.places.winner_against(label, main_look)) is not None:
+            return winner
+    return None if like is None or head.places.decides(label, like) else like
 
 
 def _distances(
@@ -119,13 +139,15 @@ def _distances(
     token, rest_token = means[:, :tokens], (means - shifts)[:, :tokens]
     token = token / length_of(token)
     plain = (token * rest_token / length_of(rest_token)).sum(axis=1, keepdims=True)
-    own = distance_of(square * (1 + stretch * square), plain) * rest / (rest + 1)
-
     centred = (means - scorer.centre) @ scorer.whitening
+    centred_along = (centred * whitened).sum(axis=1, keepdims=True)
+    to_centre = length_of(centred) ** 2 + stretch * centred_along**2
+    to_rest, between = square * (1 + stretch * square), scorer.squares[labels, None]
+    own = scorer.distance(to_rest, to_centre, between, plain, rest / (rest + 1))
+
     squared = length_of(centred) ** 2 - 2 * centred @ scorer.means + scorer.squares
-    along = (centred * whitened).sum(axis=1, keepdims=True) - whitened @ scorer.means
-    others = (
-        distance_of(squared + stretch * along**2, token @ scorer.class_tokens) * scorer.certainty
-    )
+    along = centred_along - whitened @ scorer.means
+    to_others, plain = squared + stretch * along**2, token @ scorer.class_tokens
+    others = scorer.distance(to_others, to_centre, scorer.squares, plain, scorer.certainty)
     others[range(len(labels)), labels] = np.inf
     return own[:, 0], others.argmin(axis=1), others.min(axis=1)

@@ -1,7 +1,8 @@
 """Trying a head on a task's own images, with one pass over them and bounded memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlearn.images.checking import MOST_DUPLICATES
-from everlearn.model.arrays import Floats
+from everlearn.model.arrays import Floats, Int8Rows
+from everlearn.model.places import Places
 from everlearn.runtime.iterators import chunks, stacked
 from everlearn.runtime.runtime import FLOAT
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.evidence import Evidence
 from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
 from everlearn.stats.moments import Integers, Moments, drift_between
+from everlearn.stats.place_head import fitted_places
 
 FOLDS = range(4)
 UNSEEN = FOLDS[-1]
@@ -48,6 +51,25 @@ class Split(NamedTuple):
     def with_unseen_probes(self) -> "Split":
         """Images that prompts have trained on lie too near their class to stand for new ones."""
         return self._replace(photos=np.where(self.folds == UNSEEN, self.photos, -1))
+
+
+class SceneSample(NamedTuple):
+    """The frames of one class that its places were learned from."""
+
+    images: list[int]
+    frames: Floats
+    """[frames, G, D]"""
+    looks: Integers
+    """The look that each went into."""
+    places: Places
+
+    def only(self, kept: NDArray[np.bool_]) -> list[Places]:
+        """Its places with the looks of these frames alone, or nothing if there are none."""
+        groups = [self.frames[kept & (self.looks == look)] for look in np.unique(self.looks[kept])]
+        if not groups:
+            return []
+        looks = Int8Rows.of(np.stack([each.mean(axis=0) for each in groups]))
+        return [self.places._replace(frames=list(map(len, groups)), looks=looks)]
 
 
 def split_of(
@@ -120,13 +142,18 @@ class CrossValidation:
         self.head = head
         self.drift: tuple[Floats, Floats] | None = None
         """The affine map that earlier tasks' features are to follow."""
+        self.scenes: Mapping[int, SceneSample] = {}
+        self._folds = split.folds
         self._evidence = evidence
         self._classes = max(len(evidence.classes), max(labels) + 1)
         self._rest: Moments | None = None
         classes = np.array(labels, np.int64)
         inside = split.folds != OUTSIDE
+        self._images = np.flatnonzero(inside)
         self._labels = classes[inside]
         self._split = split.of(inside)
+        self.scored = self._split.scored
+        """Which of the held images are scored. Heads that are compared must have the same."""
 
         def held() -> Iterator[Floats]:
             for start in range(0, len(labels), CHUNK):
@@ -160,6 +187,12 @@ class CrossValidation:
             else moments
         )
 
+    def add_scenes(self, scenes: Mapping[int, SceneSample]) -> None:
+        """For the classes that a fixed camera saw. Of those, only these frames will be scored."""
+        self.scenes = scenes
+        sampled = np.isin(self._images, [at for scene in scenes.values() for at in scene.images])
+        self.scored = self.scored & (sampled | ~np.isin(self._labels, list(scenes)))
+
     def follow_drift(self, before: "CrossValidation") -> None:
         """Move earlier tasks' features as this task's have moved since `before`."""
         if len(self.features):
@@ -170,32 +203,56 @@ class CrossValidation:
 
         def of(fold: int) -> HeldOutScores:
             in_fold = self._split.folds == fold
-            held = in_fold & self._split.scored
+            held = in_fold & self.scored
             # As in a task of one photo, there may be nothing to add to the head from before.
             is_whole_task = in_fold.all() and self._rest is None and self.drift is None
             if is_whole_task and self._evidence.classes:
                 head = self.head
             else:
                 head = self.head.design.fitted(self.moments(fold))
-            return head.score_held_out(self.features[held, 0], self._labels[held])
+            if self.scenes and head is not self.head:
+                head = self._with_place_head(head, fold)
+            return HeldOutScores.joined(
+                [
+                    head.score_held_out(self.features[rows, 0], self._labels[rows], places)
+                    for rows, places in self._batches(held)
+                ]
+            )
 
         return HeldOutScores.joined([of(fold) for fold in folds if fold in self._split.folds])
 
     def unfamiliar_classes(self) -> list[int]:
         """The known classes whose new images nearly all looked unknown before this task."""
-        tried = np.flatnonzero(self._split.scored & (self._labels < len(self._evidence.classes)))
-        if len(tried) < FEWEST_UNFAMILIAR or (limits := self.head.limits) is None:
+        tried = self.scored & (self._labels < len(self._evidence.classes))
+        if tried.sum() < FEWEST_UNFAMILIAR or (limits := self.head.limits) is None:
             return []
-        labels = self._labels[tried]
-        distances = [
-            self.head.scorer(self.features[some, 0]).distances[range(len(some)), self._labels[some]]
-            for some in chunks(tried, SCORED_AT_A_TIME)
-        ]
-        images = np.bincount(labels)
-        far = np.bincount(labels, np.concatenate(distances) > limits[labels])
+        images, far = np.zeros((2, len(limits)))
+        for rows, places in self._batches(tried):
+            for some in chunks(range(len(rows)), SCORED_AT_A_TIME):
+                labels = self._labels[rows[some]]
+                scores = self.head.scorer(self.features[rows[some], 0])
+                if places is not None:
+                    scores = self.head.with_places(scores, places[some])
+                np.add.at(images, labels, 1)
+                np.add.at(far, labels, scores.distances[range(len(some)), labels] > limits[labels])
         return np.flatnonzero(
             (images >= FEWEST_UNFAMILIAR) & (far >= UNFAMILIAR_SHARE * images)
         ).tolist()
+
+    def _with_place_head(self, head: StatisticsHead, without: int) -> StatisticsHead:
+        """A head that is not tuned, with the places of earlier tasks and of all folds but one."""
+        parts = dict(self._evidence.places)
+        for label, scene in self.scenes.items():
+            parts[label] = parts.get(label, []) + scene.only(self._folds[scene.images] != without)
+        places = fitted_places({at: own for at, own in parts.items() if own}, self._classes)
+        return replace(head, places=places)
+
+    def _batches(self, wanted: NDArray[np.bool_]) -> Iterator[tuple[Integers, Floats | None]]:
+        """Some of the held images at a time, and their places if they are of a scene."""
+        yield np.flatnonzero(wanted & ~np.isin(self._labels, list(self.scenes))), None
+        for scene in self.scenes.values():
+            rows = np.flatnonzero(wanted & np.isin(self._images, scene.images))
+            yield rows, scene.frames[np.isin(scene.images, self._images[rows])]
 
     @cached_property
     def _earlier(self) -> Moments:

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from everlearn.model.arrays import Floats, from_upper_triangle
+from everlearn.model.arrays import HEAD, Floats, from_upper_triangle
 from everlearn.model.migration.inherited import BINS, InheritedHead
 from everlearn.model.model import Model
 from everlearn.model.parts import (
@@ -20,6 +20,7 @@ from everlearn.model.parts import (
     Summary,
     spread_of,
 )
+from everlearn.model.places import Places
 from everlearn.stats.moments import Moments
 
 ROWS_AT_A_TIME = 768
@@ -52,14 +53,17 @@ class ClassEvidence:
         within = (each.rows_of(PHOTO) for each in self.summaries if len(each.rows))
         return between.mean, np.concatenate([*within, between.rows])
 
-    def other_rows(self) -> Iterator[Floats]:
-        yield from (each.rows_of(COPY) for each in self.summaries if len(each.rows))
-        # Crops count by the class's size, and not by that of the tasks that its photos came in.
-        if (photos := self.photos) < FEW_PHOTOS:
-            crops = np.concatenate([each.rows_of(CROP) for each in self.summaries])
-            if len(crops) > MOST_CROP_ROWS:
-                crops = mixtures_of(crops, MOST_CROP_ROWS) * (len(crops) / MOST_CROP_ROWS) ** 0.5
-            yield crops * (1 - photos / CLASS_VIEWS) ** 0.5
+    def copy_rows(self) -> Iterator[Floats]:
+        return (each.rows_of(COPY) for each in self.summaries if len(each.rows))
+
+    def crop_rows(self) -> Floats:
+        """They count by the class's size, and not by that of the tasks that its photos came in."""
+        if (photos := self.photos) >= FEW_PHOTOS:
+            return np.zeros((0, len(self.summaries[0].mean)), np.float32)
+        crops = np.concatenate([each.rows_of(CROP) for each in self.summaries])
+        if len(crops) > MOST_CROP_ROWS:
+            crops = mixtures_of(crops, MOST_CROP_ROWS) * (len(crops) / MOST_CROP_ROWS) ** 0.5
+        return np.asarray(crops * (1 - photos / CLASS_VIEWS) ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,20 @@ class Evidence:
         return [ClassEvidence(own, [part.summaries[self.head] for part in own]) for own in by_class]
 
     @cached_property
+    def places(self) -> dict[int, list[Places]]:
+        """Those of each class that has any. Only the head on plain features reads them."""
+        by_class = ([part.places for part in own.parts if part.places] for own in self.classes)
+        return {label: own for label, own in enumerate(by_class) if own and self.head == HEAD}
+
+    @cached_property
     def inherited(self) -> InheritedHead | None:
         """The inherited scatter and histograms count for as long as any of their classes does."""
         return self.model.inherited[0].heads[self.head] if self._inherited_rows else None
+
+    @property
+    def old_classes(self) -> list[ClassEvidence]:
+        """Those that have an inherited part."""
+        return [self.classes[label] for label, _ in self._inherited_rows]
 
     @property
     def images(self) -> float:
@@ -106,7 +121,7 @@ class Evidence:
         for label, own in enumerate(self.classes):
             moments.counts[label] = own.photos
             moments.means[label], photo_rows = own.mean_and_photo_rows()
-            for rows in (photo_rows, *own.other_rows()):
+            for rows in (photo_rows, *own.copy_rows(), own.crop_rows()):
                 waiting.append(rows)
                 waiting_rows += len(rows)
             if waiting_rows >= ROWS_AT_A_TIME or label == len(self.classes) - 1:

@@ -4,6 +4,7 @@ That takes up to seconds, so the result is kept among the model's arrays, under 
 """
 
 import hashlib
+from dataclasses import fields, replace
 from typing import Any
 
 import msgspec
@@ -26,6 +27,7 @@ from everlearn.model.trial import TRIAL_HEAD, head_names
 from everlearn.recipes.parts import Statistics
 from everlearn.stats.evidence import Evidence
 from everlearn.stats.head import Discriminant, HeadDesign, StatisticsHead, Tuning
+from everlearn.stats.place_head import PlaceHead, fitted_places
 from everlearn.stats.tuning import tuned
 
 FINGERPRINT = f"{FITTED}fingerprint"
@@ -43,7 +45,8 @@ def with_fitted_heads(model: Model) -> Model:
         design = _design_of(model, name)
         evidence = Evidence(model, name, design.count)
         try:
-            head = tuned(design.fitted(evidence.moments()), evidence)
+            places = fitted_places(evidence.places, len(evidence.classes))
+            head = tuned(replace(design.fitted(evidence.moments()), places=places), evidence)
         except np.linalg.LinAlgError:
             raise ValueError("its scatter is not that of any features") from None
         arrays |= _arrays_of(head, name)
@@ -65,15 +68,33 @@ def head_in(model: Model, name: str, design: HeadDesign | None = None) -> Statis
     features = design.count
     shapes = {"means": (classes, features), "whitening": (features * (features + 1) // 2,)}
     shapes |= dict.fromkeys(("counts", "typical", "limits"), (classes,))
-    fields: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for field in (*Discriminant._fields, *Tuning._fields):
         array = require_array(model.arrays, f"{FITTED}{name}.{field}", shapes.get(field, ()))
-        fields[field] = array if array.ndim else float(array)
-    fields["whitening"] = from_upper_triangle(fields["whitening"], symmetric=False)
-    discriminant = Discriminant._make(map(fields.get, Discriminant._fields))
-    tuning = Tuning._make(map(fields.get, Tuning._fields))
+        values[field] = array if array.ndim else float(array)
+    values["whitening"] = from_upper_triangle(values["whitening"], symmetric=False)
+    discriminant = Discriminant._make(map(values.get, Discriminant._fields))
+    tuning = Tuning._make(map(values.get, Tuning._fields))
     calibration = model.card.calibration.heads.get(name) if model.card.calibration else None
-    return StatisticsHead(design, discriminant, tuning, calibration)
+    places = _places_in(model.arrays, f"{FITTED}{name}.places.", classes, design.width)
+    return StatisticsHead(design, discriminant, tuning, calibration, places)
+
+
+def _places_in(arrays: Arrays, prefix: str, classes: int, width: int) -> PlaceHead | None:
+    if f"{prefix}looks" not in arrays:
+        return None
+    count, looks, places, _ = arrays[f"{prefix}looks"].shape
+    shapes = {
+        "classes": (count, classes),
+        "looks": (count, looks, places, width),
+        "nuisance": (width, *arrays[f"{prefix}nuisance"].shape[-1:]),
+        "precisions": (places,),
+        "usual_change": (count,),
+        "weights": (count, count, places),
+        "trust": (count, count),
+    }
+    types = ("float16", "float32")
+    return PlaceHead(**{at: require_array(arrays, prefix + at, shapes[at], types) for at in shapes})
 
 
 def _design_of(model: Model, name: str) -> HeadDesign:
@@ -87,9 +108,12 @@ def _design_of(model: Model, name: str) -> HeadDesign:
 
 
 def _arrays_of(head: StatisticsHead, name: str) -> Arrays:
-    fields = head.discriminant._asdict() | head.tuning._asdict()
-    fields["whitening"] = upper_triangle(fields["whitening"])
-    return {f"{FITTED}{name}.{at}": np.asarray(each, np.float32) for at, each in fields.items()}
+    values = head.discriminant._asdict() | head.tuning._asdict()
+    values["whitening"] = upper_triangle(values["whitening"])
+    arrays = {at: np.asarray(each, np.float32) for at, each in values.items()}
+    if head.places:
+        arrays |= {f"places.{at.name}": getattr(head.places, at.name) for at in fields(head.places)}
+    return {f"{FITTED}{name}.{at}": each for at, each in arrays.items()}
 
 
 def _fingerprint(model: Model) -> NDArray[np.uint8]:
@@ -97,5 +121,6 @@ def _fingerprint(model: Model) -> NDArray[np.uint8]:
         (label, part.cells[0], part.images, [len(each.rows) for each in part.summaries.values()])
         for label, part in model.counted
     ]
-    facts = msgspec.json.encode((sorted(head_names(model)), sorted(parts)))
+    with_places = sorted(part.cells[0] for _, part in model.counted if part.places)
+    facts = msgspec.json.encode((sorted(head_names(model)), sorted(parts), with_places))
     return np.frombuffer(hashlib.sha256(facts).digest(), np.uint8)

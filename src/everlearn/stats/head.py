@@ -16,20 +16,25 @@ from numpy.typing import NDArray
 from everlearn.model.arrays import Floats
 from everlearn.model.card import HeadCalibration, Pool
 from everlearn.model.migration.inherited import NO_COSINE
+from everlearn.model.migration.limits import old_distance
 from everlearn.model.parts import CLASS_VIEWS, FEW_PHOTOS
 from everlearn.recipes.parts import Statistics
 from everlearn.results import Answers
 from everlearn.runtime.iterators import chunks
 from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.moments import Integers, Moments, add_to_diagonal
+from everlearn.stats.place_head import Array, PlaceHead, larger_of, smaller_of
 
 # Logits before calibration, which are also those that prompts train against.
 COSINE_SCALE = 16
 LINEAR_SCALE = 1 / 16
 # A scatter of few views is mostly their luck, and more of a small task's cost little.
 TASK_VIEWS, MOST_VIEWS = 256, 6
-# In the distance that decides "unknown": the power of its plain part, and the least of each part.
-PLAIN_SHARE, LEAST_DISTANCE = 0.4, 1e-3
+# Squared distances under the first are rounding. No relative distance is over the second.
+LEAST_SQUARE, MOST_DISTANCE = 1e-3, 20
+# A fixed camera's frame may lie this much further from its class for each unit of `light_change`.
+# It may always lie as far as the second number, since its places notice small things far better.
+DISTANCE_BY_LIGHT, LEAST_SCENE_LIMIT = 0.5, 0.2
 # Past this, small classes were seen to gain more than their share.
 MOST_NOISE = 1.25
 # Features under trained prompts were seen to need less whitening than plain ones, until there are
@@ -39,8 +44,7 @@ ABSENT = -1e9
 SCORED_AT_A_TIME = 64
 SMALL_MATRIX = 96
 
-Array = Any
-"""NumPy's, torch's or a value in an ONNX graph. `Scorer` uses only what the three share."""
+Matmul = Callable[[Array, Array], Array]
 
 
 class Scores(NamedTuple):
@@ -52,7 +56,7 @@ class Scores(NamedTuple):
     """To each class's mean, once whitened and given one more coordinate, `lift`. Without that,
     classes that lie on one line from the centre, such as counts of fingers, would look alike."""
     distances: Array
-    """From each class's mean, by `distance_of`."""
+    """From each class's mean, by `Scorer.distance`."""
 
 
 class Scorer(NamedTuple):
@@ -75,15 +79,15 @@ class Scorer(NamedTuple):
     takes that out."""
     unit: float
     absent: Array
+    reach: float
+    has_old_distance: bool
 
     def converted(self, convert: Callable[[NDArray[Any]], Array]) -> "Scorer":
         return Scorer._make(
             convert(each) if isinstance(each, np.ndarray) else each for each in self
         )
 
-    def __call__(
-        self, features: Array, matmul: Callable[[Array, Array], Array] = operator.matmul
-    ) -> Scores:
+    def __call__(self, features: Array, matmul: Matmul = operator.matmul) -> Scores:
         """Score the features [B, F] against every class."""
         whitened = matmul(features - self.centre, self.whitening)
         token = features[:, : len(self.class_tokens)]
@@ -99,21 +103,35 @@ class Scorer(NamedTuple):
             logits = (products - self.squares / 2) * (LINEAR_SCALE / self.unit)
         else:
             logits = plain * COSINE_SCALE
-        distances = distance_of(products * -2 + self.squares + lengths**2, plain)
-        return Scores(logits + self.absent, cosines, distances * self.certainty)
+        to_means = products * -2 + self.squares + lengths**2
+        distances = self.distance(to_means, lengths**2, self.squares, plain, self.certainty)
+        return Scores(logits + self.absent, cosines, distances)
 
+    def distance(
+        self, to_mean: Array, to_centre: Array, between: Array, plain: Array, certainty: Array = 1
+    ) -> Array:
+        """What decides "unknown".
 
-def distance_of(squared: Array, plain_cosine: Array) -> Array:
-    """The geometric mean of the squared whitened distance, which notices fine differences, and of
-    one less the class token's plain cosine, which no other class affects."""
-    whitened, plain = abs(squared) + LEAST_DISTANCE, abs(plain_cosine - 1) + LEAST_DISTANCE
-    return whitened ** (1 - PLAIN_SHARE) * plain**PLAIN_SHARE
+        It takes squared whitened distances: to a class's mean, to the centre, and between those.
+        Whatever is unusual about a photo takes it further from both, but only a photo of the class
+        stays much nearer to its mean. A doubtful photo has moved partly towards other classes, so
+        only half of its distance from its mean is taken to show in that from the centre.
+        """
+        if self.has_old_distance:
+            return old_distance(to_mean, plain) * certainty
+        to_mean = (abs(to_mean) + LEAST_SQUARE) * certainty
+        scale = to_mean * -0.5 + to_centre
+        if self.reach:  # or what is far from everything would seem no further than the centre is
+            scale = smaller_of(scale, between + self.reach / 2)
+        return to_mean / larger_of(scale, to_mean / MOST_DISTANCE)
 
 
 def read_features(tokens: Array, lengths: Array | None, *, width: int, count: int) -> Array:
-    """Pooled tokens [B, P, D], which are P·D = `width` numbers -> the first `count` [B, F]."""
-    scaled = tokens if lengths is None else tokens / length_of(tokens) * lengths
-    return scaled.reshape(-1, width)[:, :count]
+    """Tokens [B, P + G, D], where D is the `width` -> the first `count` features [B, F]."""
+    read = tokens[:, : count // width]
+    if lengths is not None:
+        read = read / length_of(read) * lengths[: count // width]
+    return read.reshape(-1, count)
 
 
 class Discriminant(NamedTuple):
@@ -143,6 +161,10 @@ class Tuning(NamedTuple):
     """What a probe is enlarged by, to stand for a photo from another day."""
     least_cosine: float = NO_COSINE
     """While a model of format 1 has no limits yet, less similar images are unknown."""
+    reach: float = 0
+    """The squared whitened distance from its class at which a photo is at its limit, if known."""
+    has_old_distance: float = False
+    """True while limits from a file of an earlier format hold, which are of `old_distance`."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +195,11 @@ class HeadDesign:
         return self.settings.score != "cosine"
 
     def read(self, tokens: Floats) -> Floats:
-        return read_features(tokens, self.lengths, width=tokens[0].size, count=self.count)
+        return read_features(tokens, self.lengths, width=self.width, count=self.count)
+
+    def places_in(self, tokens: Array) -> Array:
+        """[B, P + G, D] -> [B, G, D]"""
+        return tokens[:, 1 + len(self.pools) :]
 
     def views_for(self, images: int, classes: int, *, earlier_images: int) -> int:
         """How many views to take of each image. `head.views=1` always means no crops."""
@@ -217,6 +243,8 @@ class StatisticsHead:
     discriminant: Discriminant
     tuning: Tuning
     calibration: HeadCalibration | None = None
+    places: PlaceHead | None = None
+    """Only if it was taught by a fixed camera."""
 
     @property
     def count(self) -> int:
@@ -246,6 +274,8 @@ class StatisticsHead:
             certainty=at_least_one / (at_least_one + 1),
             unit=unit,
             absent=np.where(counts > 0, np.float32(0), np.float32(ABSENT)),
+            reach=self.tuning.reach,
+            has_old_distance=bool(self.tuning.has_old_distance),
             **self.terms_for(squares, lift),
         )
 
@@ -264,15 +294,20 @@ class StatisticsHead:
         """[C], the distances past which an image is unknown."""
         if self.calibration is None:
             return self.tuning.limits if self.tuning.limits.any() else None
+        if self.calibration.limit is None:
+            return None
         if self.calibration.is_relative and self.tuning.typical.any():
-            return self.tuning.typical * np.float32(self.calibration.limit)
+            # Images from one afternoon must not teach a fixed camera that dusk is unknown.
+            least = self.tuning.limits * self.places.classes.sum(axis=0) if self.places else 0
+            return np.maximum(self.tuning.typical * np.float32(self.calibration.limit), least)
         if self.calibration.is_relative:  # all that it was relative to has been taken back
             return None
         return np.full_like(self.tuning.typical, self.calibration.limit)
 
     @property
     def score_factor(self) -> float:
-        return (self.calibration or self.tuning).score_factor
+        calibrated = self.calibration and self.calibration.score_factor
+        return calibrated or self.tuning.score_factor
 
     @property
     def threshold(self) -> float:
@@ -287,11 +322,47 @@ class StatisticsHead:
             return scores.cosines
         return (scores.distances / (1 if self.limits is None else self.limits) + 1) ** -1
 
-    def read(self, tokens: Floats) -> Floats:
-        return read_features(tokens, self.lengths, width=tokens[0].size, count=self.count)
+    def read(self, tokens: Array) -> Array:
+        return read_features(tokens, self.lengths, width=self.design.width, count=self.count)
+
+    def with_places(self, scores: Scores, places: Array) -> Scores:
+        """The whole frames' scores, amended by their places [B, G, D] if this head has any."""
+        if (head := self.places) is None:
+            return scores
+        by_place = head.distances(places)
+        factor = self.tuning.score_factor
+        logits = head.blended(scores.logits * factor, by_place) / factor
+
+        # Light takes a whole frame far from its class, so as much is excused as the places show.
+        limits = self.tuning.limits[head.labels]
+        excused = (
+            scores.distances @ head.classes.T - head.light_change(by_place) * DISTANCE_BY_LIGHT
+        )
+        by_frame = excused / np.maximum(limits, LEAST_SCENE_LIMIT)
+        # As distances, so that one calibration covers both ways of being unknown.
+        own = larger_of(by_frame, head.oddness(by_place)) * limits
+        in_scene = head.in_scene(by_place)
+        others = scores.distances * (in_scene * -head.classes.sum(axis=0) + 1)
+        return Scores(logits, scores.cosines, (own * in_scene) @ head.classes + others)
+
+    def deciding_places(self, tokens: Floats, best: int, second: int) -> Floats | None:
+        """[G] for one image: what made it unknown, or else put one class before the other.
+
+        None if that was the whole frame.
+        """
+        if (head := self.places) is None or best not in head.labels:
+            return None
+        by_place, own = head.distances(self.design.places_in(tokens)), head.labels.index(best)
+        if head.in_scene(by_place).item() < 0.5:
+            return None
+        if not self.answer(tokens).unlike[0, best]:
+            return head.deciding(by_place[0], best, second)
+        past_median = (by_place[0, own] - np.median(by_place[0, own])).clip(0)
+        return past_median if head.oddness(by_place)[0, own] > 1 else None
 
     def answer(self, tokens: Floats) -> Answers:
-        found = self.scorer(self.read(tokens), _quiet_matmul)
+        by_frame = self.scorer(self.read(tokens), _quiet_matmul)
+        found = self.with_places(by_frame, self.design.places_in(tokens))
         logits = found.logits * self.score_factor
         labels = logits.argmax(axis=1)
         best = np.arange(len(logits)), labels
@@ -306,13 +377,17 @@ class StatisticsHead:
             unlike=similarities < self.threshold,
         )
 
-    def score_held_out(self, features: Floats, labels: Integers) -> HeldOutScores:
+    def score_held_out(
+        self, features: Floats, labels: Integers, places: Floats | None = None
+    ) -> HeldOutScores:
         """A few images at a time, since each takes several rows as long as the classes."""
         counts = self.discriminant.counts
         known = np.isin(labels, np.flatnonzero(counts))
         parts = []
         for rows in chunks(range(len(labels)), SCORED_AT_A_TIME):
             scores = self.scorer(features[rows])
+            if places is not None:
+                scores = self.with_places(scores, places[rows])
             parts.append(
                 HeldOutScores.of(scores.logits, scores.distances, labels[rows], known[rows])
             )

@@ -12,7 +12,7 @@ import numpy as np
 
 from everlearn.model.arrays import Floats
 from everlearn.stats.evidence import ClassEvidence, mixtures_of
-from everlearn.stats.head import Scores, StatisticsHead, distance_of, length_of
+from everlearn.stats.head import Scores, StatisticsHead, length_of
 from everlearn.stats.moments import Integers
 
 MOST_A_CLASS = 32
@@ -29,13 +29,23 @@ class Probes(NamedTuple):
     stretch: Floats
     """[P, 1]. Without the probe, whitened products x·y gain this times (x·shift)(y·shift)."""
 
+    @property
+    def squares(self) -> Floats:
+        """[P, 1], the squared whitened distance from its own class."""
+        squares = _dot(self.whitened, self.whitened)
+        return squares * (1 + self.stretch * squares)
+
     def distances(self, head: StatisticsHead) -> Floats:
         """[P], from its own class."""
-        squares = _dot(self.whitened, self.whitened)
-        tokens = len(head.scorer.class_tokens)
+        scorer = head.scorer
+        between = scorer.squares[self.labels, None]
+        shift_square = _dot(self.whitened, self.whitened)
+        along = _dot(self.whitened, scorer.means.T[self.labels])
+        to_centre = between + 2 * along + shift_square + self.stretch * (along + shift_square) ** 2
+        tokens = len(scorer.class_tokens)
         means = head.discriminant.means[self.labels, :tokens]
         plain = _cosines(means + self.shifts[:, :tokens], means)
-        return np.asarray(distance_of(squares * (1 + self.stretch * squares), plain)[:, 0])
+        return np.asarray(scorer.distance(self.squares, to_centre, between, plain)[:, 0])
 
     def scores(self, head: StatisticsHead, size: float) -> Scores:
         """Against every class, with each shift multiplied by `size`."""
@@ -98,6 +108,33 @@ def held_out(head: StatisticsHead, by_class: list[tuple[int, Floats, float]]) ->
     return Probes(
         np.repeat(classes, sizes), shifts, whitened, weight / np.maximum(1 - leverage, 1e-5)
     )
+
+
+class HeldOutSquares(NamedTuple):
+    """The mean squared whitened distance of a class's probes, with more and more held out."""
+
+    alone: float
+    with_crops: float
+    """A photo's crops share its noise, and so vouch for it."""
+    with_class: float
+
+
+def held_out_squares(head: StatisticsHead, own: ClassEvidence) -> HeldOutSquares:
+    shifts, weight = shifts_of(own)
+    row_weight, whitening = head.discriminant.row_weight, head.discriminant.whitening
+    whitened, crops = shifts @ whitening, own.crop_rows() @ whitening
+    products, along = whitened @ whitened.T, crops @ whitened.T
+    # Woodbury's identity, which is Sherman and Morrison's for several rows.
+    sizes, directions = np.linalg.eigh(np.nan_to_num(crops @ crops.T))
+    along = directions.T @ along
+    stretches = row_weight / np.maximum(1 - row_weight * sizes, 1e-5)
+    without_crops = products + (along.T * stretches) @ along
+
+    def held(squares: Floats) -> float:
+        return float(np.mean(squares / np.maximum(1 - weight * row_weight * squares, 1e-5)))
+
+    together = np.linalg.eigvalsh(np.nan_to_num(without_crops))
+    return HeldOutSquares(held(products.diagonal()), held(without_crops.diagonal()), held(together))
 
 
 def _dot(left: Floats, right: Floats) -> Floats:

@@ -8,7 +8,7 @@ import numpy as np
 
 from everlearn.model.arrays import Floats
 from everlearn.model.parts import COPY, CROP, KINDS, PHOTO, Summary, pooled, spread_of
-from everlearn.model.reduction import row_cap
+from everlearn.model.reduction import row_cap, rows_allowed
 from everlearn.runtime.iterators import chunks
 from everlearn.stats.cross_validation import CHUNK, Split
 from everlearn.stats.head import HeadDesign
@@ -32,7 +32,7 @@ class Summariser:
     def passing(self, features: Iterator[Floats]) -> Iterator[Floats]:
         """Pass on the views [V, F] of each image, the test view first."""
         sizes = Counter(self._labels)
-        most_rows = row_cap(list(sizes.values()), len(self._labels))
+        most_rows = row_cap(list(sizes.values()), rows_allowed(len(self._labels)))
         for label, images in groupby(range(len(self._labels)), self._labels.__getitem__):
             summaries = []
             for some in chunks(images, CHUNK):

@@ -14,7 +14,14 @@ from everlearn.runtime.iterators import chunks
 from everlearn.stats.calibration import FACTORS, best_factor, log_losses
 from everlearn.stats.evidence import Evidence
 from everlearn.stats.head import StatisticsHead, Tuning
-from everlearn.stats.probes import MOST_A_CLASS, PROBES_AT_A_TIME, Probes, held_out, shifts_of
+from everlearn.stats.probes import (
+    MOST_A_CLASS,
+    PROBES_AT_A_TIME,
+    Probes,
+    held_out,
+    held_out_squares,
+    shifts_of,
+)
 
 # How many probes measure distances, though each class gets two, and how many measure scores.
 PROBES, SCORED_PROBES = 2048, 512
@@ -25,22 +32,29 @@ FULL_CLASS = 20
 ODD_CLASS = 1.0
 # A class's typical log distance follows its own by this share, and to within these bounds.
 OWN_SHARE, MOST_TIGHTER, MOST_SHORT = 0.6, 0.3, 0.25
+# A limit lies this far past the typical log distance, which about one photo in twenty does if each
+# was taken apart. The second is added over the usual class's degrees of freedom, as few photos show
+# little. Raising either loses fewer known photos, and rejects fewer untaught ones.
+MARGIN, FEW_MARGIN = 0.35, 0.4
 # A class's *clumping* is 2/d if it varies in d ways alike. Photos that were each taken apart had
-# about the first value, and photos from a few sittings about the second. The next sitting then lies
-# further off than any held-out photo. The second is assumed until a few photos say otherwise.
-APART, USUAL_CLUMPING, MOST_CLUMPING = 0.06, 0.14, 0.22
-# A limit lies this far past the typical log distance, and further by the second for each unit of
-# clumping past `APART`. Raising either loses fewer known photos, and rejects fewer untaught ones.
-MARGIN, MARGIN_BY_CLUMPING = 0.44, 5.5
-# Likewise, the log of how much a probe is enlarged to stand for a photo from the next sitting.
-SIZE_BY_CLUMPING = 3.5
-# Few photos show little of a class. This margin is halved at so many degrees of freedom in all.
-FEW_MARGIN, FEW_IN_ALL = 0.3, 15
+# under the first value, and photos from a few sittings over the second. The third is assumed until
+# a few photos say otherwise, and no class counts for more than the last.
+APART, IN_SITTINGS, USUAL_CLUMPING, MOST_CLUMPING = 0.09, 0.13, 0.14, 0.22
+# Photos that vary in few ways stray further, by this log distance for each unit past `APART`.
+MARGIN_BY_CLUMPING = 2.0
+# So many classes measure what a photo's log distance owes to its class, which is at most so much.
+GAIN_CLASSES, MOST_GAIN = 32, 0.9
+# New photos gain about this much from crops too. Any more comes from a photo's own noise.
+CROP_GAIN = 0.2
 # Frames of one scene show nothing of how it will differ when it comes again, so they get twice the
 # distance. They are known by counting for less than this share of a photo each.
 SCENE_WEIGHT = 0.3
+# Where nothing could be measured. Another scene lies at about twice this distance.
+UNMEASURED_LIMIT = 1.0
 # A model of format 1 keeps its threshold until it has so many degrees of freedom.
 FEWEST_TO_TAKE_OVER = 20
+# A model of an earlier format keeps its distance until each class from then has so many.
+FEWEST_TO_BE_RELATIVE = 4
 
 Doubles = NDArray[np.float64]
 
@@ -51,17 +65,27 @@ class _Measured(NamedTuple):
     freedom: Doubles
     probes: Doubles
     log_distances: Doubles
+    squares: Doubles
+    """The mean squared whitened distance."""
     clumping: Doubles
 
 
 def tuned(head: StatisticsHead, evidence: Evidence) -> StatisticsHead:
     """The head with its limits, and the scale of its scores."""
+    has_old_distance = any(own.freedom < FEWEST_TO_BE_RELATIVE for own in evidence.old_classes)
+    head = replace(head, tuning=head.tuning._replace(has_old_distance=has_old_distance))
     measured, scored = _measure(head, evidence)
     typical = limits = np.full(len(evidence.classes), -np.inf)
-    clumping = 0.0
+    size, reach = 1.0, 0.0
     if measured.probes.any():
-        typical, limits, clumping = _log_limits(measured, evidence)
-    size = math.exp(SIZE_BY_CLUMPING * clumping)
+        typical, weights = _log_typical(measured, evidence)
+        freedom = max(float(np.average(weights, weights=weights)), 1)  # the usual class's
+        by_crops, by_class = _log_gains(head, evidence)
+        sitting = _log_sitting(measured, weights, by_class + 1 / freedom)
+        limits = typical + MARGIN + FEW_MARGIN / freedom + sitting + max(by_crops - CROP_GAIN, 0)
+        size = math.exp(sitting / 2)
+        squares = measured.squares * np.exp(limits - measured.log_distances)
+        reach = float(np.average(squares, weights=weights))
     losses = np.zeros(len(FACTORS), np.float32)
     for probes in scored:
         losses += log_losses(probes.scores(head, size).logits, probes.labels).sum(axis=0)
@@ -69,15 +93,21 @@ def tuned(head: StatisticsHead, evidence: Evidence) -> StatisticsHead:
     least_cosine: float = NO_COSINE
     if inherited := evidence.inherited:
         losses += inherited.losses
+    if inherited and has_old_distance:
         typical, limits = _with_inherited(typical, limits, measured.freedom, head, evidence)
         if measured.freedom.sum() < FEWEST_TO_TAKE_OVER:
             least_cosine = float(inherited.least_cosine)
+    if head.places and np.isinf(limits).all():  # one frame a class, whose places still need limits
+        limits = np.full_like(limits, math.log(UNMEASURED_LIMIT))
+        typical = limits - MARGIN
     tuning = Tuning(
         typical=np.exp(typical).astype(np.float32),
         limits=np.exp(limits).astype(np.float32),
         score_factor=float(FACTORS[best_factor(losses)]),
         probe_size=size,
         least_cosine=least_cosine,
+        reach=reach,
+        has_old_distance=has_old_distance,
     )
     return replace(head, tuning=tuning)
 
@@ -111,15 +141,17 @@ def _measure(head: StatisticsHead, evidence: Evidence) -> tuple[_Measured, list[
         probes = held_out(head, by_class)
         np.add.at(found.probes, probes.labels, 1)
         np.add.at(found.log_distances, probes.labels, probes.distances(head))
+        np.add.at(found.squares, probes.labels, probes.squares[:, 0])
         scored.append(Probes._make(array[::stride].copy() for array in probes))
     has_probes = found.probes > 0
     means = found.log_distances[has_probes] / found.probes[has_probes]
     found.log_distances[has_probes] = np.log(means)
+    found.squares[has_probes] /= found.probes[has_probes]
     return found, scored
 
 
-def _log_limits(measured: _Measured, evidence: Evidence) -> tuple[Doubles, Doubles, float]:
-    """Each class's typical log distance and its limit, and the model's clumping past `APART`."""
+def _log_typical(measured: _Measured, evidence: Evidence) -> tuple[Doubles, Doubles]:
+    """Each class's typical log distance, and how much it counts towards what is usual."""
     is_scene = [own.photos < SCENE_WEIGHT * own.images for own in evidence.classes]
     distances = measured.log_distances + np.log(2) * np.array(is_scene)
     weights = np.minimum(measured.freedom, FULL_CLASS)
@@ -134,10 +166,27 @@ def _log_limits(measured: _Measured, evidence: Evidence) -> tuple[Doubles, Doubl
     samples = np.minimum(measured.probes, measured.freedom)
     own = (distances - usual) * samples / (samples + 2)
     typical = usual + np.maximum(np.maximum(OWN_SHARE * own, -MOST_TIGHTER), own - MOST_SHORT)
-    freedom = weights.sum()
-    clumping = max((measured.clumping @ weights + 2 * USUAL_CLUMPING) / (freedom + 2) - APART, 0)
-    margin = MARGIN + MARGIN_BY_CLUMPING * clumping + FEW_MARGIN / (1 + (freedom / FEW_IN_ALL) ** 2)
-    return typical, typical + margin, clumping
+    return typical, weights
+
+
+def _log_gains(head: StatisticsHead, evidence: Evidence) -> tuple[float, float]:
+    """What a held-out photo's log distance owes to its class's crops, and to its other photos."""
+    measurable = [own for own in evidence.classes if own.freedom]
+    sample = measurable[:: math.ceil(len(measurable) / GAIN_CLASSES)]
+    squares = np.sum([held_out_squares(head, own) for own in sample], axis=0)
+    by_crops, by_class = np.diff(np.log(squares + 1e-30)).clip(0, MOST_GAIN)
+    return float(by_crops), float(by_class)
+
+
+def _log_sitting(measured: _Measured, weights: Doubles, unvouched: float) -> float:
+    """How much further than a held-out photo the next one lies, if photos came in a few sittings.
+
+    The next sitting will differ from its class as much as those did, but in ways that they did not
+    show. So it is `unvouched` for: it lies as far as a photo does without the rest of its class.
+    """
+    clumping = (measured.clumping @ weights + 2 * USUAL_CLUMPING) / (weights.sum() + 2)
+    share = np.interp(clumping, [APART, IN_SITTINGS], [0, 1])
+    return float(share * unvouched + MARGIN_BY_CLUMPING * max(clumping - APART, 0))
 
 
 def _with_inherited(

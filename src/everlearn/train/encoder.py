@@ -24,7 +24,7 @@ from everlearn.train.heads import LinearHead, ProjectionHead
 from everlearn.train.network import Network
 from everlearn.train.prompts import SharedPrompts, frozen
 from everlearn.train.timm_network import TimmNetwork
-from everlearn.train.vit import ViT, counting_multiply_adds
+from everlearn.train.vit import Encoding, ViT, counting_multiply_adds
 
 LARGEST_BATCH = 64
 
@@ -99,8 +99,8 @@ class TorchEncoder:
         return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
     def tokens(self, pixels: Tensor) -> Tensor:
-        """[B, 3, size, size] -> the pooled tokens [B, P, D]."""
-        return self.network.encode(self.vit, pixels, prompted=self.prompted).pooled
+        """[B, 3, size, size] -> the pooled tokens and any places [B, P + G, D]."""
+        return self._tokens_of(self.network.encode(self.vit, pixels, prompted=self.prompted))
 
     def blank_view(self) -> Pixels:
         return np.zeros((self.vit.shape.size, self.vit.shape.size, 3), np.uint8)
@@ -136,7 +136,7 @@ class TorchEncoder:
         encoding = self.network.encode(self.vit, self.pixels([view]), prompted=self.prompted)
         [scores] = encoding.patch_scores.cpu().numpy()
         whole = len(scores) == self.vit.shape.patches
-        return finite(encoding.pooled.cpu().numpy()), scores if whole else None
+        return finite(self._tokens_of(encoding).cpu().numpy()), scores if whole else None
 
     def counting_multiply_adds(self) -> AbstractContextManager[Callable[[], int]]:
         return counting_multiply_adds(self.vit)
@@ -146,6 +146,16 @@ class TorchEncoder:
             with torch.no_grad():
                 self.tokens(self.pixels([self.blank_view()]))
             self._warm = True
+
+    def _tokens_of(self, encoding: Encoding) -> Tensor:
+        if (patches := encoding.for_places) is None:
+            return encoding.pooled
+        directions = patches / ((patches * patches).sum(2, keepdim=True) + 1e-12) ** 0.5
+        return torch.cat([encoding.pooled, self._place_weights @ directions], dim=1)
+
+    @cached_property
+    def _place_weights(self) -> Tensor:
+        return self.engine.upload(self.vit.shape.place_weights())
 
     @cached_property
     def _scaling(self) -> Tensor:

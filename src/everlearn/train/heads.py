@@ -53,8 +53,8 @@ class FixedHead(TorchHead):
         self.lengths = None if head.lengths is None else upload(head.lengths)
 
     def read(self, encoding: Encoding) -> Tensor:
-        tokens = encoding.pooled
-        return read_features(tokens, self.lengths, width=tokens[0].numel(), count=self.count)
+        width = encoding.class_token.shape[1]
+        return read_features(encoding.pooled, self.lengths, width=width, count=self.count)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.scorer(features)[0]

@@ -268,6 +268,8 @@ class Encoding:
     attention: Tensor
     """[B, H, N], the class token's attention to the patches in the last block."""
     last_block: LastBlock
+    for_places: Tensor | None
+    """[B, N, D], the patches that places are made of, unless some were merged."""
 
     @property
     def pooled(self) -> Tensor:
@@ -343,12 +345,15 @@ class ViT(nn.Module):
         """`joining` has tokens [B, J, D] that enter behind the class token, by block index."""
         # Merging leaves only the class token in its place.
         first_patch = self.shape.special if merger is None else 1
+        wanted = {pool.after for pool in self.shape.pools}
+        if has_places := self.shape.places and merger is None:
+            wanted.add(self.shape.places_after)
         patches_after: dict[int, Tensor] = {}
         for index in range(self.shape.depth):
             if joining and index in joining:
                 tokens = torch.cat([tokens[:, :1], joining[index], tokens[:, 1:]], dim=1)
                 first_patch += joining[index].shape[1]
-            if any(pool.after == index for pool in self.shape.pools):
+            if index in wanted:
                 patches_after[index] = tokens[:, first_patch:]
             if index < len(self.blocks):
                 tokens = self.blocks[index](tokens, prefixes(index, tokens), merger)
@@ -359,7 +364,10 @@ class ViT(nn.Module):
         pools = [
             self._pool(pool, patches_after[pool.after], attention) for pool in self.shape.pools
         ]
-        return Encoding(self.norm(token), token, pools, patches, attention, self.last_block)
+        for_places = patches_after[self.shape.places_after] if has_places else None
+        return Encoding(
+            self.norm(token), token, pools, patches, attention, self.last_block, for_places
+        )
 
     def _pool(self, pool: Pool, patches: Tensor, attention: Tensor) -> Tensor:
         """[B, N, D] -> [B, 1, D]. Patches that were dropped or merged have lost their places."""

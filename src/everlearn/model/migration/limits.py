@@ -2,6 +2,7 @@
 
 import math
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,11 @@ LEVELS = np.linspace(np.log(1e-3), np.log(1e3), BINS)
 """The log distance at each bin."""
 
 Doubles = NDArray[np.float64]
+
+
+def old_distance(to_mean: Any, plain_cosine: Any) -> Any:
+    """From the squared whitened distance to a class, and the plain cosine of the class tokens."""
+    return (abs(to_mean) + 1e-3) ** 0.6 * (abs(plain_cosine - 1) + 1e-3) ** 0.4
 
 
 def distance_unit(whitening: Floats, images: float) -> float:
