@@ -77,6 +77,13 @@ def test_a_wrong_frame_is_named_and_unlearning_it_leaves_no_trace(learner):
     assert learner.predict(SHOWN) == before
 
 
+def test_a_black_frame_that_is_taught_alone_spoils_nothing(learner):
+    before = answers(learner, SHOWN)
+    learner.learn(np.zeros((360, 640, 3), np.uint8), "shut")
+    assert answers(learner, SHOWN) == before
+    assert learner.predict(yard(1, 7))[0].score > 0.9
+
+
 def test_devices_that_each_saw_one_state_merge_into_the_same_model(taught, tmp_path):
     for name, own in STATES.items():
         Learner(device="cpu").learn(yard(5, **own), name, save_to=tmp_path / name)

@@ -48,7 +48,7 @@ def test_a_change_anywhere_else_is_unknown(head):
 
 
 def test_the_deciding_places_are_those_that_differ(head):
-    [distances] = head.distances(made_up_frames(1, seed=1, changed=STATES[2]))
+    distances = head.distances(made_up_frames(1, seed=1, changed=STATES[2]))
     deciding = head.deciding(distances, 2, 0)
     assert tuple(np.flatnonzero(deciding > 0.01 * deciding.max())) == STATES[2]
 
@@ -72,9 +72,19 @@ def test_a_night_in_later_tasks_is_as_one_in_the_first():
     tonight = made_up_frames(10, seed=1, changed=STATES[1], light=1)
     assert is_unknown(head_of(*([places_of(day)] for day in days)), tonight)
     assert labels(first, tonight) == labels(later, tonight) == [1] * 10
-    assert first.distances(tonight)[:, 1].mean() == pytest.approx(
-        later.distances(tonight)[:, 1].mean(), rel=0.25
+    assert first.distances(tonight).nearest[:, 1].mean() == pytest.approx(
+        later.distances(tonight).nearest[:, 1].mean(), rel=0.25
     )
+
+
+def test_a_light_that_only_one_class_was_taught_in_is_no_sign_of_that_class():
+    days = [[taught(changed)] for changed in STATES[:2]]
+    head = head_of([*days[0], taught((), light=1)], days[1])
+    assert head.trust == pytest.approx(head_of(*days).trust, abs=0.05)
+    shut, opened = (made_up_frames(1, seed=1, changed=at, light=1) for at in STATES[:2])
+    distances = head.distances(np.concatenate([shut, opened]))
+    assert (head.leads(distances)[:, 0, 1] > 0).tolist() == [True, False]
+    assert (head.oddness(distances).diagonal() > 1).tolist() == [False, True]
 
 
 def test_a_wrong_frame_is_outweighed_and_found():
@@ -102,7 +112,7 @@ def test_frames_that_are_all_the_same_give_a_finite_head():
     flat = np.ones((3, PLACES, 32), np.float32)
     for head in (head_of([places_of(flat)]), head_of([taught(())], [taught(())])):
         assert all(np.isfinite(array).all() for array in vars(head).values())
-        assert np.isfinite(head.distances(flat)).all()
+        assert np.isfinite(head.distances(flat).nearest).all()
 
 
 def test_classes_that_differ_evenly_go_by_whole_frames():

@@ -87,6 +87,7 @@ def _places_in(arrays: Arrays, prefix: str, classes: int, width: int) -> PlaceHe
     shapes = {
         "classes": (count, classes),
         "looks": (count, looks, places, width),
+        "compared": (count, looks),
         "nuisance": (width, *arrays[f"{prefix}nuisance"].shape[-1:]),
         "precisions": (places,),
         "usual_change": (count,),

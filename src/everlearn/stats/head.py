@@ -356,8 +356,8 @@ class StatisticsHead:
         if head.in_scene(by_place).item() < 0.5:
             return None
         if not self.answer(tokens).unlike[0, best]:
-            return head.deciding(by_place[0], best, second)
-        past_median = (by_place[0, own] - np.median(by_place[0, own])).clip(0)
+            return head.deciding(by_place, best, second)
+        past_median = (by_place.nearest[0, own] - np.median(by_place.nearest[0, own])).clip(0)
         return past_median if head.oddness(by_place)[0, own] > 1 else None
 
     def answer(self, tokens: Floats) -> Answers:

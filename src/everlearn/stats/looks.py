@@ -1,7 +1,6 @@
 """From the places [G, D] of a class's frames to the few looks that its part keeps."""
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -57,13 +56,17 @@ def steady_frames(frames: Floats) -> NDArray[np.bool_]:
     return np.asarray(aligned.any(axis=1) & (3 * aligned.sum() >= aligned.size - len(frames)))
 
 
-def light_between(first: Floats, second: Floats) -> float:
-    """How far apart two frames are in their most alike quarter, where nothing has moved.
+def light_between(looks: Floats, others: Floats) -> Floats:
+    """[looks, others]: how far apart they are in their most alike quarter, where nothing has moved.
 
     It is a share of how much the places within a frame differ, so that it suits any backbone.
     """
-    spreads = (squares_of(at - at.mean(axis=0)).mean() for at in (first, second))
-    return float(np.quantile(squares_of(first - second), 0.25) / (sum(spreads) + TINY))
+    own, theirs = (squares_of(at).T for at in (looks, others))
+    products = looks.transpose(1, 0, 2) @ others.transpose(1, 2, 0)
+    apart = np.quantile(own[:, :, None] + theirs[:, None] - 2 * products, 0.25, axis=0)
+    spreads = own.mean(axis=0) - squares_of(looks.mean(axis=1))
+    other_spreads = theirs.mean(axis=0) - squares_of(others.mean(axis=1))
+    return np.asarray(apart / np.maximum(spreads[:, None] + other_spreads, 1e-6))
 
 
 def looks_of(given: Floats, frames: Sequence[int] | Integers, *, usual: int, most: int) -> Looks:
@@ -72,31 +75,20 @@ def looks_of(given: Floats, frames: Sequence[int] | Integers, *, usual: int, mos
     A wrongly labelled frame is thereby outweighed, where a look of its own would win its like. Past
     the `usual` number, those of one scene are joined in any light, and past the `most` any at all.
     """
-    means, counts = dict(enumerate(given)), dict(enumerate(frames))
-    members = np.arange(len(given))
-    apart = {
-        (first, second): light_between(given[first], given[second])
-        for first, second in combinations(means, 2)
-    }
-    while apart:
-        kept, gone = min(apart, key=apart.__getitem__)
-        is_crowded = len(means) > usual and is_one_scene(means[kept][None], means[gone][None])
-        if apart[kept, gone] > SAME_LIGHT and not is_crowded and len(means) <= most:
+    means, counts, members = given.copy(), np.array(frames), np.arange(len(given))
+    apart = light_between(means, means)
+    np.fill_diagonal(apart, np.inf)
+    for left in range(len(given), 1, -1):
+        kept, gone = np.unravel_index(apart.argmin(), apart.shape)
+        may_stay = apart[kept, gone] > SAME_LIGHT and left <= most
+        if may_stay and (left <= usual or not is_one_scene(means[[kept]], means[[gone]])):
             break
         counts[kept] += counts[gone]
-        share = float(counts.pop(gone) / counts[kept])
-        means[kept] = means[kept] + share * (means.pop(gone) - means[kept])
-        members[members == gone] = kept
-        apart = {
-            pair: light_between(means[pair[0]], means[pair[1]]) if kept in pair else each
-            for pair, each in apart.items()
-            if gone not in pair
-        }
-    return Looks(
-        np.stack(list(means.values())),
-        np.array(list(counts.values())),
-        np.searchsorted(list(means), members),
-    )
+        means[kept] += float(counts[gone] / counts[kept]) * (means[gone] - means[kept])
+        counts[gone], members[members == gone] = 0, kept
+        apart[kept] = apart[:, kept] = light_between(means[[kept]], means)[0]
+        apart[counts == 0] = apart[:, counts == 0] = apart[kept, kept] = np.inf
+    return Looks(means[counts > 0], counts[counts > 0], np.unique(members, return_inverse=True)[1])
 
 
 def summarised(frames: Floats, relit: Floats, originals: Integers) -> tuple[Places, Integers]:

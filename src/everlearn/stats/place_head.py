@@ -19,6 +19,7 @@ from everlearn.stats.looks import (
     TINY,
     is_one_scene,
     leading_directions,
+    light_between,
     looks_of,
     nuisance_of,
     squares_of,
@@ -28,6 +29,9 @@ LOOKS_A_CLASS = 4
 DIRECTIONS = 96
 # A place is nearly the same in two classes if it differs by this share of the most that any does.
 SLIGHT_SHARE = 1 / 3
+# Classes are compared in a light only if another has a look within this `light_between`, or within
+# this multiple of the nearest that any is.
+COMMON_LIGHT, COMMON_MULTIPLE = 0.18, 1.5
 # The share of a place's variance that is the frame's mean, as a few frames miss most that can move.
 EVEN_SHARE = 0.3
 # Light moves all places. So one counts only by how far it is past this multiple of the median.
@@ -35,7 +39,7 @@ PAST_MEDIAN = 1.5
 # A frame that is just as its class was taught leads any other class by this many logits.
 FULL_LEAD = 6
 # A part is suspect if its places lead for another class by this share of that.
-CLEAR_LEAD = 0.4
+CLEAR_LEAD = 0.3
 # A place is unknown at this multiple of its variance. Raising it loses fewer frames in odd light,
 # or with another car than the taught one, and notices fewer things of a new kind.
 PLACE_LIMIT = 12
@@ -48,6 +52,14 @@ Array = Any
 """NumPy's, torch's or a value in an ONNX graph. The heads use only what the three share."""
 
 
+class PlaceDistances(NamedTuple):
+    """From each place of a frame to that of a class's look, where 1 is usual. Each is [B, K, G]."""
+
+    nearest: Array
+    compared: Array
+    """To the nearest of the looks that classes are compared by."""
+
+
 @dataclass(frozen=True)
 class PlaceHead:
     """It never changes. A model file names its cached arrays by these fields."""
@@ -56,6 +68,9 @@ class PlaceHead:
     """[K, C], with a 1 for each class's number."""
     looks: NDArray[np.float16]
     """[K, M, G, D]. A class that has fewer repeats them."""
+    compared: Floats
+    """[K, M], 1 for a look in a light that another class has too. If only the shut gate was ever
+    seen by night, its night would otherwise win every night, open or shut."""
     nuisance: Floats
     """[D, R], as `nuisance_of` gives it."""
     precisions: Floats
@@ -71,23 +86,27 @@ class PlaceHead:
     def labels(self) -> list[int]:
         return list(map(int, self.classes.argmax(axis=1)))
 
-    def distances(self, places: Array) -> Array:
-        """From places [B, G, D] to those of each class's nearest look: [B, K, G]."""
+    def distances(self, places: Array) -> PlaceDistances:
+        """From places [B, G, D]."""
         pulls, look_squares = self._terms
         by_place = places.transpose(1, 0, 2)
         squares = _summed(by_place * by_place) - _summed((by_place @ self.nuisance) ** 2)
         distances = abs((by_place @ pulls) * -2 + squares + look_squares)
         by_look = distances.transpose(1, 2, 0).reshape(-1, *self.looks.shape[:3]) * self.precisions
-        nearness = (_summed(by_look) + TINY) ** -1
-        shares = (nearness / nearness.max(2, keepdims=True)) ** CHOOSING_POWER
-        return (by_look * shares).sum(2, keepdims=False) / shares.sum(2, keepdims=False)
 
-    def leads(self, distances: Array) -> Array:
+        def nearest(nearness: Array) -> Array:
+            shares = (nearness / nearness.max(2, keepdims=True)) ** CHOOSING_POWER
+            return (by_look * shares).sum(2, keepdims=False) / shares.sum(2, keepdims=False)
+
+        nearness = (_summed(by_look) + TINY) ** -1
+        return PlaceDistances(nearest(nearness), nearest(nearness * self.compared[..., None]))
+
+    def leads(self, distances: PlaceDistances) -> Array:
         """[B, K, K]: how much nearer a frame is to one class than to another, from -1 to 1."""
-        costs = distances.transpose(1, 0, 2) @ self.weights.transpose(0, 2, 1)  # [K, B, K]
+        costs = distances.compared.transpose(1, 0, 2) @ self.weights.transpose(0, 2, 1)  # [K, B, K]
         return costs.transpose(1, 2, 0) - costs.transpose(1, 0, 2)
 
-    def blended(self, logits: Array, distances: Array) -> Array:
+    def blended(self, logits: Array, distances: PlaceDistances) -> Array:
         """The whole frame's logits [B, C], with each pair of classes settled as `trust` says."""
         count = len(self.classes)
         own = logits @ self.classes.T
@@ -97,42 +116,47 @@ class PlaceHead:
         settled = own.max(1, keepdims=True) - (leads * -1).max(2, keepdims=False)
         return logits + ((settled - own) * self.in_scene(distances)) @ self.classes
 
-    def in_scene(self, distances: Array) -> Array:
+    def in_scene(self, distances: PlaceDistances) -> Array:
         """[B, 1]: 1 for a frame of this scene, and 0 for a photo of anywhere else."""
-        nearest = (_typical(distances) * -1).max(1, keepdims=True) / -SCENE_LIMIT
+        nearest = (_typical(distances.nearest) * -1).max(1, keepdims=True) / -SCENE_LIMIT
         bounded = smaller_of(nearest, 4)  # or its power could overflow
         return (bounded**CHOOSING_POWER + 1) ** -1
 
-    def oddness(self, distances: Array) -> Array:
+    def oddness(self, distances: PlaceDistances) -> Array:
         """[B, K]. It is over 1 if some place is unknown."""
-        return distances.max(2, keepdims=False) / PLACE_LIMIT
+        return distances.nearest.max(2, keepdims=False) / PLACE_LIMIT
 
-    def light_change(self, distances: Array) -> Array:
+    def light_change(self, distances: PlaceDistances) -> Array:
         """[B, K], how much the light differs from what was taught. Dusk is 1 or 2."""
-        return larger_of(_typical(distances) - self.usual_change, 0)
+        return larger_of(_typical(distances.nearest) - self.usual_change, 0)
 
     def decides(self, first: int, second: int) -> bool:
         """Whether these two of the model's classes are told apart mostly by their places."""
         return bool(self.classes[:, first] @ self.trust @ self.classes[:, second] > 0.5)
 
-    def deciding(self, distances: Floats, best: int, second: int) -> Floats | None:
-        """From one frame's [K, G], what each place added to a class's lead, if places decided."""
+    def deciding(self, distances: PlaceDistances, best: int, second: int) -> Floats | None:
+        """For one frame, what each place added to a class's lead, if places decided."""
         if not self.decides(best, second):
             return None
         pair = self.labels.index(best), self.labels.index(second)
-        return np.asarray(self.weights[pair] * (distances[pair[1]] - distances[pair[0]]).clip(0))
+        to_best, to_second = distances.compared[0, list(pair)]
+        return np.asarray(self.weights[pair] * (to_second - to_best).clip(0))
 
     def winner_against(self, label: int, places: Floats) -> int | None:
         """The class, if any, that one frame's places [1, G, D] clearly prefer to this one."""
-        own = self.labels.index(label)
-        leads = self.leads(self.distances(places))[0, :, own] * self.trust[own]
+        if label not in self.labels:
+            return None
+        own, distances = self.labels.index(label), self.distances(places)
+        leads = self.leads(distances)[0, :, own] * self.trust[own] * self.in_scene(distances)[0]
         return self.labels[leads.argmax()] if leads.max() > CLEAR_LEAD else None
 
     def blended_as_taught(self, logits: Floats, labels: NDArray[np.int64]) -> Floats:
         """`blended`, for frames whose places are just as those classes were taught."""
         own = self.classes[:, labels].T
-        by_look = self.distances(self.looks[:, 0].astype(np.float32))
-        blended = self.blended(logits, np.tensordot(own, by_look, 1))
+        looks = self.looks[range(len(self.looks)), self.compared.argmax(axis=1)]
+        by_look = self.distances(looks.astype(np.float32))
+        by_frame = PlaceDistances._make(np.tensordot(own, each, 1) for each in by_look)
+        blended = self.blended(logits, by_frame)
         return np.where(own.any(axis=1, keepdims=True), blended, logits)
 
     @cached_property
@@ -185,12 +209,16 @@ def fitted_places(parts: Mapping[int, Sequence[Places]], classes: int) -> PlaceH
 
     weights = np.zeros((len(own), len(own), len(variances)), np.float32)
     trust = np.zeros((len(own), len(own)), np.float32)
+    compared = [_in_common_light(each, own) for each in own]
+    rivals = [at._replace(looks=at.looks[some]) for at, some in zip(own, compared, strict=True)]
     for pair in combinations(range(len(own)), 2):
-        weights[pair], trust[pair] = _contest(own[pair[0]], own[pair[1]], nuisance, precisions)
+        first, second = (rivals[at] for at in pair)
+        weights[pair], trust[pair] = _contest(first, second, nuisance, precisions)
     most = max(len(each.looks) for each in own)
     return PlaceHead(
         classes=np.eye(classes, dtype=np.float32)[labels],
         looks=np.array([at.looks[np.arange(most) % len(at.looks)] for at in own], np.float16),
+        compared=np.array([np.resize(each, most) for each in compared], np.float32),
         nuisance=nuisance,
         precisions=precisions,
         usual_change=_typical(np.stack([each.variances[0] for each in own]) / variances) * 2,
@@ -218,6 +246,15 @@ def _share_a_background(first: _ClassPlaces, second: _ClassPlaces) -> bool:
     slight = np.maximum(squares.max(axis=2) * SLIGHT_SHARE, noise)
     has_same = (np.quantile(squares, 0.25, axis=2) <= slight).any()
     return bool(has_same) and is_one_scene(first.looks, second.looks)
+
+
+def _in_common_light(own: _ClassPlaces, classes: Sequence[_ClassPlaces]) -> NDArray[np.bool_]:
+    """Which of a class's looks are in a light that another class was taught in too."""
+    others = [each.looks for each in classes if each is not own]
+    if len(own.looks) == 1 or not others:
+        return np.ones(len(own.looks), bool)
+    apart = light_between(own.looks, np.concatenate(others)).min(axis=1)
+    return np.asarray(apart <= max(COMMON_LIGHT, COMMON_MULTIPLE * apart.min()))
 
 
 def _joined(parts: Sequence[Places], most_looks: int) -> _ClassPlaces:
