@@ -7,6 +7,7 @@ import pytest
 from helpers.features import blank_model, draw, head_of, merged, noise_of, teach
 from helpers.pictures import scene, scenes, thumbnails, tinted
 from helpers.stored import FORMAT_1
+from helpers.yard import made_up_frames, places_of
 
 from everlearn import Learner
 from everlearn.recipes.catalogue import recipe_of
@@ -201,3 +202,11 @@ def test_new_photos_that_are_unlike_their_class_are_reported(learner, caplog):
     assert "look unlike" not in caplog.text
     assert learner.learn(scenes([3], 5, seed=6)[0], "1").unfamiliar == ["1"]
     assert "The new photos of '1' look unlike the earlier ones" in caplog.text
+
+
+def test_a_fixed_camera_gets_room_for_another_sitting_though_its_frames_do_not_clump():
+    features = 3 + noise_of(40, 1, 200) + np.repeat(noise_of(2, 1, 200), 20, axis=0)
+    names, places = ["a"] * 20 + ["b"] * 20, places_of(made_up_frames(2, width=200))
+    by_hand = head_of(teach(blank_model(), features, names))
+    fixed = head_of(teach(blank_model(), features, names, {"a": places, "b": places}))
+    assert (fixed.limits > 1.05 * by_hand.limits).all()

@@ -81,7 +81,7 @@ def tuned(head: StatisticsHead, evidence: Evidence) -> StatisticsHead:
         typical, weights = _log_typical(measured, evidence)
         freedom = max(float(np.average(weights, weights=weights)), 1)  # the usual class's
         by_crops, by_class = _log_gains(head, evidence)
-        sitting = _log_sitting(measured, weights, by_class + 1 / freedom)
+        sitting = _log_sitting(measured, weights, evidence, by_class + 1 / freedom)
         limits = typical + MARGIN + FEW_MARGIN / freedom + sitting + max(by_crops - CROP_GAIN, 0)
         size = math.exp(sitting / 2)
         squares = measured.squares * np.exp(limits - measured.log_distances)
@@ -178,14 +178,18 @@ def _log_gains(head: StatisticsHead, evidence: Evidence) -> tuple[float, float]:
     return float(by_crops), float(by_class)
 
 
-def _log_sitting(measured: _Measured, weights: Doubles, unvouched: float) -> float:
+def _log_sitting(
+    measured: _Measured, weights: Doubles, evidence: Evidence, unvouched: float
+) -> float:
     """How much further than a held-out photo the next one lies, if photos came in a few sittings.
 
     The next sitting will differ from its class as much as those did, but in ways that they did not
     show. So it is `unvouched` for: it lies as far as a photo does without the rest of its class.
     """
     clumping = (measured.clumping @ weights + 2 * USUAL_CLUMPING) / (weights.sum() + 2)
-    share = np.interp(clumping, [APART, IN_SITTINGS], [0, 1])
+    share = float(np.interp(clumping, [APART, IN_SITTINGS], [0, 1]))
+    if 2 * len(evidence.places) > len(evidence.classes):
+        share = 1  # a fixed camera's frames come in sittings, though its background hides that
     return float(share * unvouched + MARGIN_BY_CLUMPING * max(clumping - APART, 0))
 
 
