@@ -204,9 +204,11 @@ def test_new_photos_that_are_unlike_their_class_are_reported(learner, caplog):
     assert "The new photos of '1' look unlike the earlier ones" in caplog.text
 
 
-def test_a_fixed_camera_gets_room_for_another_sitting_though_its_frames_do_not_clump():
-    features = 3 + noise_of(40, 1, 200) + np.repeat(noise_of(2, 1, 200), 20, axis=0)
-    names, places = ["a"] * 20 + ["b"] * 20, places_of(made_up_frames(2, width=200))
+@pytest.mark.parametrize(("ways", "is_wider"), [(25, True), (200, False)])
+def test_a_fixed_camera_gets_room_for_another_sitting_at_less_clumping(ways, is_wider):
+    features = 3 + np.repeat(noise_of(2, 1, 200), 40, axis=0)
+    features[..., :ways] += noise_of(80, 1, ways)
+    names, places = ["a"] * 40 + ["b"] * 40, places_of(made_up_frames(2, width=200))
     by_hand = head_of(teach(blank_model(), features, names))
     fixed = head_of(teach(blank_model(), features, names, {"a": places, "b": places}))
-    assert (fixed.limits > 1.05 * by_hand.limits).all()
+    assert (fixed.limits > by_hand.limits).tolist() == [is_wider] * 2

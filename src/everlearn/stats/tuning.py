@@ -40,6 +40,8 @@ MARGIN, FEW_MARGIN = 0.35, 0.4
 # under the first value, and photos from a few sittings over the second. The third is assumed until
 # a few photos say otherwise, and no class counts for more than the last.
 APART, IN_SITTINGS, USUAL_CLUMPING, MOST_CLUMPING = 0.09, 0.13, 0.14, 0.22
+# A fixed camera's background hides some clumping, so its frames were apart only under this.
+APART_IF_FIXED = 0.06
 # Photos that vary in few ways stray further, by this log distance for each unit past `APART`.
 MARGIN_BY_CLUMPING = 2.0
 # So many classes measure what a photo's log distance owes to its class, which is at most so much.
@@ -81,7 +83,9 @@ def tuned(head: StatisticsHead, evidence: Evidence) -> StatisticsHead:
         typical, weights = _log_typical(measured, evidence)
         freedom = max(float(np.average(weights, weights=weights)), 1)  # the usual class's
         by_crops, by_class = _log_gains(head, evidence)
-        sitting = _log_sitting(measured, weights, evidence, by_class + 1 / freedom)
+        clumping = (measured.clumping @ weights + 2 * USUAL_CLUMPING) / (weights.sum() + 2)
+        is_fixed = 2 * len(evidence.places) > len(evidence.classes)
+        sitting = _log_sitting(clumping, by_class, freedom, is_fixed_camera=is_fixed)
         limits = typical + MARGIN + FEW_MARGIN / freedom + sitting + max(by_crops - CROP_GAIN, 0)
         size = math.exp(sitting / 2)
         squares = measured.squares * np.exp(limits - measured.log_distances)
@@ -179,18 +183,18 @@ def _log_gains(head: StatisticsHead, evidence: Evidence) -> tuple[float, float]:
 
 
 def _log_sitting(
-    measured: _Measured, weights: Doubles, evidence: Evidence, unvouched: float
+    clumping: float, by_class: float, freedom: float, *, is_fixed_camera: bool
 ) -> float:
     """How much further than a held-out photo the next one lies, if photos came in a few sittings.
 
     The next sitting will differ from its class as much as those did, but in ways that they did not
-    show. So it is `unvouched` for: it lies as far as a photo does without the rest of its class.
+    show. So it loses what a photo gains `by_class`, and more if the photos were few.
     """
-    clumping = (measured.clumping @ weights + 2 * USUAL_CLUMPING) / (weights.sum() + 2)
-    share = float(np.interp(clumping, [APART, IN_SITTINGS], [0, 1]))
-    if 2 * len(evidence.places) > len(evidence.classes):
-        share = 1  # a fixed camera's frames come in sittings, though its background hides that
-    return float(share * unvouched + MARGIN_BY_CLUMPING * max(clumping - APART, 0))
+    share = np.interp(clumping, [APART, IN_SITTINGS], [0, 1])
+    further = share * (by_class + 1 / freedom) + MARGIN_BY_CLUMPING * max(clumping - APART, 0)
+    if is_fixed_camera:
+        further = max(further, by_class * np.interp(clumping, [APART_IF_FIXED, APART], [0, 1]))
+    return float(further)
 
 
 def _with_inherited(
