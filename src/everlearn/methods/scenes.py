@@ -79,6 +79,7 @@ class SceneFinder:
             if not kept.any() and self._taught_looks:
                 looks = np.concatenate(self._taught_looks)
                 kept = np.array([is_one_scene(frame[None], looks) for frame in frames])
+                kept &= kept.mean() > 0.5  # among many photos and looks, a few align by chance
             if kept.any():
                 self._images[label] = np.array(self._images[label])[kept].tolist()
                 self._scenes[label] = frames[kept]

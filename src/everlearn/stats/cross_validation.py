@@ -18,7 +18,7 @@ from everlearn.stats.calibration import HeldOutScores
 from everlearn.stats.evidence import Evidence
 from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead
 from everlearn.stats.moments import Integers, Moments, drift_between
-from everlearn.stats.place_head import fitted_places
+from everlearn.stats.place_head import PlaceHead, fitted_places
 
 FOLDS = range(4)
 UNSEEN = FOLDS[-1]
@@ -143,6 +143,7 @@ class CrossValidation:
         self.drift: tuple[Floats, Floats] | None = None
         """The affine map that earlier tasks' features are to follow."""
         self.scenes: Mapping[int, SceneSample] = {}
+        self._by_places: Mapping[int, SceneSample] = {}
         self._folds = split.folds
         self._evidence = evidence
         self._classes = max(len(evidence.classes), max(labels) + 1)
@@ -188,10 +189,13 @@ class CrossValidation:
         )
 
     def add_scenes(self, scenes: Mapping[int, SceneSample]) -> None:
-        """For the classes that a fixed camera saw. Of those, only these frames will be scored."""
+        """Those that a fixed camera saw. If a class will go by places, only these are scored."""
         self.scenes = scenes
-        sampled = np.isin(self._images, [at for scene in scenes.values() for at in scene.images])
-        self.scored = self.scored & (sampled | ~np.isin(self._labels, list(scenes)))
+        head = self._place_head(without=None) if scenes else None
+        self._by_places = {at: own for at, own in scenes.items() if head and at in head.labels}
+        sampled = [image for scene in self._by_places.values() for image in scene.images]
+        by_frames = ~np.isin(self._labels, list(self._by_places))
+        self.scored = self.scored & (by_frames | np.isin(self._images, sampled))
 
     def follow_drift(self, before: "CrossValidation") -> None:
         """Move earlier tasks' features as this task's have moved since `before`."""
@@ -210,8 +214,8 @@ class CrossValidation:
                 head = self.head
             else:
                 head = self.head.design.fitted(self.moments(fold))
-            if self.scenes and head is not self.head:
-                head = self._with_place_head(head, fold)
+            if self._by_places and head is not self.head:
+                head = replace(head, places=self._place_head(without=fold))
             return HeldOutScores.joined(
                 [
                     head.score_held_out(self.features[rows, 0], self._labels[rows], places)
@@ -239,18 +243,17 @@ class CrossValidation:
             (images >= FEWEST_UNFAMILIAR) & (far >= UNFAMILIAR_SHARE * images)
         ).tolist()
 
-    def _with_place_head(self, head: StatisticsHead, without: int) -> StatisticsHead:
-        """A head that is not tuned, with the places of earlier tasks and of all folds but one."""
+    def _place_head(self, without: int | None) -> PlaceHead | None:
+        """From the places of earlier tasks, and of this one's frames that are not in that fold."""
         parts = dict(self._evidence.places)
         for label, scene in self.scenes.items():
             parts[label] = parts.get(label, []) + scene.only(self._folds[scene.images] != without)
-        places = fitted_places({at: own for at, own in parts.items() if own}, self._classes)
-        return replace(head, places=places)
+        return fitted_places({at: own for at, own in parts.items() if own}, self._classes)
 
     def _batches(self, wanted: NDArray[np.bool_]) -> Iterator[tuple[Integers, Floats | None]]:
-        """Some of the held images at a time, and their places if they are of a scene."""
-        yield np.flatnonzero(wanted & ~np.isin(self._labels, list(self.scenes))), None
-        for scene in self.scenes.values():
+        """Some of the held images at a time, and their places if their class goes by those."""
+        yield np.flatnonzero(wanted & ~np.isin(self._labels, list(self._by_places))), None
+        for scene in self._by_places.values():
             rows = np.flatnonzero(wanted & np.isin(self._images, scene.images))
             yield rows, scene.frames[np.isin(scene.images, self._images[rows])]
 
