@@ -212,3 +212,15 @@ def test_a_fixed_camera_gets_room_for_another_sitting_at_less_clumping(ways, is_
     by_hand = head_of(teach(blank_model(), features, names))
     fixed = head_of(teach(blank_model(), features, names, {"a": places, "b": places}))
     assert (fixed.limits > by_hand.limits).tolist() == [is_wider] * 2
+
+
+def test_limits_do_not_depend_on_the_order_of_many_classes():
+    def limits(order):
+        head = head_of(model := teach(blank_model(), features[order], labels[order]))
+        return head.limits[np.argsort(model.card.classes)]
+
+    features, labels = draw([6] * 41)
+    rising, falling = (np.argsort(sign * labels, kind="stable") for sign in (1, -1))
+    rolled = np.roll(rising, 6)
+    assert limits(rising) == pytest.approx(limits(falling), rel=1e-3)
+    assert limits(rising) == pytest.approx(limits(rolled), rel=1e-3)

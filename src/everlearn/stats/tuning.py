@@ -176,6 +176,8 @@ def _log_typical(measured: _Measured, evidence: Evidence) -> tuple[Doubles, Doub
 def _log_gains(head: StatisticsHead, evidence: Evidence) -> tuple[float, float]:
     """What a held-out photo's log distance owes to its class's crops, and to its other photos."""
     measurable = [own for own in evidence.classes if own.freedom]
+    # So that the order in which classes were taught cannot decide which are measured.
+    measurable.sort(key=lambda own: sum(float(at.mean[0]) * at.photos for at in own.summaries))
     sample = measurable[:: math.ceil(len(measurable) / GAIN_CLASSES)]
     squares = np.sum([held_out_squares(head, own) for own in sample], axis=0)
     by_crops, by_class = np.diff(np.log(squares + 1e-30)).clip(0, MOST_GAIN)
