@@ -66,19 +66,11 @@ def read_places(records: Sequence[PlacesRecord], arrays: Arrays, prefix: str) ->
 
     frames = [own for own, _ in records]
     looks, rows = list(map(len, frames)), [count for _, count in records]
-    return list(
-        map(
-            Places,
-            frames,
-            map(
-                Int8Rows,
-                split("looks", looks, places, width, kind="int8"),
-                split("look_scales", looks, places),
-            ),
-            map(Int8Rows, split("rows", rows, width, kind="int8"), split("row_scales", rows)),
-            require_array(arrays, f"{prefix}variances", (len(records), 2, places)),
-        )
-    )
+    look_levels = split("looks", looks, places, width, kind="int8")
+    all_looks = map(Int8Rows, look_levels, split("look_scales", looks, places))
+    all_rows = map(Int8Rows, split("rows", rows, width, kind="int8"), split("row_scales", rows))
+    variances = require_array(arrays, f"{prefix}variances", (len(records), 2, places))
+    return list(map(Places, frames, all_looks, all_rows, variances))
 
 
 def needless(some: Sequence[Places], classes: Sequence[Hashable | None]) -> set[int]:

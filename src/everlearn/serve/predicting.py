@@ -251,7 +251,8 @@ def _predict_with_attention(loaded: LoadedModel, data: bytes, choice: ClassSelec
     grid = scores.reshape(side, side)
     if isinstance(head := classifier.head, StatisticsHead):
         ranked = choice.ranked(answers.logits[0])[:2]
-        if (places := head.deciding_places(tokens, ranked[0], ranked[-1])) is not None:
+        places = head.deciding_places(tokens, ranked[0], ranked[-1], unknown=prediction.unknown)
+        if places is not None:
             coarse = Image.fromarray(places.reshape(math.isqrt(len(places)), -1))
             grid = np.asarray(coarse.resize((side, side), Image.Resampling.BILINEAR))
     shares = grid / max(grid.max(), 1e-30)

@@ -345,7 +345,9 @@ class StatisticsHead:
         others = scores.distances * (in_scene * -head.classes.sum(axis=0) + 1)
         return Scores(logits, scores.cosines, (own * in_scene) @ head.classes + others)
 
-    def deciding_places(self, tokens: Floats, best: int, second: int) -> Floats | None:
+    def deciding_places(
+        self, tokens: Floats, best: int, second: int, *, unknown: bool
+    ) -> Floats | None:
         """[G] for one image: what made it unknown, or else put one class before the other.
 
         None if that was the whole frame.
@@ -355,7 +357,7 @@ class StatisticsHead:
         by_place, own = head.distances(self.design.places_in(tokens)), head.labels.index(best)
         if head.in_scene(by_place).item() < 0.5:
             return None
-        if not self.answer(tokens).unlike[0, best]:
+        if not unknown:
             return head.deciding(by_place, best, second)
         past_median = (by_place.nearest[0, own] - np.median(by_place.nearest[0, own])).clip(0)
         return past_median if head.oddness(by_place)[0, own] > 1 else None
