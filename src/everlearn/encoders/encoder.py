@@ -31,6 +31,10 @@ LANES_GROWTH = 3
 class Encoder(Protocol):
     """Pixels to features. `encoders/architecture.py` has the legend of shapes."""
 
+    @property
+    def places(self) -> int:
+        """G, the number of places that it gives beside the pooled tokens."""
+
     def plan(self, images: int, host_bytes: int) -> Plan:
         """How to encode so many images, with that much memory set aside. Raises if none fits."""
 
@@ -84,6 +88,10 @@ class OnnxEncoder:
         runtime.memory.count_loading()
         no_prefixes = np.zeros((prompted_blocks, 0, weights.shape.width), np.float32)
         return cls(weights, runtime, sessions, no_prefixes)
+
+    @property
+    def places(self) -> int:
+        return self.weights.shape.places
 
     def with_prefixes(self, prefixes: Floats | None) -> "OnnxEncoder":
         return replace(self, prefixes=self.prefixes[:, :0] if prefixes is None else prefixes)

@@ -48,7 +48,7 @@ class Frozen:
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
         encoder = self.classifier.encoder
-        fitting = HeadFitting(self.model, HEAD, self.classifier.head, task)
+        fitting = HeadFitting(self.model, HEAD, self.classifier.head, task, encoder.places)
         plan = encoder.plan(fitting.passes, reading_bytes + fitting.bytes)
 
         def fit(work: Work) -> FitResult:
@@ -88,7 +88,10 @@ class TaskFeatures(NamedTuple):
 class HeadFitting:
     """What a statistics head needs of a task: its folds, its memory, and its features."""
 
-    def __init__(self, model: Model, name: str, head: StatisticsHead, task: Task) -> None:
+    def __init__(
+        self, model: Model, name: str, head: StatisticsHead, task: Task, places: int = 0
+    ) -> None:
+        """`places` is how many the encoder gives, if the head may learn them."""
         images = len(task.labels)
         self.name = name
         self.head = head
@@ -114,7 +117,7 @@ class HeadFitting:
         self.bytes = (
             old_parts
             + 2 * new_parts
-            + self.learns_places * scene_bytes(images, head.design.width)
+            + self.learns_places * scene_bytes(images, places, head.design.width)
             + fitting_bytes(
                 classes=task.known + task.new_classes,
                 features=head.count,

@@ -23,9 +23,9 @@ CLASS_FRAMES, TASK_FRAMES = 16, 128
 RELIT_VIEWS = 3 * len(LIGHTS)
 
 
-def scene_bytes(images: int, width: int) -> int:
-    """The most that a task's frames take, and the work on one class, with the usual 64 places."""
-    return FLOAT * 64 * width * (min(images, TASK_FRAMES) + 4 * (CLASS_FRAMES + RELIT_VIEWS))
+def scene_bytes(images: int, places: int, width: int) -> int:
+    """What a task's frames take. Work on them ends before a head is fitted, and takes less."""
+    return FLOAT * places * width * min(images, TASK_FRAMES)
 
 
 class SceneFinder:

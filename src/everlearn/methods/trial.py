@@ -85,7 +85,7 @@ class OnTrial:
         return self.arrays()
 
     def plan(self, recipe: Recipe, task: Task, reading_bytes: int) -> Fit:
-        fitting = HeadFitting(self.model, HEAD, self.plain.head, task)
+        fitting = HeadFitting(self.model, HEAD, self.plain.head, task, self.plain.encoder.places)
         host_bytes = reading_bytes + 2 * fitting.bytes  # for two heads
         if not self._trains_prompts(recipe, fitting):
             plan = self.plain.encoder.plan(fitting.passes, host_bytes)

@@ -67,6 +67,10 @@ class TorchEncoder:
             network.restore(*stored)
         return cls(network, vit, normalisation, engine)
 
+    @property
+    def places(self) -> int:
+        return self.vit.shape.places
+
     def copy(self) -> "TorchEncoder":
         """A copy to make changes to, so that a failure leaves this encoder whole."""
         network = self.network.copy()
