@@ -1,9 +1,12 @@
 """The fixtures that several folders use."""
 
+import logging
 import sys
+import threading
 from functools import cache
 
 import pytest
+from helpers.cameras import PASSWORD
 from helpers.marks import HAS_TORCH
 from helpers.models import KNOWN_ANSWERS, QUICK, answering, write_backbone
 from helpers.pictures import COLOURS, scenes, tinted, write_colours
@@ -13,9 +16,11 @@ from safetensors.numpy import load, load_file
 from everlearn import Learner
 from everlearn.bench.datasets import write_images
 from everlearn.cli import app
+from everlearn.core import learn as learning
 from everlearn.encoders.cache import CACHE_VARIABLE
 from everlearn.encoders.weights import load_weights
 from everlearn.runtime.machine import median_seconds
+from everlearn.video import cameras
 
 # These folders test packages that need torch throughout. Elsewhere, a test says so itself.
 collect_ignore = [] if HAS_TORCH else ["bench", "train"]
@@ -181,3 +186,38 @@ def field(tmp_path):
     for name in range(3):
         write_images(scenes([name], 10, seed=7)[0], tmp_path / "field" / str(name))
     return tmp_path / "field"
+
+
+@pytest.fixture
+def quick(monkeypatch, caplog):
+    """Cameras with short waits, and no password in any log."""
+    monkeypatch.setenv("no_proxy", "*")
+    for name, seconds in {
+        "GRACE_SECONDS": 0.3,
+        "FIRST_RETRY_SECONDS": 0.05,
+        "LONGEST_RETRY_SECONDS": 0.2,
+    }.items():
+        monkeypatch.setattr(cameras, name, seconds)
+    caplog.set_level(logging.DEBUG)
+    yield
+    assert not any(PASSWORD in each.getMessage() for each in caplog.get_records("call"))
+
+
+@pytest.fixture
+def gate(request, monkeypatch):
+    """Holds each task of a service at its first step until it is set, or the task is cancelled."""
+    if "model" in request.fixturenames:
+        request.getfixturevalue("model")  # which may have to be taught
+    gate, learn = threading.Event(), learning.learn_task
+
+    def held(*given, progress, **options):
+        def step(*state):
+            progress(*state)
+            while not gate.wait(0.05):
+                progress(*state)
+
+        return learn(*given, progress=step, **options)
+
+    monkeypatch.setattr(learning, "learn_task", held)
+    yield gate
+    gate.set()

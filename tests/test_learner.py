@@ -65,7 +65,7 @@ def test_unreadable_files_are_skipped_as_if_absent(any_model, tmp_path, tensors_
     assert [each.path for each in report.skipped] == [str(data / "blue" / "0.cut.png")]
     assert same(tensors_of(learner), tensors_of(clean))
     bad, good = learner.predict([data / "blue" / "0.cut.png", data / "blue" / "0.png"])
-    assert (bad.label, "truncated" in bad.error, good.error) == (None, True, None)
+    assert (bad.label, "cut short" in bad.error, good.error) == (None, True, None)
     assert learner.evaluate(data).images == 16
 
 

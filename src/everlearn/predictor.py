@@ -93,12 +93,14 @@ class BasePredictor:
         save_unsure: str | os.PathLike[str] | None = None,
         keep: int = MOST_KEPT,
         trust: str | os.PathLike[str] | None = None,
+        hold: float = 0,
     ) -> Generator[Event, None, None]:
         """An event for each change of the answer, in a clip, a stream, a camera or any frames.
 
         It takes up a change to the model, or to the file that it was opened from. `save_unsure` is
         a folder for the latest `keep` frames that were unknown or unsure. `trust` is a PEM file
-        with the certificate of a camera that no authority has signed.
+        with the certificate of a camera that no authority has signed. A new answer must last for
+        `hold` seconds, if that is longer than it takes to be sure of it.
         """
         # It brings in all that changes a model, which would slow the start of a mere `predict`.
         from everlearn.core.watched_model import WatchedModel
@@ -107,7 +109,7 @@ class BasePredictor:
             lambda: self._loaded, self._path, lambda: self._stamp, region=region, among=among
         )
         unsure = None if save_unsure is None else UnsureFrames(Path(save_unsure), keep)
-        return watch(source, model.current, unsure, None if trust is None else Path(trust))
+        return watch(source, model.current, unsure, None if trust is None else Path(trust), hold)
 
 
 class Predictor(BasePredictor):

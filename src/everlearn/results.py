@@ -134,7 +134,7 @@ class ChangeRecord:
     """An entry of the history that is no task."""
 
     kind: str
-    """rename, forget, unlearn, relabel, restore, purge, calibrate or merge."""
+    """rename, forget, unlearn, relabel, restore, purge, calibrate, region or merge."""
     time: str
     version: str
     summary: str

@@ -15,6 +15,8 @@ from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 
 import av
+from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
 from PIL import Image
 
 from everlearn import Learner
@@ -181,6 +183,29 @@ class Broker:
     def close(self):
         self._process.kill()
         self._process.wait()
+
+
+class Home:
+    """A subscriber, as Home Assistant is."""
+
+    def __init__(self, broker):
+        self.heard, self.client = {}, Client(CallbackAPIVersion.VERSION2)
+        self.client.username_pw_set("home", f"{PASSWORD}/")
+        self.client.on_connect = lambda client, *_: client.subscribe("#")
+        self.client.on_message = lambda *given: self._hear(given[-1])
+        self.client.connect("127.0.0.1", broker.port)
+        self.client.loop_start()
+
+    def _hear(self, message):
+        self.heard[message.topic] = message.payload.decode()
+
+    def hears(self, topic, text=None):
+        until(lambda: topic in self.heard and text in (None, self.heard[topic]))
+        return self.heard[topic]
+
+    def close(self):
+        self.client.disconnect()
+        self.client.loop_stop()
 
 
 @contextmanager

@@ -13,12 +13,10 @@ import pytest
 
 HAS_TORCH = find_spec("torch") is not None
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+FIREFOX = os.environ.get("FIREFOX") or shutil.which("firefox-esr") or shutil.which("firefox")
 FROZEN_METHODS = ("auto", "slda", "ncm")
 
 needs_torch = pytest.mark.skipif(not HAS_TORCH, reason="needs torch")
-needs_chromium = pytest.mark.skipif(
-    not CHROMIUM, reason="needs Chromium on the PATH or in $CHROMIUM"
-)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 

@@ -28,7 +28,7 @@ from everlearn.model.export_metadata import INPUT, Metadata
 from everlearn.recipes.catalogue import METHODS
 from everlearn.recipes.settings import CHOSEN, configured, kinds_of, settings_of
 from everlearn.results import TaskRecord
-from everlearn.serve.routes import service
+from everlearn.serve.app import service
 from everlearn.serve.served import ServedModel
 
 PROMISED = (DATA / "surface.txt").read_text().splitlines()

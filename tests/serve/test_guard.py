@@ -35,7 +35,7 @@ def test_with_a_token_only_the_page_itself_is_open(path, backbone):
     with serving(path, backbone, TOKEN) as client:
         right = {"Authorization": f"Bearer {TOKEN}", "Host": "camera.example"}
         described = client.get("/openapi.json", headers=right).json()["paths"]
-        assert len(described) == 12
+        assert len(described) == 25
         for route, methods in described.items():
             for method in methods:
                 for wrong in (b"", b"Bearer", b"Bearer \xe9", f"Basic {TOKEN}".encode()):

@@ -5,56 +5,38 @@ import re
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import closing
 from signal import SIGINT
 
 import pytest
-from helpers.cameras import PASSWORD, Broker, Camera, refused
+from helpers.cameras import PASSWORD, Broker, Camera, Home, refused
 from helpers.clips import film
 from helpers.commands import COMMAND
 from helpers.loopback import free_port, until
 from helpers.pictures import shots
-from paho.mqtt.client import Client
-from paho.mqtt.enums import CallbackAPIVersion
+from helpers.serving import write_config
 
 from everlearn.results import Event
 from everlearn.video import mqtt
-from everlearn.video.mqtt import Sensor, identifier_of
+from everlearn.video.mqtt import Device, Entity, Publisher, identifier_of
 
 CONFIG = "homeassistant/sensor/everlearn_door/config"
 STATE, EVENT, AVAILABLE = (f"everlearn/door/{at}" for at in ("state", "event", "availability"))
+CLASSES = ["green", "red"]
 RED = Event(0, "red", 1, False)
 
 pytestmark = pytest.mark.usefixtures("quick")
+
+
+def publisher(broker, name, on=None):
+    return Publisher(broker.url, Entity(name, name, Device.of(None), on))
 
 
 @pytest.fixture
 def broker(tmp_path):
     with closing(Broker(tmp_path)) as broker:
         yield broker
-
-
-class Home:
-    """A subscriber, as Home Assistant is."""
-
-    def __init__(self, broker):
-        self.heard, self.client = {}, Client(CallbackAPIVersion.VERSION2)
-        self.client.username_pw_set("home", f"{PASSWORD}/")
-        self.client.on_connect = lambda client, *_: client.subscribe("#")
-        self.client.on_message = lambda *given: self._hear(given[-1])
-        self.client.connect("127.0.0.1", broker.port)
-        self.client.loop_start()
-
-    def _hear(self, message):
-        self.heard[message.topic] = message.payload.decode()
-
-    def hears(self, topic, text=None):
-        until(lambda: topic in self.heard and text in (None, self.heard[topic]))
-        return self.heard[topic]
-
-    def close(self):
-        self.client.disconnect()
-        self.client.loop_stop()
 
 
 @pytest.fixture
@@ -65,7 +47,7 @@ def home(broker):
 
 @pytest.fixture
 def sensor(broker):
-    with closing(Sensor(broker.url, "door")) as sensor:
+    with closing(publisher(broker, "door")) as sensor:
         yield sensor
 
 
@@ -100,12 +82,12 @@ def test_states_keep_clear_of_home_assistants_own(sensor, home):
         ("unknown", False, "unknown (class)"),
         ("é" * 300, False, "é" * 255),
     ):
-        sensor.publish(Event(0, label, 1, unknown))
+        sensor.publish(Event(0, label, 1, unknown), CLASSES)
         home.hears(STATE, state)
 
 
 def test_all_is_sent_again_when_home_assistant_starts(sensor, home):
-    sensor.publish(RED)
+    sensor.publish(RED, CLASSES)
     home.hears(AVAILABLE, "online")
     for topic in (CONFIG, STATE, EVENT):
         home.hears(topic)
@@ -116,11 +98,11 @@ def test_all_is_sent_again_when_home_assistant_starts(sensor, home):
 
 
 def test_a_restarted_broker_gets_the_latest(sensor, broker, caplog):
-    sensor.publish(RED)
+    sensor.publish(RED, CLASSES)
     broker.close()
     until(lambda: "Lost the MQTT broker" in caplog.text)
     for number in range(100):
-        sensor.publish(Event(number, str(number), 1, False))
+        sensor.publish(Event(number, str(number), 1, False), CLASSES)
     broker.start()
     with closing(Home(broker)) as home:
         home.hears(CONFIG)
@@ -130,8 +112,8 @@ def test_a_restarted_broker_gets_the_latest(sensor, broker, caplog):
 
 def test_the_will_of_a_dead_connection_cannot_come_later(sensor, broker, home):
     sensor._client.loop_stop()  # as after a power cut, which the broker has yet to notice
-    with closing(Sensor(broker.url, "door")) as again:
-        again.publish(RED)
+    with closing(publisher(broker, "door")) as again:
+        again.publish(RED, CLASSES)
         home.hears(AVAILABLE, "online")
         sensor._client.socket().close()
         for label in "abc":
@@ -174,6 +156,43 @@ def test_odd_names_are_safe_in_topics_and_stay_apart(broker, home):
     names = ["a b", "a/b", "a_b", "#", "+", "门", "窗", "", "x" * 99, "x" * 100, "\udcff"]
     assert len(set(map(identifier_of, names))) == len(names)
     assert all(re.fullmatch(r"[\w-]+", identifier_of(name), re.A) for name in names)
-    with closing(Sensor(broker.url, name := "Tür/#+")):
+    with closing(publisher(broker, name := "Tür/#+")):
         topic = f"homeassistant/sensor/everlearn_{identifier_of(name)}/config"
         assert json.loads(home.hears(topic))["name"] == name
+
+
+def test_a_binary_sensor_has_no_state_without_its_class_and_replaces_a_plain_one(broker, home):
+    with closing(publisher(broker, "door")):
+        plain = home.hears(CONFIG)
+    with closing(publisher(broker, "door", on="red")) as sensor:
+        home.hears(CONFIG.replace("sensor", "binary_sensor"), plain)
+        home.hears(CONFIG, "")
+        for label, unknown, classes, state in (
+            ("red", False, CLASSES, "ON"),
+            ("red", True, CLASSES, "None"),
+            ("green", False, CLASSES, "OFF"),
+            ("crimson", False, ["green", "crimson"], "None"),
+        ):
+            sensor.publish(Event(0, label, 1, unknown), classes)
+            home.hears(STATE, state)
+
+
+def test_a_box_is_one_device_and_no_two_boxes_share_a_topic(
+    model, broker, home, run, monkeypatch, tmp_path
+):
+    film(tmp_path / "a.mp4", shots("red"))
+    each = {"model": model.name, "source": "a.mp4"}
+    config = write_config(tmp_path / "box.toml", gate=each | {"on": "red"}, lamp=each)
+    monkeypatch.setattr(mqtt, "DEVICE_IDS", [serial := tmp_path / "serial"])
+    for board in "12":
+        serial.write_text(board)
+        assert run("watch", "--config", config, "--mqtt", broker.url)[0] == 0
+    config.write_text(f'name = "yard"\nmqtt = "{broker.url}"\n{config.read_text()}')
+    assert run("watch", "--config", config)[0] == 0
+    home.hears("everlearn/gate-yard/state", "ON")
+    home.hears("everlearn/lamp-yard/state", "red")
+    found = [json.loads(text) for at, text in list(home.heard.items()) if "config" in at and text]
+    devices = Counter(each["device"]["identifiers"][0] for each in found)
+    assert (list(devices.values()), devices["everlearn_yard"]) == ([2, 2, 2], 2)
+    assert len({each["state_topic"] for each in found}) == 6
+    assert {each["name"] for each in found} == {"gate", "lamp"}

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +11,7 @@ from typer import Argument
 
 from everlearn.cli import options
 from everlearn.cli.terminal import say, show_progress
-from everlearn.errors import EverlearnError, command_line
+from everlearn.errors import EverlearnError, command_line, install_command
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,7 +29,8 @@ def demo(
     ] = None,
     device: options.Device = "auto",
 ) -> None:
-    """Teach digits, drawn on the spot, two at a time, and leave a model to try."""
+    """Teach drawn digits two at a time, and leave a model and a camera's clip to try."""
+    from everlearn.cli.demo_box import write_box
     from everlearn.learner import Learner
     from everlearn.results import without_advice
 
@@ -49,6 +51,8 @@ def demo(
             f"{report.seconds:.0f} s. Accuracy on all {len(learner.classes)} classes so far: "
             f"{result.accuracy:.1%}"
         )
+    config = write_box(folder / "box", device)
+    say("Taught two sensors, of a doorstep and a garage, and drew a clip for them to watch.")
     say()
     say("Now try:")
     for words in (
@@ -58,6 +62,11 @@ def demo(
         ("learn", folder / "mine.safetensors", tasks[0], "--size", SIZE),
     ):
         say("  " + command_line([sys.argv[0], *words]))
+    say()
+    say("To watch the clip, and to name what it does not know, open the page that this serves:")
+    if not all(map(find_spec, ("av", "fastapi", "tomlkit"))):
+        say("  " + install_command("serve,video"))
+    say("  " + command_line([sys.argv[0], "serve", "--config", config]))
 
 
 def _write_digits(folder: Path) -> list[Path]:

@@ -65,7 +65,9 @@ def learn(
     )
     file = ModelFile(model)
     with (
-        file.editing(lambda: open_or_create(file, design, hardware, region)) as draft,
+        file.editing(
+            lambda: open_or_create(file, design, hardware.load_options(design.backbone), region)
+        ) as draft,
         show_progress() as progress,
     ):
         report = draft.learn(images, task_options, progress)

@@ -10,8 +10,10 @@ from everlearn.runtime.files import stamp_of
 
 if TYPE_CHECKING:
     from everlearn.core.draft import Draft
+    from everlearn.core.load_options import LoadOptions
     from everlearn.core.loaded_model import LoadedModel
     from everlearn.core.model_file import ModelFile
+    from everlearn.core.predict import PredictingModel
     from everlearn.model.card import Card
     from everlearn.predictor import BasePredictor
 
@@ -32,20 +34,26 @@ def require_not_export(path: Path) -> None:
 
 def open_to_predict(path: Path, backbone: str | None, hardware: Hardware) -> "BasePredictor":
     """A model file or an export, as the object that Python users predict with."""
-    from everlearn.predictor import BasePredictor, Predictor
+    from everlearn.predictor import BasePredictor
 
+    stamp = stamp_of(path)
+    return BasePredictor(open_to_answer(path, hardware.load_options(backbone)), path, stamp)
+
+
+def open_to_answer(path: Path, options: "LoadOptions") -> "PredictingModel":
     if not is_export(path):
-        stamp = stamp_of(path)
-        return BasePredictor(hardware.load_options(backbone).load_to_answer(path), path, stamp)
+        return options.load_to_answer(path)
     require(
-        backbone is None
-        and hardware.memory is None
-        and hardware.device in ("auto", "cpu")
-        and hardware.precision in (None, "auto", "float32"),
+        options.backbone is None
+        and options.memory is None
+        and options.device in ("auto", "cpu")
+        and options.precision in (None, "auto", "float32"),
         "An exported model runs on the CPU as it was exported. Leave out --backbone, --device, "
         "--memory and --precision.",
     )
-    return Predictor(path)
+    from everlearn.core.exported_model import ExportedModel
+
+    return ExportedModel(path)
 
 
 def open_to_change(
@@ -58,10 +66,9 @@ def open_to_change(
 
 
 def open_or_create(
-    file: "ModelFile", design: Design, hardware: Hardware, region: str | None
+    file: "ModelFile", design: Design, options: "LoadOptions", region: str | None
 ) -> "LoadedModel":
     """The file's model, or a new one of that design if there is no file yet."""
-    options = hardware.load_options(design.backbone)
     if not file.path.exists():
         settings = parse_settings(design.settings)
         return options.new(method=design.method, size=design.size, settings=settings, region=region)

@@ -1,93 +1,110 @@
 """`everlearn watch`"""
 
-from contextlib import ExitStack, closing, suppress
+import threading
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Context
 
-from everlearn.cli import options
-from everlearn.cli.opening import open_to_predict
+from everlearn.cli import options, sensors
+from everlearn.cli.opening import open_to_answer
 from everlearn.cli.terminal import say, say_json
 from everlearn.errors import EverlearnError, require
-from everlearn.names import without_secrets
+from everlearn.names import known_name, without_secrets
 from everlearn.results import Event
+from everlearn.runtime.files import stamp_of
 
+if TYPE_CHECKING:
+    from everlearn.box.box import Box
+    from everlearn.box.sensor import Sight
+    from everlearn.core.load_options import LoadOptions
+    from everlearn.core.model_file import FollowedFile
+    from everlearn.core.predict import PredictingModel
 
-def _allow_extra_args(context: Context, source: str) -> str:
-    """The parser's own complaint about a further argument would quote it with its password."""
-    context.allow_extra_args = True
-    return source
+_printing = threading.Lock()
 
 
 def watch(
     context: Context,
-    model: options.Model,
+    model: sensors.Model = None,
     source: Annotated[
-        str,
+        str | None,
         Argument(
             help="A clip, a stream's address, a camera such as 0, or - for standard input.",
-            metavar="SOURCE",
+            metavar="[SOURCE]",
             envvar="EVERLEARN_SOURCE",
-            callback=_allow_extra_args,
-        ),
-    ],
-    region: options.Region = None,
-    among: options.Among = None,
-    save_unsure: Annotated[
-        Path | None, Option(help="Keep unknown and unsure frames here.", metavar="FOLDER")
-    ] = None,
-    keep: Annotated[int, Option(help="How many of those to keep.", metavar="COUNT")] = 200,
-    mqtt: Annotated[
-        str | None,
-        Option(
-            help="Publish to this broker, as mqtt://USER:PASSWORD@HOST:PORT.",
-            metavar="URL",
-            envvar="EVERLEARN_MQTT",
         ),
     ] = None,
-    name: Annotated[
-        str | None,
-        Option(
-            help="The sensor's name in MQTT. Default: one for this model on this device.",
-            metavar="TEXT",
-        ),
-    ] = None,
-    trust: Annotated[
-        Path | None, Option(help="The camera's own certificate, as a PEM file.", metavar="FILE")
-    ] = None,
+    config: sensors.Config = None,
+    mqtt: sensors.Mqtt = None,
     backbone: options.MovedBackbone = None,
     *,
+    one: sensors.OneSensor,
     hardware: options.Hardware,
     json: options.Json = False,
 ) -> None:
-    """Watch a camera or a clip, and print a line whenever the answer changes."""
-    from everlearn.video.mqtt import Sensor, default_name
+    """Watch cameras or clips, and print a line whenever an answer changes."""
+    from everlearn.box.box import Box
 
     require(
         not context.args, "Give one SOURCE, in quotes if it has spaces. A broker goes after --mqtt."
     )
-    if not model.exists():  # it may be the camera's address, which no later message must quote
+    if config:
+        settings = sensors.configured_box(config, model, one, mqtt)
+    else:
+        model = sensors.require_model(model)
+        require(source is not None, "Give the SOURCE to watch, after the model.")
+        settings = one.box(model, str(source), mqtt)
+    box = Box(settings, partial(_followed, options=hardware.load_options(backbone)))
+    _require_classes(box)
+    for sensor in box.sensors:
+        name = sensor.name if config else None
+        sensor.observers.append(partial(_say_event, sensor=name, json=json))
+    # Ctrl-C is how a watch ends.
+    with suppress(KeyboardInterrupt), box.watching() as until_ended:
+        until_ended()
+
+
+def _followed(path: Path, options: "LoadOptions") -> "FollowedFile[PredictingModel]":
+    from everlearn.core.model_file import FollowedFile
+    from everlearn.core.watched_model import KEEPING_OLD
+
+    if not path.exists():  # it may be a mistyped address, which no later message must quote
         raise EverlearnError(
-            f"There is no model file at {without_secrets(model.as_posix())}. Name the model first, "
+            f"There is no model file at {without_secrets(path.as_posix())}. Name the model first, "
             "then the camera."
         )
-    predictor = open_to_predict(model, backbone, hardware)
-    events = predictor.watch(
-        source, region=region, among=among, save_unsure=save_unsure, keep=keep, trust=trust
+    stamp = stamp_of(path)
+    model = open_to_answer(path, options)
+    return FollowedFile(
+        path, model, stamp, reopen=lambda last: last.reopened(path), warning=KEEPING_OLD
     )
-    # Ctrl-C is how a watch ends.
-    with suppress(KeyboardInterrupt), closing(events), ExitStack() as stack:
-        sensor = None
-        if mqtt:
-            sensor = stack.enter_context(closing(Sensor(mqtt, name or default_name(model))))
-        for event in events:
-            if json:
-                say_json(event)
-            else:
-                say(f"{event.time:9.1f} s  {_describe_event(event)}")
-            if sensor:
-                sensor.publish(event)
+
+
+def _require_classes(box: "Box") -> None:
+    """Nothing is taught here, so a model that lacks a class would be watched in vain."""
+    from everlearn.core.predict import predict
+
+    for sensor in box.sensors:
+        settings = sensor.settings
+        with box.settings.blaming(settings, "among" if settings.among is not None else "model"):
+            predict(sensor.model, [], among=settings.among)
+        if settings.on is not None:
+            with box.settings.blaming(settings, "on"):
+                known_name(settings.on, sensor.model.classes)
+
+
+def _say_event(sight: "Sight", sensor: str | None, json: bool) -> None:
+    if (event := sight.event) is None:
+        return
+    with _printing:
+        if json:
+            say_json(asdict(event) | ({"sensor": sensor} if sensor else {}))
+        else:
+            say(f"{event.time:9.1f} s  {f'{sensor}: ' if sensor else ''}{_describe_event(event)}")
 
 
 def _describe_event(event: Event) -> str:

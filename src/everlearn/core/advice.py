@@ -15,7 +15,7 @@ from everlearn.model.history import id_of
 from everlearn.model.model import Model
 from everlearn.names import listed
 from everlearn.results import ADVICE, Confusion, Relabelled, TaskReport, confusions
-from everlearn.stats.assessment import estimates, nearest_classes
+from everlearn.stats.assessment import Estimate, estimates, nearest_classes
 from everlearn.stats.evidence import Evidence
 
 MOST_WARNINGS = 5
@@ -40,8 +40,8 @@ def relabelled_images(hashes: Hashes, labels: Sequence[str], model: Model) -> li
     return [Relabelled(*move, count, list(tasks[move])) for move, count in moves.most_common()]
 
 
-def lookalikes_of(loaded: LoadedModel, classes: Sequence[int]) -> list[Confusion]:
-    """The pairs, with one of these classes, of which one is expected to be taken for the other."""
+def estimates_of(loaded: LoadedModel, classes: Sequence[int]) -> list[Estimate]:
+    """For these classes, and for any that is most often taken for one of them."""
     if not (loaded.method.calibrated and classes):
         return []
     name, classifier = next(iter(loaded.method.calibrated.items()))
@@ -49,7 +49,7 @@ def lookalikes_of(loaded: LoadedModel, classes: Sequence[int]) -> list[Confusion
     # A class of one photo has no probes, but may take those of its neighbour.
     tried = sorted(own | nearest_classes(head, classes))
     found = estimates(head, Evidence(loaded.model, name, head.count), tried)
-    return lookalikes_among((at for at in found if own & {at.label, at.rival}), loaded.classes)
+    return [each for each in found if own & {each.label, each.rival}]
 
 
 def confusable_classes(
@@ -60,9 +60,8 @@ def confusable_classes(
     measured = {(each.label, each.taken_for): each for each in mistakes}
     own = {names[number] for number in classes}
     found: dict[frozenset[str], Confusion] = {}
-    for each in lookalikes_of(
-        loaded, [at for at, name in enumerate(loaded.classes) if name in own]
-    ):
+    numbers = [number for number, name in enumerate(loaded.classes) if name in own]
+    for each in lookalikes_among(estimates_of(loaded, numbers), loaded.classes):
         pair = (each.label, each.taken_for) if each.label in own else (each.taken_for, each.label)
         found.setdefault(frozenset(pair), measured.get(pair) or Confusion(*pair, images=0, share=0))
     return list(found.values())

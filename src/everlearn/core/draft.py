@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from everlearn.core.learn import TaskOptions
     from everlearn.core.loaded_model import LoadedModel
     from everlearn.images.sources import LabelledImages
-    from everlearn.images.views import RegionLike
+    from everlearn.images.views import Region, RegionLike
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,13 @@ class Draft:
 
     def restore(self, ids: Iterable[str]) -> None:
         self._regroup(changes.restored(self.model, ids))
+
+    def revert(self, version: str) -> None:
+        """Restore what the `forget` or `unlearn` that led to this version took back."""
+        self._regroup(changes.reverted(self.model, version))
+
+    def set_region(self, region: Region | None) -> None:
+        self._change(changes.with_region(self.model, region))
 
     def rename(self, old: str | int, new: str | int, *, merge: bool) -> None:
         self._regroup(changes.renamed(self.model, old, new, merge=merge))

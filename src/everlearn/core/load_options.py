@@ -5,6 +5,7 @@ What runs a backbone is imported only when one is loaded, so `rename` and the li
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,9 @@ class LoadOptions:
     memory: int | str | None = None
     precision: str | None = None
 
+    @cached_property
     def runtime(self) -> "Runtime":
+        """All the models that these options load share it, and so its cap and its backbones."""
         from everlearn.methods.backbone import choose_device
         from everlearn.runtime.runtime import Runtime
 
@@ -47,7 +50,7 @@ class LoadOptions:
         from everlearn.core.loaded_model import LoadedModel
 
         return LoadedModel.new(
-            self.runtime(),
+            self.runtime,
             backbone=self.backbone,
             method=method,
             size=size,
@@ -60,7 +63,7 @@ class LoadOptions:
         """The model at `path`, which is read unless it is given."""
         from everlearn.core.loaded_model import LoadedModel
 
-        runtime = self.runtime()
+        runtime = self.runtime
         return LoadedModel.of(model or read_model(path), runtime, path=path, backbone=self.backbone)
 
     def load_to_answer(self, path: Path) -> "LoadedModel":

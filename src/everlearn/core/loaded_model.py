@@ -82,7 +82,7 @@ class LoadedModel:
             pools=weights.shape.pools,
             precision="float32" if runtime.asked_precision == FULL else "auto",
         )
-        on_device = Backbone(weights, runtime, card)
+        on_device = Backbone.of(weights, runtime, card)
         built = build_method(Model(card, {}), recipe, on_device, is_new=True)
         if on_device.other:
             card = replace(card, query_sha256=on_device.other.sha256)
@@ -102,7 +102,7 @@ class LoadedModel:
                 weights = stored_weights(card, model.arrays)
             else:
                 weights = reload_weights(card, backbone)
-            on_device = Backbone(weights, runtime, card)
+            on_device = Backbone.of(weights, runtime, card)
             model = model.with_backbone(weights.record)
             method = build_method(model, recipe, on_device)
         except (ValueError, KeyError) as error:
@@ -154,14 +154,14 @@ class LoadedModel:
     def answers(
         self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
     ) -> Iterator[Answers]:
-        return map(self.method.classifier.head.answer, self._tokens(images, skipped))
+        return map(self.method.classifier.head.answer, self.tokens(images, skipped))
 
     def features(
         self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
     ) -> Iterator[Floats]:
-        return map(self.method.classifier.head.read, self._tokens(images, skipped))
+        return map(self.method.classifier.head.read, self.tokens(images, skipped))
 
-    def _tokens(
+    def tokens(
         self, images: Sequence[ImageSource], skipped: dict[int, Skipped]
     ) -> Iterator[Floats]:
         classifier = self.method.classifier

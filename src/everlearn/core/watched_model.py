@@ -12,6 +12,7 @@ from everlearn.runtime.files import Stamp
 from everlearn.video.watching import FrameModel
 
 KEEPING_OLD = "Watching with the model as it was."
+TOP = 3
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +66,10 @@ class WatchedModel:
         return self._frame_model
 
     def _for_frames(self, model: PredictingModel) -> FrameModel:
-        """Raises if the model has no classes, or lacks one that `among` names."""
-        model = model.within(self._region)
-        predict(model, [], among=self._among)
-        return FrameModel(
-            model.reader, lambda image: predict(model, [image], top=2, among=self._among)[0]
-        )
+        return for_frames(model.within(self._region), self._among)
+
+
+def for_frames(model: PredictingModel, among: object) -> FrameModel:
+    """Raises if the model has no classes, or lacks one that `among` names."""
+    predict(model, [], among=among)
+    return FrameModel(model.reader, lambda image: predict(model, [image], top=TOP, among=among)[0])

@@ -83,13 +83,21 @@ def check_images(
     return CheckedImages(readable, np.array(hashes, np.int64), originals, blank_outliers)
 
 
+class NothingReadable(EverlearnError):
+    """Its message names only the first of the files."""
+
+    skipped: Sequence[Skipped] = ()
+
+
 def report_skipped(skipped: Sequence[Skipped], images: int, *, strict: bool) -> None:
     """Warn of each skipped image, and fail if that is all the `images` or, if strict, any."""
     if len(skipped) == images:
-        raise EverlearnError(
+        error = NothingReadable(
             f"There are no images that can be read among {images} file(s); "
             f"{skipped[0].path or 'the first'}: {skipped[0].reason}. Check the data."
         )
+        error.skipped = skipped
+        raise error
     for each in skipped:
         log.warning("Skipped %s: %s.", each.path or "an image", each.reason)
     if strict and skipped:

@@ -19,8 +19,15 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from everlearn.errors import EverlearnError
-from everlearn.images.formats import IMAGE_FORMATS, UnreadableImage, copy_of, is_negative, opened
-from everlearn.images.sources import DirectSource, ImageSource, Pixels, floats_to_uint8
+from everlearn.images.formats import (
+    CUT_SHORT,
+    IMAGE_FORMATS,
+    UnreadableImage,
+    copy_of,
+    is_negative,
+    opened,
+)
+from everlearn.images.sources import DirectSource, ImageFault, ImageSource, Pixels, floats_to_uint8
 from everlearn.images.views import Box, Filter, Region, View, Views, region_box
 
 if TYPE_CHECKING:
@@ -61,7 +68,7 @@ def _repairing(read: Callable[[DirectSource], Pixels], source: DirectSource) -> 
     try:
         return read(source)
     except UnreadableImage as error:
-        repaired = _with_end_marker(source) if "truncated" in error.reason else None
+        repaired = _with_end_marker(source) if error.reason == CUT_SHORT else None
         if repaired is None:
             raise
     return read(repaired)
@@ -349,7 +356,7 @@ def _sensor_range(values: NDArray[Any]) -> ValueRange:
 
 def _require_within_range(sample: NDArray[Any], low: int, high: int) -> None:
     if ((sample < low) | (sample > high)).mean() > MOST_CLIPPED_SHARE:
-        raise ValueError(
+        raise ImageFault(
             f"its values, {sample.min()} to {sample.max()}, lie outside this model's range of "
             f"{low} to {high}, which a new model takes as --set images.range=LOW:HIGH"
         )
@@ -374,7 +381,7 @@ def _16_bit_values(source: DirectSource, image: Image.Image) -> NDArray[Any]:
     values = np.asarray(image)
     least, most = int(values.min()), int(values.max())
     if least < 0 or most > MAX_16_BIT:
-        raise ValueError(f"its values run from {least} to {most}")
+        raise ImageFault(f"its values run from {least} to {most}")
     return MAX_16_BIT - values if is_negative(image) else values
 
 

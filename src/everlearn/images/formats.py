@@ -19,7 +19,7 @@ from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import TiffImageFile
 
 from everlearn.errors import EverlearnError, cause_of, install_command
-from everlearn.images.sources import DirectSource, path_of
+from everlearn.images.sources import DirectSource, ImageFault, path_of
 
 
 class ImageFormat(NamedTuple):
@@ -58,6 +58,7 @@ ARCHIVE_SUFFIXES = _suffixes(".zip .tar .gz .tgz .bz2 .xz .7z .rar")
 SPREADSHEET_SUFFIXES = _suffixes(".xls .xlsx .xlsm .ods .numbers .parquet")
 MODEL_SUFFIXES = _suffixes(".safetensors .onnx .pt .pth")
 PLACEHOLDER_SUFFIX = ".icloud"
+CUT_SHORT = "the file is cut short"
 # What a file is, if it is neither an image nor a list, and what to do with it.
 OTHER_KINDS = {
     "a camera's raw file, so export it as a JPEG": RAW_SUFFIXES,
@@ -106,7 +107,7 @@ class UnreadableImage(EverlearnError):
         super().__init__(f"Cannot read {self.path or 'an image'}: {reason}. Replace or remove it.")
 
 
-class _UnknownFormat(ValueError):
+class _UnknownFormat(ImageFault):
     pass
 
 
@@ -145,9 +146,9 @@ def opened(source: DirectSource) -> Iterator[Image.Image]:
     try:
         with _REFUSE_TRUNCATED, _pil_image(source) as image:
             if image.width == 0 or image.height == 0:
-                raise ValueError(f"it has no pixels, being {image.width} by {image.height}")
+                raise ImageFault(f"it has no pixels, being {image.width} by {image.height}")
             if image.width * image.height > MOST_PIXELS:
-                raise ValueError(f"it has more than {MOST_PIXELS // 10**6} megapixels")
+                raise ImageFault(f"it has more than {MOST_PIXELS // 10**6} megapixels")
             yield image
     except UnreadableImage:
         raise
@@ -157,7 +158,15 @@ def opened(source: DirectSource) -> Iterator[Image.Image]:
     except MemoryError:
         raise  # the machine's fault, and no reason to skip the image
     except Exception as error:  # Pillow's decoders fail in many ways on a damaged file
-        raise UnreadableImage(source, cause_of(error)) from error
+        raise UnreadableImage(source, _plain_reason(source, error)) from error
+
+
+def _plain_reason(source: DirectSource, error: Exception) -> str:
+    """A decoder's own words mean nothing to whoever took the photo."""
+    is_file = isinstance(source, Path | bytes)
+    if not is_file or isinstance(error, ImageFault) or getattr(error, "strerror", None):
+        return cause_of(error)
+    return CUT_SHORT if "truncated" in str(error).lower() else "the file is damaged"
 
 
 def is_still(path: Path) -> bool:
@@ -207,21 +216,21 @@ def _open_file(source: Path | bytes) -> BinaryIO:
         _require_size(len(source))
         return io.BytesIO(source)
     if source.is_dir():
-        raise ValueError("it is a folder with no images that we may list")
+        raise ImageFault("it is a folder with no images that we may list")
     status = source.stat()
     if not stat.S_ISREG(status.st_mode):
-        raise ValueError("it is not a plain file")  # a pipe would be waited on for ever
+        raise ImageFault("it is not a plain file")  # a pipe would be waited on for ever
     if suffix_of(source.name) in {*RAW_SUFFIXES, PLACEHOLDER_SUFFIX}:
-        raise ValueError(f"it is {other_kind(source.name)}")  # a raw one may open, as a thumbnail
+        raise ImageFault(f"it is {other_kind(source.name)}")  # a raw one may open, as a thumbnail
     _require_size(status.st_size)
     return source.open("rb")
 
 
 def _require_size(size: int) -> None:
     if size == 0:
-        raise ValueError("it is empty")
+        raise ImageFault("it is empty")
     if size > MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES // 10**9} GB")
+        raise ImageFault(f"it is larger than {MOST_BYTES // 10**9} GB")
 
 
 def _open_by_content(file: BinaryIO, name: str) -> Image.Image:
@@ -253,7 +262,7 @@ def _heic_class() -> Callable[[BinaryIO], Image.Image]:
     for package in ("pillow_heif", "pi_heif"):
         with suppress(ImportError):
             return import_module(package).HeifImageFile
-    raise ValueError(f"HEIC needs the heic extra: {install_command('heic')}")
+    raise ImageFault(f"HEIC needs the heic extra: {install_command('heic')}")
 
 
 class _Tiff(TiffImageFile):
@@ -263,7 +272,7 @@ class _Tiff(TiffImageFile):
         tags = self.tag_v2
         bits = max(tags.get(Tag.BitsPerSample, (1,)))
         if Tag.DNGVersion in tags or tags.get(Tag.NewSubfileType, 0) & 1:
-            raise ValueError("it starts with a thumbnail, as a camera's raw file does")
+            raise ImageFault("it starts with a thumbnail, as a camera's raw file does")
         if bits > 8 and tags.get(Tag.PhotometricInterpretation) == 0:
             # Pillow has no mode for most deep negatives, so they are inverted after loading.
             tags[Tag.PhotometricInterpretation] = 1
@@ -272,7 +281,7 @@ class _Tiff(TiffImageFile):
             super()._setup()
         except SyntaxError as error:
             layout = f"{tags.get(Tag.SamplesPerPixel, 1)} channel(s) of {bits} bits"
-            raise ValueError(
+            raise ImageFault(
                 f"it is a TIFF with {layout}, which Pillow cannot read, so save it as grey or RGB "
                 "with 8 or 16 bits"
             ) from error

@@ -23,6 +23,10 @@ ARRAY_FORM = (
 )
 
 
+class ImageFault(ValueError):
+    """Why an image cannot be used, in words that a user can follow."""
+
+
 @runtime_checkable
 class Tensor(Protocol):
     """torch's, known by its methods so that torch need not be imported."""
@@ -129,7 +133,7 @@ def floats_to_uint8(array: NDArray[Any]) -> Pixels:
     """Scale floats from 0 to 1 to 8 bits. Raises ValueError for any other range."""
     least, most = array.min(), array.max()
     if not -FLOAT_SLACK <= least <= most <= 1 + FLOAT_SLACK:
-        raise ValueError(f"its values run from {least:g} to {most:g}, and floats must be 0 to 1")
+        raise ImageFault(f"its values run from {least:g} to {most:g}, and floats must be 0 to 1")
     return np.rint(array * np.float32(255)).astype(np.uint8)
 
 

@@ -9,6 +9,7 @@ from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from everlearn.encoders.encoder import Encoder, OnnxEncoder
 from everlearn.encoders.precision import suits_int8
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 GPU_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 AMD_GPU = Path("/dev/kfd")
+
+_LOADED: "WeakValueDictionary[object, Backbone]" = WeakValueDictionary()
 
 
 def choose_device(name: str) -> Device:
@@ -68,6 +71,23 @@ class Backbone:
         """By the number of blocks that take a prefix."""
         self._engine: Engine | None = None
         self._vit: ViT | None = None
+
+    @classmethod
+    def of(cls, weights: Weights, runtime: Runtime, card: Card) -> "Backbone":
+        """Models that run within one memory budget share their backbone, if it is the same."""
+        if card.settings.get("training.backbone"):
+            return cls(weights, runtime, card)
+        key = (
+            runtime.memory,
+            replace(weights.record, name="", revision=None),
+            weights.shape,
+            weights.normalisation,
+            card.precision,
+            card.settings.get("prompts.query"),
+        )
+        if (backbone := _LOADED.get(key)) is None:
+            backbone = _LOADED[key] = cls(weights, runtime, card)
+        return backbone
 
     @property
     def image_size(self) -> int:

@@ -24,6 +24,7 @@ from everlearn.model.history import (
     ForgetEntry,
     HistoryEntry,
     PurgeEntry,
+    RegionEntry,
     RelabelEntry,
     RenameEntry,
     RestoreEntry,
@@ -108,6 +109,12 @@ def calibrated(model: Model, calibration: Calibration, *, images: int) -> Model:
     return _changed(
         model, "calibrating", [entry], card=replace(model.card, calibration=calibration)
     )
+
+
+def with_region(model: Model, region: tuple[float, float, float, float] | None) -> Model:
+    entry = RegionEntry(**_header(model, "region", region))
+    card = replace(model.card, preprocessing=replace(model.card.preprocessing, region=region))
+    return _changed(model, "moving the region", [entry], card=card)
 
 
 def renamed(model: Model, old: str | int, new: str | int, *, merge: bool = False) -> Model:
@@ -204,6 +211,22 @@ def restored(model: Model, ids: Iterable[str]) -> Model:
             "everlearn, and cannot be restored. Teach the photos again."
         )
     return with_cells_restored(model, cells, [task for task in tasks if task in model.card.undone])
+
+
+def reverted(model: Model, version: str) -> Model:
+    """With just what one `forget` or `unlearn` took back, whatever has been changed since."""
+    entry = next((each for each in model.card.history if each.version == version), None)
+    if not (entry and (cells := restorable_cells(model, entry))):
+        raise EverlearnError("That change took back nothing that is still there to restore.")
+    return with_cells_restored(model, cells)
+
+
+def restorable_cells(model: Model, entry: HistoryEntry) -> list[Cell]:
+    """Those that the entry took back, that still do not count, and that were not purged."""
+    if not (isinstance(entry, ForgetEntry | UnlearnEntry) and model.card.has_fixed_features):
+        return []
+    held = model.held_cells
+    return [cell for cell in entry.cells if cell in held and not model.assignment.stands(cell)]
 
 
 def with_cells_restored(model: Model, cells: list[Cell], undone: Sequence[TaskEntry] = ()) -> Model:

@@ -119,6 +119,10 @@ class CalibrateEntry(_Entry, frozen=True, kw_only=True, tag="calibrate"):
     images: int
 
 
+class RegionEntry(_Entry, frozen=True, kw_only=True, tag="region"):
+    """The device's region was moved. A merge leaves these out too."""
+
+
 class MergeEntry(_Decision, frozen=True, kw_only=True, tag="merge"):
     models: list[str]
     """The versions of the models that were merged."""
@@ -137,6 +141,7 @@ HistoryEntry = (
     | RelabelEntry
     | PurgeEntry
     | CalibrateEntry
+    | RegionEntry
     | MergeEntry
 )
 

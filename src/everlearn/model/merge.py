@@ -28,6 +28,7 @@ from everlearn.model.history import (
     Cell,
     HistoryEntry,
     MergeEntry,
+    RegionEntry,
     TaskEntry,
     next_header,
     version_of,
@@ -236,7 +237,7 @@ def _inherited_in(source: MergeInput, place: int) -> Inherited:
 
 
 def _shared_entries(card: Card) -> list[HistoryEntry]:
-    return [entry for entry in card.history if not isinstance(entry, CalibrateEntry)]
+    return [entry for entry in card.history if not isinstance(entry, CalibrateEntry | RegionEntry)]
 
 
 def _agree(entry: HistoryEntry, other: HistoryEntry | None) -> bool:

@@ -10,6 +10,7 @@ from everlearn.model.history import (
     ForgetEntry,
     HistoryEntry,
     MergeEntry,
+    RegionEntry,
     RelabelEntry,
     RenameEntry,
     RestoreEntry,
@@ -28,7 +29,7 @@ def task_records(model: Model) -> list[TaskRecord]:
     records: list[TaskRecord] = []
     for entry in model.card.history:
         if isinstance(entry, TaskEntry):
-            records.append(_record(entry, model.assignment))
+            records.append(task_record(entry, model.assignment))
         elif records:
             kind = str(entry.__struct_config__.tag)
             summary = summary_of(entry, model.assignment)
@@ -37,7 +38,7 @@ def task_records(model: Model) -> list[TaskRecord]:
 
 
 def undone_records(model: Model) -> list[TaskRecord]:
-    return [_record(task, model.assignment) for task in model.card.undone]
+    return [task_record(task, model.assignment) for task in model.card.undone]
 
 
 def summary_of(entry: HistoryEntry, assignment: Assignment) -> str:
@@ -64,6 +65,8 @@ def summary_of(entry: HistoryEntry, assignment: Assignment) -> str:
             return "calibrated to call nothing unknown"
         case CalibrateEntry(rate=rate, images=images):
             return f"calibrated on {images} images, to a rate of {rate:g}"
+        case RegionEntry():
+            return "moved the region"
         case MergeEntry(models=models):
             return f"merged {len(models)} model(s), to version {entry.version}"
     return "purged what was taken back"
@@ -74,7 +77,7 @@ def tasks_in(cells: Iterable[Cell]) -> str:
     return f"{'task' if len(ids) == 1 else 'tasks'} {listed(ids, quoted=False)}"
 
 
-def _record(task: TaskEntry, assignment: Assignment) -> TaskRecord:
+def task_record(task: TaskEntry, assignment: Assignment) -> TaskRecord:
     kept = {assignment.name_of(cell) for cell in task.cells if assignment.stands(cell)}
     classes = Counter[str]()
     for cell, images in zip(task.cells, task.images.values(), strict=True):

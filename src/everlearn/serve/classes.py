@@ -1,21 +1,24 @@
-"""The service's answers about a model's classes: `/classes`, `/spelling` and `/lookalikes`.
+"""The service's answers about a model's classes: their names, and how well it knows them.
 
 Their names are part of /openapi.json, and a docstring on one would become part of it too.
 """
 
 from dataclasses import dataclass
-from difflib import get_close_matches
 
-from everlearn.core.advice import lookalikes_of
+from rapidfuzz import process
+from rapidfuzz.distance import OSA
+
+from everlearn.core.advice import estimates_of
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.model.history import TaskEntry
 from everlearn.model.model import Model
 from everlearn.names import new_name, spelling_key
+from everlearn.stats.assessment import LOOKALIKE_SHARE
 
-# Lookalikes are sought for the newest classes only. For tens of thousands it would take minutes.
+# Accuracy is estimated for the newest classes only. For tens of thousands it would take minutes.
 MOST_COMPARED = 1000
-# A class is offered for a slip of typing if difflib finds the two names this alike.
-NEAR_RATIO = 0.8
+# A name may have one slip of typing for about this many letters. Swapping two letters is one slip.
+LETTERS_A_SLIP = 4
 MOST_NEAR = 3
 
 
@@ -60,8 +63,38 @@ class Spelling:
         by_key = {spelling_key(known): known for known in classes}
         if same := by_key.get(key):
             return cls(name, same=same, near=[])
-        near_keys = get_close_matches(key, by_key, MOST_NEAR, NEAR_RATIO)
-        return cls(name, same=None, near=[by_key[near] for near in near_keys])
+        slips = (len(key) + 1) // LETTERS_A_SLIP
+        near = process.extract(
+            key, list(by_key), scorer=OSA.distance, limit=MOST_NEAR, score_cutoff=slips
+        )
+        return cls(name, same=None, near=[by_key[each] for each, _, _ in near])
+
+
+@dataclass(frozen=True)
+class ClassAccuracy:
+    accuracy: float
+    taken_for: str
+    share: float
+    """How often it is taken for that class."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    version: str
+    classes: dict[str, ClassAccuracy]
+    """Estimates for photos from another day, where anything could be held out."""
+
+    @classmethod
+    def of(cls, loaded: LoadedModel) -> "Accuracy":
+        names = loaded.classes
+        found = estimates_of(loaded, range(len(names))[-MOST_COMPARED:])
+        classes = {
+            names[at.label]: ClassAccuracy(
+                round(at.accuracy, 4), names[at.rival], round(at.share, 4)
+            )
+            for at in found
+        }
+        return cls(loaded.version, classes)
 
 
 @dataclass(frozen=True)
@@ -71,9 +104,9 @@ class Lookalikes:
     """For each class that is often taken for another, that other."""
 
     @classmethod
-    def of(cls, loaded: LoadedModel) -> "Lookalikes":
-        newest = range(len(loaded.classes))[-MOST_COMPARED:]
-        nearest = {each.label: each.taken_for for each in lookalikes_of(loaded, newest)}
+    def of(cls, estimated: Accuracy) -> "Lookalikes":
+        found = estimated.classes.items()
+        nearest = {name: each.taken_for for name, each in found if each.share >= LOOKALIKE_SHARE}
         # A pair holds both ways, unless the other class has a lookalike of its own.
         reverse = {other: own for own, other in nearest.items()}
-        return cls(loaded.version, reverse | nearest)
+        return cls(estimated.version, reverse | nearest)

@@ -4,24 +4,34 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from everlearn.core.draft import Draft
 from everlearn.core.learn import TaskOptions
 from everlearn.core.model_file import UnusableFile
 from everlearn.errors import EverlearnError
+from everlearn.images.checking import NothingReadable
 from everlearn.images.sources import LabelledImages
 from everlearn.model.history import renamed_since
+from everlearn.names import new_among, require_no_twins
 from everlearn.results import Skipped, TaskReport
 from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.files import Busy, beside, locked
 from everlearn.runtime.memory import ShortOfMemory
 from everlearn.serve.served import ServedModel
-from everlearn.serve.spool import IncomingTask, SpooledTask, TaskRequest, arriving, unfinished_tasks
+from everlearn.serve.spool import (
+    IncomingTask,
+    SpooledTask,
+    TaskRequest,
+    WaitingTask,
+    arriving,
+    unfinished_tasks,
+)
 
 MOST_WAITING = 4
 MOST_REMEMBERED = 50
@@ -54,6 +64,8 @@ class Job:
     total: int = 0
     report: TaskReport | None = None
     error: str | None = None
+    skipped: list[Skipped] = field(default_factory=list)
+    """The files that could not be read, also if the task failed because none could."""
     version: str | None = None
     """The version of the model that it made."""
 
@@ -70,7 +82,7 @@ class JobQueue:
         self._spool = beside(served.path, "uploads")
         self._on_end = on_end
         self._jobs: dict[str, Job] = {}
-        self._spooled: dict[str, SpooledTask] = {}
+        self._open_tasks: dict[str, WaitingTask] = {}
         """The files of the open jobs that have not been cancelled."""
         self._cancelled_early = deque[str](maxlen=MOST_REMEMBERED)
         """Ids that were cancelled while their upload was still on its way."""
@@ -96,8 +108,8 @@ class JobQueue:
             self._stopping.set()
             self._worker.submit(self._claim.close)
             self._worker.shutdown()
-            if self._spooled:
-                log.info("%d task(s) will be finished at the next start.", len(self._spooled))
+            if left := sum(isinstance(at, SpooledTask) for at in self._open_tasks.values()):
+                log.info("%d task(s) will be finished at the next start.", left)
 
     def all(self) -> list[Job]:
         with self._lock:
@@ -106,19 +118,26 @@ class JobQueue:
     def find(self, id: str) -> Job | None:
         return self._jobs.get(id)
 
-    def receiving(self) -> AbstractContextManager[IncomingTask]:
-        """A place for a task's files, unless it could not be learned now."""
+    def require_able(self) -> None:
+        """Raise unless this server could learn a task now."""
         self._require_claim()
         self._served.editable()
+
+    def receiving(self) -> AbstractContextManager[IncomingTask]:
+        """A place for a task's files, unless it could not be learned now."""
+        self.require_able()
         return arriving(self._spool)
 
-    def start(self, spooled: SpooledTask) -> Job:
+    def start(self, task: WaitingTask) -> Job:
         """An id that is known gives its job, so a client that heard no answer may send again."""
-        order = spooled.order
-        spooled.seal()
+        order = task.order
+        loaded = self._served.current()
+        names = renamed_since(loaded.card.history, order.version, dict.fromkeys(order.labels))
+        require_no_twins(new_among(names, loaded.classes), loaded.classes)
+        task.seal()
         with self._lock:
             if (job := self._jobs.get(order.id)) is None:
-                return self._admit(spooled)
+                return self._admit(task)
         if self._digests.get(order.id) != order.digest:
             raise EverlearnError(f"Another task has the id {order.id}. Give each its own.")
         return job
@@ -128,10 +147,10 @@ class JobQueue:
         with self._lock:
             if (job := self._jobs.get(id)) is None:
                 self._cancelled_early.append(id)
-            elif spooled := self._spooled.pop(id, None):
-                spooled.withdraw()
+            elif task := self._open_tasks.pop(id, None):
+                task.withdraw()
                 if job.state == "waiting":
-                    self._end(job, spooled, "cancelled")
+                    self._end(job, task, "cancelled")
             return job
 
     def _await_claim(self) -> None:
@@ -147,8 +166,8 @@ class JobQueue:
                 continue
             if left := unfinished_tasks(self._spool):
                 log.info("Taking up %d task(s) that an earlier run accepted.", len(left))
-            for spooled in left:
-                self._queue(spooled)
+            for task in left:
+                self._queue(task)
             self._claimed.set()
 
     def _require_claim(self) -> None:
@@ -158,59 +177,66 @@ class JobQueue:
             raise EverlearnError(self._why_unclaimed)
         raise QueueFull("The server is still starting. Try again.")
 
-    def _admit(self, spooled: SpooledTask) -> Job:
+    def _admit(self, task: WaitingTask) -> Job:
         """Queue a new task, unless it was cancelled on its way or there are too many."""
-        order = spooled.order
+        order = task.order
         if order.id in self._cancelled_early:
             job = self._register(order)
-            self._end(job, spooled, "cancelled")
+            self._end(job, task, "cancelled")
             return job
         ended = [job.id for job in self._jobs.values() if not job.open]
         if len(self._jobs) - len(ended) >= MOST_WAITING:
             raise QueueFull(f"{MOST_WAITING} tasks are under way. Try again when one has ended.")
         for name in ended[: 1 - MOST_REMEMBERED]:
             del self._jobs[name], self._digests[name]
-        order.place = 1 + max((each.order.place for each in self._spooled.values()), default=0)
-        spooled.write_order()
-        return self._queue(spooled)
+        order.place = 1 + max((each.order.place for each in self._open_tasks.values()), default=0)
+        task.write_order()
+        return self._queue(task)
 
     def _register(self, order: TaskRequest) -> Job:
         self._digests[order.id] = order.digest
         job = self._jobs[order.id] = Job(order.id, dict(Counter(order.labels)))
         return job
 
-    def _queue(self, spooled: SpooledTask) -> Job:
+    def _queue(self, task: WaitingTask) -> Job:
         with self._lock:
-            job = self._register(spooled.order)
-            self._spooled[job.id] = spooled
-        self._worker.submit(self._run, job, spooled)
+            job = self._register(task.order)
+            self._open_tasks[job.id] = task
+        self._worker.submit(self._run, job, task)
         return job
 
-    def _run(self, job: Job, spooled: SpooledTask) -> None:
+    def _run(self, job: Job, task: WaitingTask) -> None:
         with self._lock:
             if self._stopping.is_set() or not job.open:
                 return
             job.state = "running"
-        names = dict(zip(map(str, spooled.files), spooled.order.names, strict=True))
+        named = zip(task.files, task.order.names, strict=True)
+        names = {str(file): name for file, name in named if isinstance(file, Path)}
+
+        def as_sent(skipped: Iterable[Skipped]) -> list[Skipped]:
+            return [Skipped(names.get(str(each.path)), each.reason) for each in skipped]
+
         try:
-            report = self._already_saved(spooled.order) or self._learn(job, spooled)
-            skipped = [Skipped(names.get(str(at.path)), at.reason) for at in report.skipped]
-            assert spooled.order.result is not None
-            job.version, _ = spooled.order.result
-            job.report = replace(report, skipped=skipped)
-            self._end(job, spooled, "done")
+            report = self._already_saved(task.order) or self._learn(job, task)
+            job.skipped = as_sent(report.skipped)
+            assert task.order.result is not None
+            job.version, _ = task.order.result
+            job.report = replace(report, skipped=job.skipped)
+            self._end(job, task, "done")
         except _Interrupted:
-            spooled.order.crashes = 0
+            task.order.crashes = 0
             with suppress(EverlearnError):
-                if not self._save_order(spooled):
-                    self._end(job, spooled, "cancelled")
+                if not self._save_order(task):
+                    self._end(job, task, "cancelled")
         except Exception as error:  # whatever it is, the client must hear that the job has ended
             job.error = str(error)
+            if isinstance(error, NothingReadable):
+                job.skipped = as_sent(error.skipped)
             for path in sorted(names, key=len, reverse=True):
                 job.error = job.error.replace(path, names[path])
             unforeseen = not isinstance(error, EverlearnError)
             log.warning("The task %s failed. %s", job.id, job.error, exc_info=unforeseen)
-            self._end(job, spooled, "failed")
+            self._end(job, task, "failed")
         release_freed_memory()
 
     def _already_saved(self, order: TaskRequest) -> TaskReport | None:
@@ -221,8 +247,8 @@ class JobQueue:
         history = self._served.current().card.history
         return report if any(entry.version == version for entry in history) else None
 
-    def _learn(self, job: Job, spooled: SpooledTask) -> TaskReport:
-        order = spooled.order
+    def _learn(self, job: Job, task: WaitingTask) -> TaskReport:
+        order = task.order
         crashes = order.crashes
         if crashes >= MOST_CRASHES:
             raise EverlearnError(
@@ -231,26 +257,26 @@ class JobQueue:
             )
 
         def progress(activity: str, done: int, total: int) -> None:
-            if self._stopping.is_set() or job.id not in self._spooled:
+            if self._stopping.is_set() or job.id not in self._open_tasks:
                 raise _Interrupted
             job.activity, job.done, job.total = activity, done, total
 
         def learn(draft: Draft) -> None:
             order.crashes, order.result = crashes + 1, None
-            self._save_order(spooled)
+            self._save_order(task)
             labels = renamed_since(draft.model.card.history, order.version, order.labels)
             options = TaskOptions(epochs=order.epochs, seed=order.seed, region=order.region)
-            report = draft.learn(LabelledImages([*spooled.files], labels), options, progress)
+            report = draft.learn(LabelledImages([*task.files], labels), options, progress)
             progress("saving", len(order.names), len(order.names))
             order.result = draft.model.card.version, report
-            self._save_order(spooled)
+            self._save_order(task)
 
         # What stands in its way is not the sender's fault, so it waits and keeps its images.
         progress("waiting for the model", 0, len(order.names))
         deadline = None
         while True:
             try:
-                self._served.change(learn)
+                self._served.change(learn, by=order.by)
                 assert order.result is not None
                 return order.result[1]
             except (Busy, UnusableFile):
@@ -262,22 +288,22 @@ class JobQueue:
                     raise
             if order.crashes != crashes:  # a server that dies while it waits was not killed by it
                 order.crashes, order.result = crashes, None
-                self._save_order(spooled)
+                self._save_order(task)
             progress(f"waiting for {waiting_for}", 0, len(order.names))
             if self._stopping.wait(RETRY_SECONDS):
                 raise _Interrupted
 
-    def _save_order(self, spooled: SpooledTask) -> bool:
+    def _save_order(self, task: WaitingTask) -> bool:
         """Write down how far the task has come. False if it has been cancelled."""
         with self._lock:
-            if spooled.order.id not in self._spooled:
+            if task.order.id not in self._open_tasks:
                 return False
-            spooled.write_order()
+            task.write_order()
             return True
 
-    def _end(self, job: Job, spooled: SpooledTask, state: Ending) -> None:
+    def _end(self, job: Job, task: WaitingTask, state: Ending) -> None:
         with self._lock:
-            self._spooled.pop(job.id, None)
-            spooled.remove()
+            self._open_tasks.pop(job.id, None)
+            task.remove()
             job.state = state
         self._on_end(state)

@@ -12,6 +12,7 @@ from everlearn.model.model import Model
 
 PATIENCE = 1
 RETRY_SECONDS = 5
+MOST_AUTHORS = 1000
 
 
 class ServedModel(FollowedFile[LoadedModel]):
@@ -30,13 +31,17 @@ class ServedModel(FollowedFile[LoadedModel]):
             reopen=lambda last: last.reopened(path, backbone).within(region),
             warning="Serving the model as it was.",
         )
+        self.authors: dict[str, str] = {}
+        """Who asked for the latest changes, by version. A model file is shared, so it has none."""
 
     def current(self) -> LoadedModel:
         """Nothing changes it, so it may be used for as long as a request takes."""
         self.refresh(retry_after=RETRY_SECONDS)
         return self.model
 
-    def change(self, change: Callable[[Draft], object], version: str | None = None) -> Model:
+    def change(
+        self, change: Callable[[Draft], object], version: str | None = None, by: str | None = None
+    ) -> Model:
         """Change the model and save it. If a version is given, the model must still have it.
 
         Raises `Busy` if another writer has the file, and `UnusableFile` if it is damaged.
@@ -46,8 +51,15 @@ class ServedModel(FollowedFile[LoadedModel]):
                 raise EverlearnError(
                     "The model has changed meanwhile, so nothing was done. Look at it again first."
                 )
+            earlier = {entry.version for entry in draft.model.card.history}
             change(draft)
         saved = draft.model
+        if saved.card.version not in earlier:  # as after an undo
+            self._note_author(saved.card.version, by)
         del draft  # or its fitted head would be in memory beside the one that is about to open
         self.refresh()
         return saved
+
+    def _note_author(self, version: str, by: str | None) -> None:
+        authors = self.authors | {version: by or ""}
+        self.authors = {key: who for key, who in list(authors.items())[-MOST_AUTHORS:] if who}

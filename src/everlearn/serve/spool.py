@@ -1,4 +1,8 @@
-"""Accepted tasks on disk, so that they outlive the server. Each is a folder beside the model."""
+"""Where accepted tasks wait.
+
+Uploads go to the disk, so that they outlive the server, and each task is a folder beside the model.
+A camera's own pictures stay in memory.
+"""
 
 import hashlib
 import logging
@@ -38,6 +42,7 @@ class TaskRequest:
     region: Region | None
     version: str
     """The version of the model whose classes the labels name. They follow any rename since."""
+    by: str | None = None
     digest: str = ""
     """A hash of the images and labels, which tells a resent task from another with its id."""
     place: int = 0
@@ -126,6 +131,29 @@ class SpooledTask:
     def remove(self) -> None:
         self.withdraw()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class HeldTask:
+    """It has the methods of a `SpooledTask`, and writes nothing."""
+
+    files: list[bytes]
+    order: TaskRequest
+
+    def seal(self) -> None:
+        self.order.digest = hashlib.sha256(msgspec.json.encode(self.order.labels)).hexdigest()
+
+    def write_order(self) -> None:
+        pass
+
+    def withdraw(self) -> None:
+        pass
+
+    def remove(self) -> None:
+        pass
+
+
+WaitingTask = SpooledTask | HeldTask
 
 
 def unfinished_tasks(spool: Path) -> list[SpooledTask]:

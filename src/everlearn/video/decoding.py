@@ -4,9 +4,10 @@ import errno
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from time import monotonic, sleep
 from typing import Any
 
@@ -73,6 +74,8 @@ class DecodedFrame:
     """Seconds from the start of the video. A live frame has 0, as the clock tells its time."""
     duration: float = 0
     """Seconds until the next frame."""
+    converting: Lock = field(default_factory=Lock, compare=False)
+    """PyAV keeps one converter for each frame, which two threads must not use at once."""
 
 
 def import_pyav() -> Any:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from everlearn.images.reader import Reader
 from everlearn.images.sources import Pixels
-from everlearn.images.views import WHOLE_FRAME, Region
+from everlearn.images.views import WHOLE_FRAME, Region, region_box
 from everlearn.video.decoding import DecodedFrame, VideoFault, import_pyav
 
 THUMBNAIL_SIDE = 32
@@ -58,7 +58,8 @@ def frame_pixels(decoded: DecodedFrame, size: int, region: Region | None) -> Pix
     shorter_side = min(shown_width * (right - left), shown_height * (bottom - top))
     scale = min(1, HEADROOM * size / shorter_side)
 
-    pixels = _to_rgb(decoded.av_frame, math.ceil(width * scale), math.ceil(height * scale))
+    with decoded.converting:
+        pixels = _to_rgb(decoded.av_frame, math.ceil(width * scale), math.ceil(height * scale))
     if display.transposed:
         pixels = pixels.swapaxes(0, 1)
     if display.flip_vertical:
@@ -66,6 +67,13 @@ def frame_pixels(decoded: DecodedFrame, size: int, region: Region | None) -> Pix
     if display.flip_horizontal:
         pixels = pixels[:, ::-1]
     return np.ascontiguousarray(pixels)
+
+
+def region_pixels(decoded: DecodedFrame, size: int, region: Region | None) -> Pixels:
+    """Only the region of those, as a picture of its own."""
+    pixels = frame_pixels(decoded, size, region)
+    x, y, width, height = region_box(region, pixels.shape[1], pixels.shape[0])
+    return pixels[y : y + height, x : x + width].copy()
 
 
 def require_convertible(first: DecodedFrame) -> None:
@@ -79,9 +87,9 @@ def thumbnail(pixels: Pixels, reader: Reader) -> Pixels:
     return small
 
 
-def encode_jpeg(pixels: Pixels) -> bytes:
+def encode_jpeg(pixels: Pixels, quality: int = 95) -> bytes:
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=95, subsampling=0)
+    Image.fromarray(pixels).save(file, "JPEG", quality=quality, subsampling=0)
     return file.getvalue()
 
 

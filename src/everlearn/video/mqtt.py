@@ -8,8 +8,10 @@ import re
 import socket
 import threading
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -25,45 +27,81 @@ UNKNOWN = "not recognised"
 # No class may have these as its state. Home Assistant takes the last three for no reading.
 RESERVED = (UNKNOWN, "unknown", "unavailable", "None")
 HOME_ASSISTANT = "homeassistant"
+KINDS = ("sensor", "binary_sensor")
 # A board's serial number comes first, since the cards of a fleet are often copies of one.
 DEVICE_IDS = (Path("/proc/device-tree/serial-number"), Path("/etc/machine-id"))
 
 log = logging.getLogger(__name__)
 
 
-class Sensor:
-    """A connection to a broker, to which events are published.
+@dataclass(frozen=True)
+class Device:
+    """What Home Assistant lists a box's sensors under."""
+
+    name: str
+    identifier: str
+
+    @classmethod
+    def of(cls, name: str | None) -> "Device":
+        """With no name, it is this machine."""
+        if name is None:
+            return cls(_host(), identifier_of(f"{_host()}-{_digest(b'')}"))
+        return cls(name, identifier_of(name))
+
+
+@dataclass(frozen=True)
+class Entity:
+    """A sensor as Home Assistant knows it."""
+
+    name: str
+    key: str
+    """It names the topics, so no other sensor of the broker may have it."""
+    device: Device
+    on: str | None = None
+    """For a binary sensor, the class that means "on"."""
+
+
+class Publisher:
+    """A sensor's connection to a broker. Each has its own, as a connection has only one will.
 
     It keeps the latest message of each topic, and sends them all again whenever the broker or Home
     Assistant may have lost them.
     """
 
-    def __init__(self, url: str, name: str) -> None:
+    def __init__(self, url: str, entity: Entity) -> None:
         with needing("video", "MQTT"):
             from paho.mqtt.client import Client
             from paho.mqtt.enums import CallbackAPIVersion
-        url = url if "://" in url else f"mqtt://{url}"
-        self._shown_url = without_secrets(url)
+        self._shown_url = without_secrets(_with_scheme(url))
         self._lock = threading.RLock()
         self._answered = threading.Event()
         self._refusal: str | None = "it did not answer"
         """Why the broker has not accepted the connection. None once it has."""
 
-        identifier = identifier_of(name)
+        self._on = entity.on
+        identifier = identifier_of(entity.key)
         unique_id = f"everlearn_{identifier}"
         topic = f"everlearn/{identifier}"
         self._state_topic = f"{topic}/state"
         self._event_topic = f"{topic}/event"
         self._availability_topic = f"{topic}/availability"
         discovery = {
-            "name": name,
+            "name": entity.name,
             "unique_id": unique_id,
             "state_topic": self._state_topic,
             "json_attributes_topic": self._event_topic,
             "availability_topic": self._availability_topic,
+            "device": {
+                "identifiers": [f"everlearn_{entity.device.identifier}"],
+                "name": entity.device.name,
+                "model": "everlearn",
+                "sw_version": version("everlearn"),
+            },
         }
+        kind, other_kind = KINDS[::-1] if entity.on else KINDS
         self._latest = {
-            f"{HOME_ASSISTANT}/sensor/{unique_id}/config": json.dumps(discovery),
+            f"{HOME_ASSISTANT}/{other_kind}/{unique_id}/config": "",  # which it may have been once
+            f"{HOME_ASSISTANT}/{kind}/{unique_id}/config": json.dumps(discovery),
             self._availability_topic: "offline",
         }
 
@@ -78,10 +116,11 @@ class Sensor:
         self._connect(url)
         log.info("Publishing to %s at %s.", topic, self._shown_url)
 
-    def publish(self, event: Event) -> None:
+    def publish(self, event: Event, classes: Collection[str]) -> None:
+        """`classes` are those of the model that gave the event."""
         messages = {self._event_topic: json.dumps(asdict(event))}
         if event.label is not None:
-            messages[self._state_topic] = UNKNOWN if event.unknown else _state_of(event.label)
+            messages[self._state_topic] = self._state_of(event.label, event.unknown, classes)
         # Last, so that an old state is never shown as a current one.
         messages[self._availability_topic] = "offline" if event.error else "online"
         self._send(messages)
@@ -95,8 +134,18 @@ class Sensor:
         self._client.disconnect()
         self._client.loop_stop()
 
+    def _state_of(self, label: str, unknown: bool, classes: Collection[str]) -> str:
+        if self._on is None:
+            if unknown:
+                return UNKNOWN
+            return f"{label} (class)" if label in RESERVED else label[:LONGEST_STATE]
+        # Once its class is renamed or forgotten, "off" would be a false answer for ever.
+        if unknown or self._on not in classes:
+            return "None"
+        return "ON" if label == self._on else "OFF"
+
     def _connect(self, url: str) -> None:
-        parts = _split_broker_url(url)
+        parts = split_broker_url(url)
         if parts.username:
             self._client.username_pw_set(unquote(parts.username), unquote(parts.password or ""))
         if parts.scheme == "mqtts":
@@ -140,10 +189,14 @@ class Sensor:
             log.warning("Lost the MQTT broker at %s. Trying again.", self._shown_url)
 
 
-def _split_broker_url(url: str) -> SplitResult:
+def _with_scheme(url: str) -> str:
+    return url if "://" in url else f"mqtt://{url}"
+
+
+def split_broker_url(url: str) -> SplitResult:
     """The parts of a URL, which is refused unless its scheme, host and port can be used."""
     with suppress(ValueError):
-        parts = urlsplit(url)
+        parts = urlsplit(_with_scheme(url))
         _ = parts.port  # which raises unless it is a port's number
         # A password's /, ? or # ends the host early, and leaves the @ in a later part.
         password_is_split = "@" in parts.path + parts.query + parts.fragment
@@ -155,13 +208,19 @@ def _split_broker_url(url: str) -> SplitResult:
     )
 
 
-def default_name(model: Path) -> str:
-    """A sensor's name for this file on this device. Models, and even hosts, may share a name."""
+def unique_key(name: str, file: Path) -> str:
+    """A key for the sensor of this name and file on this device. Even hosts may share a name."""
+    location = os.fsencode(os.path.abspath(file))  # noqa: PTH100 (keeps links)
+    return f"{name}-{_host()}-{_digest(location)}"
+
+
+def _host() -> str:
+    return socket.gethostname().partition(".")[0]
+
+
+def _digest(location: bytes) -> str:
     device_id = next((file.read_bytes() for file in DEVICE_IDS if os.access(file, os.R_OK)), b"")
-    location = os.fsencode(os.path.abspath(model))  # noqa: PTH100 (keeps links)
-    digest = hashlib.sha256(device_id + location).hexdigest()
-    host = socket.gethostname().partition(".")[0]
-    return f"{model.stem}-{host}-{digest[:6]}"
+    return hashlib.sha256(device_id + location).hexdigest()[:6]
 
 
 def identifier_of(name: str) -> str:
@@ -171,7 +230,3 @@ def identifier_of(name: str) -> str:
         return name
     checksum = zlib.crc32(name.encode(errors="backslashreplace"))
     return f"{safe}_{checksum:08x}"
-
-
-def _state_of(label: str) -> str:
-    return f"{label} (class)" if label in RESERVED else label[:LONGEST_STATE]

@@ -28,7 +28,7 @@ class UnsureFrames:
 
     def __init__(self, folder: Path, most: int) -> None:
         self._folder = folder
-        self._most = whole_number("The frames to keep", most, 1, 100_000)
+        self._most = checked_keep(most)
         self._last_try = -math.inf
         self._last_saved: Prediction | None = None
         self._failing = False
@@ -66,6 +66,10 @@ class UnsureFrames:
         surplus = max(0, len(others) + 1 - self._most)
         for file in others[:surplus]:
             file.unlink(missing_ok=True)
+
+
+def checked_keep(most: object) -> int:
+    return whole_number("The frames to keep", most, 1, 100_000)
 
 
 def _is_unsure(prediction: Prediction) -> bool:

@@ -27,6 +27,7 @@ from everlearn.video.frames import Frame, require_convertible
 
 Watchable = str | int | os.PathLike[str] | Iterable[ImageLike]
 
+STANDARD_INPUT = "-"
 SCHEMES = ("rtsp", "rtsps", "http", "https", "rtmp", "rtmps", "udp", "rtp", "tcp")
 # All that a redirect or a playlist may lead FFmpeg to. Local files are not among them.
 PROTOCOLS = ",".join([*SCHEMES, "tls", "httpproxy", "crypto"])
@@ -54,15 +55,18 @@ def open_source(source: Any, trust: Path | None = None) -> Generator[Frame, None
         return _from_images(source)
     name = os.fspath(source) if isinstance(source, os.PathLike) else str(source)
     import_pyav()
-    if name == "-":
+    if name == STANDARD_INPUT:
         return camera_frames(_standard_input())
     # A file comes first, as its name may look like a camera's.
-    if not os.path.isfile(name):  # noqa: PTH113 (pathlib fails on a long name)
-        if ADDRESS.match(name):
-            return camera_frames(_network_camera(name, Trust(trust)))
-        if LOCAL_CAMERA.fullmatch(name):
-            return camera_frames(_local_camera(name))
-    return _from_clip(existing_path(name))
+    if os.path.isfile(name) or not names_camera(name):  # noqa: PTH113 (it takes a long name)
+        return _from_clip(existing_path(name))
+    if ADDRESS.match(name):
+        return camera_frames(_network_camera(name, Trust(trust)))
+    return camera_frames(_local_camera(name))
+
+
+def names_camera(name: str) -> bool:
+    return bool(name == STANDARD_INPUT or ADDRESS.match(name) or LOCAL_CAMERA.fullmatch(name))
 
 
 def _from_images(images: Iterable[ImageLike]) -> Generator[Frame, None, None]:

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from everlearn.errors import SettingError
 from everlearn.images.checking import is_blank
 from everlearn.images.formats import UnreadableImage
 from everlearn.images.reader import Reader
@@ -40,6 +42,7 @@ UNKNOWN_SLOWDOWN = 2.5
 # that it lasts must reach LEAD_SECONDS. So a near tie does not flicker, and a steady lead wins.
 STILL_LIKELY = 0.3
 LEAD_SECONDS = 0.25
+LONGEST_HOLD = 600
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class FrameModel:
 
     reader: Reader
     predict: Callable[[Any], Prediction]
-    """Predicts one image, with its two best classes as `top`."""
+    """Predicts one image, with its best classes as `top`."""
 
 
 def watch(
@@ -56,6 +59,7 @@ def watch(
     current_model: Callable[[], FrameModel],
     unsure: UnsureFrames | None = None,
     trust: Path | None = None,
+    hold: float = 0,
 ) -> Generator[Event, None, None]:
     """An event for each change in what the source shows.
 
@@ -64,7 +68,7 @@ def watch(
     """
     frames = open_source(source, trust)  # outside the generator, so that a wrong call fails at once
     classifier = FrameClassifier(current_model, unsure)
-    debouncer = Debouncer()
+    debouncer = Debouncer(hold)
 
     def events() -> Generator[Event, None, None]:
         with closing(frames):
@@ -105,7 +109,7 @@ class FrameClassifier:
 
     def classify(self, frame: Frame) -> Prediction:
         if frame.fault:
-            return _no_answer(frame.fault)
+            return no_answer(frame.fault)
         model = self._current_model()
         reader = model.reader
         image = frame.image
@@ -113,12 +117,12 @@ class FrameClassifier:
             if isinstance(image, DecodedFrame):
                 image = frame_pixels(image, reader.size, reader.region)
                 if frame.live and self._freeze.is_frozen(frame, image):
-                    return _no_answer(FROZEN)
+                    return no_answer(FROZEN)
             small = thumbnail(_subsampled(image, reader), reader)
         except VideoFault as fault:
-            return _no_answer(str(fault))
+            return no_answer(str(fault))
         except UnreadableImage as error:
-            return _no_answer(error.reason)
+            return no_answer(error.reason)
         if self._last is None or not self._last.still_holds(model, small):
             self._last = _Classified(model, small, model.predict(image))
         # A still scene is offered again, as it may have settled too soon after the last save.
@@ -144,7 +148,7 @@ class _FreezeDetector:
         return frame.time - self._same_since > FROZEN_SECONDS
 
 
-def _no_answer(reason: str) -> Prediction:
+def no_answer(reason: str) -> Prediction:
     return Prediction(path=None, label=None, score=None, error=reason)
 
 
@@ -192,7 +196,9 @@ class _Vote(NamedTuple):
 class Debouncer:
     """Holds the shown answer until others have taken its place for a while."""
 
-    def __init__(self) -> None:
+    def __init__(self, hold: float = 0) -> None:
+        """A new answer must also last for `hold` seconds."""
+        self._hold = checked_hold(hold)
         self._shown: Prediction | None = None
         self._votes: list[_Vote] = []
         """One for each frame since the shown answer was last seen."""
@@ -200,15 +206,15 @@ class Debouncer:
     def update(self, frame: Frame, prediction: Prediction) -> Event | None:
         """Take in a frame's prediction. Returns an event if that becomes the shown answer."""
         shown = self._shown
-        answer = _Answer.of(prediction)
         if shown is None:
             return self._show(prediction, frame.time)
-        if answer == _Answer.of(shown):
+        if self.shows(prediction):
             self._votes.clear()
             return None
         if prediction.error or shown.error:  # a fault, and the end of one, are told at once
             return self._show(prediction, frame.time)
 
+        answer = _Answer.of(prediction)
         seconds = max(frame.duration, FRAME_INTERVAL)
         self._votes.append(_Vote(answer, frame.time, seconds, _lead(prediction, shown)))
         slowdown = UNKNOWN_SLOWDOWN if prediction.unknown or shown.unknown else 1
@@ -217,7 +223,14 @@ class Debouncer:
         # The commonest answer may be over already, as "unknown" is once a thing has come into view.
         if self._commonest_answer() != answer:
             return None
-        return self._show(prediction, self._start_of(answer))
+        start = self._start_of(answer)
+        if frame.time + frame.duration - start < self._hold:
+            return None
+        return self._show(prediction, start)
+
+    def shows(self, prediction: Prediction) -> bool:
+        """Whether the prediction gives the answer that is shown."""
+        return self._shown is not None and _Answer.of(prediction) == _Answer.of(self._shown)
 
     def _show(self, prediction: Prediction, start: float) -> Event:
         self._shown = prediction
@@ -254,10 +267,16 @@ class Debouncer:
         return latest_first[int(np.cumsum(gains).argmax())].time
 
 
+def checked_hold(hold: object) -> float:
+    if isinstance(hold, Real) and not isinstance(hold, bool) and 0 <= float(hold) <= LONGEST_HOLD:
+        return float(hold)
+    raise SettingError(f"hold must be a number of seconds from 0 to {LONGEST_HOLD}.")
+
+
 def _lead(prediction: Prediction, shown: Prediction) -> float:
     if prediction.unknown or shown.unknown or not prediction.top:
         return 1
-    best, second = prediction.top[0], prediction.top[-1]
+    best, second = prediction.top[0], prediction.top[:2][-1]
     if second.label == shown.label and second.score >= STILL_LIKELY:
         return best.score - second.score
     return 1

@@ -1,9 +1,11 @@
-// The live camera, with a region dragged on its picture.
+// The browser's own camera, with a region dragged on its picture.
 // Browsers offer a camera on localhost and HTTPS only; elsewhere a phone's own app serves.
 
-import { element, pick } from "./ui.js";
+import { pick } from "./files.js";
+import { onDrag, outline } from "./gestures.js";
+import { onShow } from "./tabs.js";
+import { element, write } from "./ui.js";
 
-const LEAST_SIDE = 0.08; // a smaller drag is a tap
 const cameras = [];
 
 // Left, top, right and bottom as shares, or null. Teaching and recognising must see the same.
@@ -20,6 +22,7 @@ export class Camera {
     const part = (name) => section.querySelector(name);
     Object.assign(this, { video: part("video"), button: part(".camera"), onChange });
     Object.assign(this, { box: part(".region"), aim: part(".aim"), whole: part(".whole") });
+    Object.assign(this, { stage: part(".stage"), refusal: part(".refusal") });
     cameras.push(this);
     this.button.onclick = async () => {
       if (this.on) this.stop();
@@ -27,7 +30,8 @@ export class Camera {
       else await onPhotos(await pick({ capture: "environment" }));
     };
     this.whole.onclick = () => setRegion(null);
-    this.video.onpointerdown = (event) => this.drag(event);
+    onDrag(this.video, (box) => this.outline(box ?? region), (box) => setRegion(box ?? region));
+    onShow(() => this.on && this.stop());
   }
 
   get on() {
@@ -43,7 +47,7 @@ export class Camera {
       await this.video.play();
     } catch {
       this.stop();
-      throw new Error("The camera cannot be used. Allow it in the browser, or choose photos.");
+      return write(this.refusal, "The camera cannot be used. Allow it in the browser, or choose photos.");
     } finally {
       this.button.disabled = false;
     }
@@ -58,34 +62,16 @@ export class Camera {
   }
 
   show() {
-    this.video.hidden = this.aim.hidden = !this.on;
+    this.stage.hidden = this.video.hidden = this.aim.hidden = !this.on;
+    write(this.refusal);
     this.button.textContent = this.on ? "Stop camera" : "Use camera";
     this.outline(region);
     this.onChange();
   }
 
   outline(box) {
-    this.box.hidden = this.whole.hidden = !(box && this.on);
-    const [left, top, right, bottom] = box ?? [0, 0, 1, 1];
-    this.box.style.inset = [top, 1 - right, 1 - bottom, left].map((at) => `${100 * at}%`).join(" ");
-  }
-
-  drag(down) {
-    const { left, top, width, height } = this.video.getBoundingClientRect();
-    const share = (value) => Math.min(1, Math.max(0, value));
-    const place = (event) => [share((event.clientX - left) / width), share((event.clientY - top) / height)];
-    const boxTo = (event) => {
-      const [[x0, y0], [x1, y1]] = [place(down), place(event)];
-      const box = [Math.min(x0, x1), Math.min(y0, y1), Math.max(x0, x1), Math.max(y0, y1)];
-      return Math.min(box[2] - box[0], box[3] - box[1]) < LEAST_SIDE ? region : box;
-    };
-    this.video.setPointerCapture(down.pointerId);
-    this.video.onpointermove = (event) => this.outline(boxTo(event));
-    this.video.onpointerup = (event) => setRegion(boxTo(event));
-    this.video.onlostpointercapture = () => {
-      this.video.onpointermove = this.video.onpointerup = null;
-      this.outline(region);
-    };
+    outline(this.box, this.on ? box : null);
+    this.whole.hidden = this.box.hidden;
   }
 
   frame(box) {

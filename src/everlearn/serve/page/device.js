@@ -2,53 +2,75 @@
 
 import { pause } from "./ui.js";
 
-const [POLL_MS, PATIENCE_MS] = [1000, 10000];
+const [POLL_MS, PATIENCE_MS, RETRY_MS] = [500, 10000, 1500];
 
 export const device = {
   connection: "opening", // or "open", "lost", "locked"
+  sensors: null, // each one's state, once they have loaded. There are none without a camera
+  sensor: sessionStorage.sensor ?? null, // the name of the chosen one. The rest is about its model
   health: null,
   known: null, // null until the classes have loaded, which is not the same as having none
-  lookalikes: new Map(),
+  history: [], // the latest entries, newest first
+  accuracy: new Map(),
 };
 const listeners = [];
 
 export const onChange = (listener) => listeners.push(listener);
 export const version = () => device.known?.version;
 export const photosOf = (name) => device.known?.images.get(name) ?? 0;
+export const chosenSensor = () => device.sensors?.find(({ name }) => name === device.sensor);
+
+// Whoever listens for the sensors' answers is told often, and the others only of a real change.
+export const events = new EventTarget();
 
 function update(changes) {
   Object.assign(device, changes);
   for (const listener of listeners) listener();
 }
 
-// The device was not reached, or wants its token. Nothing is known of what it did.
+// The device was not reached, so nothing is known of what it did.
 export class NoAnswer extends Error {}
+// It did nothing, as it wants its token. The page asks for that, and needs say no more.
+export class Locked extends NoAnswer {}
 
-export async function call(path, { method = "GET", json, body, signal } = {}) {
-  const headers = localStorage.token ? { Authorization: `Bearer ${localStorage.token}` } : {};
-  if (json) [headers["Content-Type"], body] = ["application/json", JSON.stringify(json)];
+export async function call(path, { method = "GET", query, json, body, signal, sensor = device.sensor, token } = {}) {
+  token ??= localStorage.token;
+  const headers = token ? { Authorization: `Bearer ${token}` } : {};
+  if (json) [method, headers["Content-Type"], body] = ["POST", "application/json", JSON.stringify(json)];
+  const parameters = String(new URLSearchParams({ ...query, ...(sensor && { sensor }) }));
   let [connection, response, answer] = ["lost"];
-  // A photo may be long on its way, and a change long in saving.
   const patience = new AbortController(); // AbortSignal.timeout needs Safari 16
-  const timer = setTimeout(() => patience.abort(), body ? 12 * PATIENCE_MS : PATIENCE_MS);
+  const timer = setTimeout(() => patience.abort(), body && !json ? 12 * PATIENCE_MS : PATIENCE_MS);
   try {
-    response = await fetch(path, { method, headers, body, signal: signal ?? patience.signal });
-    answer = await response.text();
+    const address = parameters ? `${path}?${parameters}` : path;
+    response = await fetch(address, { method, headers, body, signal: signal ?? patience.signal });
+    answer = await (response.headers.get("Content-Type") === "image/jpeg" ? response.blob() : response.text());
     // These three come from a proxy in front of a device that is down, or from one that is full.
-    if (![502, 503, 504].includes(response.status))
-      connection = response.status === 401 ? "locked" : "open";
+    if (![502, 503, 504].includes(response.status)) connection = response.status === 401 ? "locked" : "open";
   } catch (error) {
     if (signal?.aborted) throw error;
   } finally {
     clearTimeout(timer);
   }
-  // Only a poll reopens it, so that what is then shown is how things stand.
-  if (connection !== "open" && connection !== device.connection) update({ connection });
-  if (connection !== "open") throw new NoAnswer("The device did not answer that. Try again later.");
-  if (response.ok) return JSON.parse(answer);
+  if (connection === "locked") throw new Locked("Enter the access token first.");
+  if (connection === "lost") throw new NoAnswer("The device did not answer that. Try again.");
+  if (response.ok) return answer instanceof Blob ? answer : JSON.parse(answer);
   const detail = answer.startsWith("{") && JSON.parse(answer).detail;
   const failure = new Error(detail || `The device failed (${response.status}). Try again.`);
-  throw Object.assign(failure, { status: response.status });
+  throw Object.assign(failure, { status: response.status, passing: response.headers.has("Retry-After") });
+}
+
+// For what is safe to send twice. `onSilence` is called for each try that got no answer.
+export async function insist(path, options, onSilence) {
+  for (;;) {
+    try {
+      return await call(path, options);
+    } catch (error) {
+      if (!(error instanceof NoAnswer)) throw error;
+      onSilence?.(error);
+      await pause(RETRY_MS);
+    }
+  }
 }
 
 let refreshing = Promise.resolve();
@@ -56,54 +78,73 @@ let refreshing = Promise.resolve();
 // One at a time, so that an older state never replaces a newer.
 // An undo can bring a version back without its undo copy, so at times the `whole` is asked for.
 export function refresh({ whole = false } = {}) {
-  refreshing = refreshing.then(() => load(whole)).catch(() => {}); // `connection` tells of a failure
+  refreshing = refreshing.then(() => load(whole)).catch((error) => {
+    const connection = error instanceof Locked ? "locked" : error instanceof NoAnswer ? "lost" : device.connection;
+    if (connection !== device.connection) update({ connection });
+  });
   return refreshing;
 }
 
 async function load(whole) {
-  const [health, connection] = [await call("health"), "open"];
-  if (whole || health.version !== version()) {
-    const known = await call("classes");
-    // Maps, since a class may be named like a property of every object.
-    const images = new Map(Object.entries(known.images));
-    update({ connection, health, known: { ...known, images } });
-  } else if (connection !== device.connection || health.learning !== device.health.learning || health.problem !== device.health.problem)
-    update({ connection, health });
-  if (device.lookalikes.version !== version()) {
-    const found = await call("lookalikes");
-    const lookalikes = new Map(Object.entries(found.lookalikes));
-    update({ lookalikes: Object.assign(lookalikes, { version: found.version }) });
+  const sensors = await call("sensors", { sensor: null });
+  const isFirst = !device.sensors;
+  device.sensors = sensors;
+  if (!chosenSensor() && (sensors.length || device.sensor)) setSensor(sensors[0]?.name ?? null);
+  events.dispatchEvent(new Event("sensors"));
+
+  const { sensor } = device;
+  const changes = { connection: "open", health: await call("health") };
+  if (whole || changes.health.version !== version()) {
+    const [known, { entries }] = [await call("classes"), await call("history")];
+    // A map, since a class may be named like a property of every object.
+    Object.assign(changes, { known: { ...known, images: new Map(Object.entries(known.images)) }, history: entries });
   }
+  if (sensor !== device.sensor) return;
+  const isNews = ([name, value]) => name === "known" || JSON.stringify(value) !== JSON.stringify(device[name]);
+  if (isFirst || Object.entries(changes).some(isNews)) update(changes);
+  loadAccuracy();
 }
 
-// `seen` is the version that the user decided on. Resolves to the one that the change made.
-export async function change(path, seen, json = {}) {
-  try {
-    return (await call(path, { method: "POST", json: { ...json, version: seen } })).version;
-  } catch (error) {
-    throw Object.assign(error, { seen });
-  } finally {
-    await refresh({ whole: true });
-  }
+// Apart from the rest, since for many classes it takes a while.
+let estimating = false;
+async function loadAccuracy() {
+  const { sensor } = device;
+  if (estimating || device.accuracy.version === version()) return;
+  estimating = true;
+  const found = await call("accuracy").catch(() => null);
+  estimating = false;
+  if (found && sensor === device.sensor)
+    update({ accuracy: Object.assign(new Map(Object.entries(found.classes)), { version: found.version }) });
 }
 
-export function unlock(token) {
-  localStorage.token = token.replace(/[^!-~]/g, ""); // a header can hold nothing else
+function setSensor(sensor) {
+  if (sensor) sessionStorage.sensor = sensor;
+  update({ sensor, known: null, history: [], accuracy: new Map() });
+}
+
+export function choose(sensor) {
+  if (sensor === device.sensor) return Promise.resolve();
+  setSensor(sensor);
   return refresh();
 }
 
-// A token can come in the link, as #token=..., which a browser never sends.
-function takeToken() {
-  const [, linked] = location.hash.match(/^#token=(.+)/) ?? [];
-  if (linked) {
-    history.replaceState(null, "", location.pathname);
-    unlock(linked.replace(/%([0-9a-f]{2})/gi, (_, code) => String.fromCharCode(parseInt(code, 16))));
+// A token is kept only if it is right, so that a wrong link does not lose the one that works.
+export async function unlock(given) {
+  const token = given.replace(/[^!-~]/g, ""); // a header can hold nothing else
+  for (;;) {
+    try {
+      await call("sensors", { sensor: null, token });
+      localStorage.token = token;
+      await refresh();
+      return true;
+    } catch (error) {
+      if (error instanceof Locked) return false;
+      await pause(RETRY_MS);
+    }
   }
 }
 
 export async function connect() {
-  takeToken();
-  addEventListener("hashchange", takeToken);
   addEventListener("visibilitychange", () => document.hidden || refresh({ whole: true }));
   for (;;) {
     if (!document.hidden) await refresh();

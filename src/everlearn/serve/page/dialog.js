@@ -1,13 +1,14 @@
 // Questions to the user, one at a time.
 
-import { $, button, settle, write } from "./ui.js";
+import { button, copyOf, settle, write } from "./ui.js";
 
 // `answers` are pairs of a button's text and its value. Resolves to that value, or to null.
+// With `danger`, they remove something.
 // With `typed`, there is a field too: `suggest` gives buttons for its text, and `accept` makes the
 // result of it. If that fails or gives nothing, the question stays, with the text as it was.
-export function ask(question, answers, { detail, typed, suggest, accept } = {}) {
-  const dialog = $("dialog").content.firstElementChild.cloneNode(true);
-  const [title, more, field, suggestions, refusal, choices] = dialog.firstElementChild.children;
+export function ask(question, answers, { detail, pictures = [], danger, typed, suggest, accept } = {}) {
+  const dialog = copyOf("dialog");
+  const [title, more, strip, field, suggestions, refusal, choices] = dialog.firstElementChild.children;
   let [result, resting] = [null, false];
 
   async function answer(value) {
@@ -31,13 +32,14 @@ export function ask(question, answers, { detail, typed, suggest, accept } = {}) 
 
   title.textContent = dialog.ariaLabel = field.ariaLabel = question;
   write(more, detail);
+  strip.append(...pictures);
   Object.assign(field, { hidden: typed === undefined, value: typed ?? "", oninput: offer });
   field.required = !field.hidden;
   offer();
   choices.append(
     button("Cancel", () => dialog.close()),
     ...answers.map(([text, value]) =>
-      button(text, () => field.reportValidity() && answer(value), { className: "main" }),
+      button(text, () => field.reportValidity() && answer(value), { className: danger ? "main danger" : "main" }),
     ),
   );
   dialog.firstElementChild.onsubmit = (event) => {

@@ -1,107 +1,78 @@
-// The list of classes: how each is doing, and renaming, joining, forgetting and undoing.
-// Each change carries the version that the user was looking at, and the device refuses a stale one.
+// The list of classes, worst first: how each is doing, and renaming, joining and forgetting.
 
-import { change, device, onChange, photosOf, version } from "./device.js";
+import { adviceFor } from "./advice.js";
+import { change, tellTakenBack } from "./changes.js";
+import { device, onChange, photosOf, version } from "./device.js";
 import { ask } from "./dialog.js";
 import { matching, spellingOf } from "./names.js";
 import { tell } from "./notices.js";
-import { $, button, counted, element, few, quoted, write } from "./ui.js";
+import { addPhotosOf } from "./teach.js";
+import { $, copyOf, counted, percent, quoted, showList, write } from "./ui.js";
 
-const [ENOUGH_PHOTOS, MOST_LISTED] = [10, 300];
-const rows = new Map(); // by name. They are kept, and with them the focus and the place
+const MOST_LISTED = 300;
+const WORTH_TELLING = 0.02; // a class is taken for another at least this often
 let current = null; // the row that Tab reaches. Arrows reach the others
 
-export function adviceFor(name, like = device.lookalikes.get(name)) {
-  const count = photosOf(name);
-  return [
-    count > 0 && count < ENOUGH_PHOTOS && `Too few photos to rely on: add ${ENOUGH_PHOTOS - count} more.`,
-    like && `It looks much like ${quoted(like)}: add photos that show the difference.`,
-  ].filter(Boolean);
-}
+// One with too few photos for an estimate is the least to be relied on.
+const standing = (name) => Math.floor(100 * (device.accuracy.get(name)?.accuracy ?? (photosOf(name) < 2 ? -1 : 2)));
 
 function show() {
   const { known, connection } = device;
-  const [all, names] = [known?.classes ?? [], matching($("search").value)];
-  $("count").textContent = all.length ? `(${all.length})` : "";
+  const all = known?.classes ?? [];
+  const names = matching($("search").value).sort((first, second) => standing(first) - standing(second));
   $("search").hidden = !all.length;
-  write($("undo"), known?.undo && `Undo ${lastChange(known)}`);
+  const hint = `${counted(all.length, "thing")}, with how often each should be named rightly. The worst come first.`;
+  write($("known-hint"), all.length && hint);
   const states = [
-    [!known, connection === "opening" ? "Loading…" : "The list has not loaded."],
+    [!known, connection === "opening" || connection === "open" ? "Loading…" : "The list has not loaded."],
     [!all.length, "Nothing has been taught yet."],
     [!names.length, "No name has that in it."],
     [names.length > MOST_LISTED, `These are the first ${MOST_LISTED}. Search to find the others.`],
   ];
   write($("listing"), states.find(([holds]) => holds)?.[1]);
-  list(names.slice(0, MOST_LISTED));
-}
-
-function list(names) {
-  const [wanted, place] = [new Set(names), [...$("classes").children].indexOf(current)];
-  const hadFocus = $("classes").contains(document.activeElement);
-  for (const [name, row] of rows) if (!wanted.has(name)) rows.delete(name) && row.remove();
-  let next = $("classes").firstChild;
-  for (const name of names) {
-    if (rows.has(name)) next = rows.get(name).nextSibling;
-    else rows.set(name, $("classes").insertBefore(newRow(name), next));
-    const [count, advice] = rows.get(name).querySelectorAll("small");
-    write(count, counted(photosOf(name), "photo"));
-    write(advice, adviceFor(name).join(" "));
-  }
-  if (!current?.isConnected) {
-    choose(rows.get(names[Math.max(0, Math.min(place, names.length - 1))]));
-    if (hadFocus) focusCurrent();
-  }
+  showList($("classes"), names.slice(0, MOST_LISTED), { key: (name) => name, make: newRow, update });
+  if (!current?.isConnected) makeCurrent($("classes").firstChild);
 }
 
 function newRow(name) {
-  const act = (text, on) => button(text, () => on(name), { ariaLabel: `${text} ${name}`, tabIndex: -1 });
-  const label = element("span", {}, element("bdi", {}, name), element("small", { className: "hint" }));
-  const advice = element("small", { className: "warning" });
-  const row = element("li", {}, label, advice, act("Rename", rename), act("Forget", forget));
-  row.addEventListener("focusin", () => choose(row));
+  const row = copyOf("class");
+  row.querySelector("bdi").textContent = name;
+  for (const [part, verb, act] of [[".add", "Add photos of", addPhotosOf], [".rename", "Rename", rename], [".forget", "Forget", forget]])
+    Object.assign(row.querySelector(part), { onclick: () => act(name), ariaLabel: `${verb} ${name}`, tabIndex: -1 });
+  row.addEventListener("focusin", () => makeCurrent(row));
   return row;
 }
 
-function choose(row) {
+function update(row, name) {
+  const estimate = device.accuracy.get(name);
+  const { taken_for, share = 0 } = estimate ?? {};
+  const mistaken = share >= WORTH_TELLING && `taken for ${quoted(taken_for)} ${percent(share)} of the time`;
+  write(row.querySelector(".facts"), [counted(photosOf(name), "photo"), mistaken].filter(Boolean).join(" · "));
+  write(row.querySelector(".advice"), adviceFor(photosOf(name), estimate).join(" "));
+  Object.assign(row.querySelector("meter"), { hidden: !estimate, value: estimate?.accuracy ?? 0 });
+  write(row.querySelector(".accuracy span"), estimate ? percent(estimate.accuracy) : "No estimate yet");
+}
+
+function makeCurrent(row) {
   for (const each of current?.querySelectorAll("button") ?? []) each.tabIndex = -1;
   for (const each of row?.querySelectorAll("button") ?? []) each.tabIndex = 0;
   current = row;
 }
 
-const focusCurrent = () => current?.querySelector("button").focus({ preventScroll: true });
-
-function lastChange({ undo, undo_images }) {
-  const taught = Object.keys(undo_images).map(quoted);
-  return taught.length ? `teaching ${few(taught)}` : undo;
-}
-
-async function changed(path, seen, json, done) {
-  try {
-    tell({ good: done, about: await change(path, seen, json) });
-  } finally {
-    if (document.activeElement === document.body) focusCurrent(); // its button has gone
-  }
-}
-
 async function rename(old) {
-  let seen = version();
-  const name = await ask(`A new name for ${quoted(old)}`, [["Rename"]], {
+  const seen = version();
+  const asked = await ask(`A new name for ${quoted(old)}`, [["Rename"]], {
     typed: old,
-    async accept(typed) {
-      if (!photosOf(old)) throw new Error(`${quoted(old)} has been renamed or forgotten already.`);
-      const asked = typed === old ? { name: old } : await renaming(old, typed);
-      if (!asked || asked.name === old) return asked?.name;
-      const done = asked.merge ? `${quoted(old)} is now part of` : "It is now";
-      try {
-        await changed("rename", seen, { old, new: asked.name, merge: asked.merge }, `${done} ${quoted(asked.name)}.`);
-      } finally {
-        seen = version(); // after a refusal, the user has been told
-      }
-      return asked.name;
-    },
+    accept: (typed) => (typed === old ? { name: old } : renaming(old, typed)),
   });
-  choose(rows.get(name) ?? current);
-  if (name) current?.querySelector("button").focus();
+  if (!asked || asked.name === old) return;
+  const { name, merge } = asked;
+  await change("rename", { old, new: name, merge }, { doing: `Renaming ${quoted(old)}`, about: `${old} to ${name}`, seen });
+  tell({ kind: "good", text: `${merge ? `${quoted(old)} is now part of` : "It is now"} ${quoted(name)}.` });
+  const isListed = () => [...$("classes").children].find(({ key }) => key === name);
+  if (!isListed()) $("search").value = name;
+  show();
+  if ($("known").contains(document.activeElement)) isListed()?.querySelector(".rename").focus();
 }
 
 // Resolves to the name that is meant and whether that joins two classes, or to null.
@@ -118,29 +89,19 @@ async function renaming(old, typed) {
 }
 
 async function forget(name) {
-  const [seen, detail] = [version(), `What it learned from ${counted(photosOf(name), "photo")} goes.`];
-  if (await ask(`Forget ${quoted(name)}?`, [["Forget", true]], { detail }))
-    await changed("forget", seen, { classes: [name] }, `Forgot ${quoted(name)}. Undo brings it back.`);
+  const seen = version();
+  const detail = `What it learned from ${counted(photosOf(name), "photo")} goes. History can bring it back.`;
+  if (!(await ask(`Forget ${quoted(name)}?`, [["Forget", true]], { detail, danger: true }))) return;
+  const made = await change("forget", { classes: [name] }, { doing: `Forgetting ${quoted(name)}`, about: name, seen });
+  tellTakenBack(`Forgot ${quoted(name)}.`, { change: made }, quoted(name));
 }
-
-$("undo").onclick = async () => {
-  const { known } = device;
-  const losses = Object.entries(known.undo_images).map(([name, count]) =>
-    count === photosOf(name)
-      ? `${quoted(name)} with its ${counted(count, "photo")}`
-      : `${count} of the ${photosOf(name)} photos of ${quoted(name)}`,
-  );
-  const detail = losses.length ? `It will forget ${few(losses)}.` : "";
-  if (await ask(`Undo ${lastChange(known)}?`, [["Undo", true]], { detail }))
-    await changed("undo", known.version, {}, `Took back ${lastChange(known)}.`);
-};
 
 $("classes").onkeydown = (event) => {
   const { firstChild, lastChild } = $("classes");
   const rowFor = { ArrowUp: current.previousSibling, ArrowDown: current.nextSibling, Home: firstChild, End: lastChild };
   if (!(event.key in rowFor)) return;
   event.preventDefault();
-  rowFor[event.key]?.children[[...current.children].indexOf(event.target)].focus();
+  rowFor[event.key]?.querySelector(`.${event.target.classList[0] ?? "add"}`).focus();
 };
 $("search").oninput = show;
 onChange(show);

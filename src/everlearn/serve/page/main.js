@@ -1,46 +1,39 @@
-import { connect, device, onChange } from "./device.js";
+import { connect } from "./device.js";
+import { dropped } from "./files.js";
+import "./history.js";
 import "./known.js";
+import * as lessons from "./lessons.js";
+import "./live.js";
 import { tell, tellFailure } from "./notices.js";
-import * as photos from "./photos.js";
 import * as recognise from "./recognise.js";
-import * as task from "./task.js";
+import "./review.js";
+import { goTo, shown } from "./tabs.js";
+import * as tasks from "./tasks.js";
 import * as teach from "./teach.js";
-import { $, settle } from "./ui.js";
-
-const tabs = document.querySelectorAll("[data-show]");
-const scrolled = {};
-
-function show(name) {
-  scrolled[sessionStorage.shown] = scrollY;
-  sessionStorage.shown = name;
-  for (const tab of tabs) {
-    tab.ariaCurrent = tab.dataset.show === name;
-    $(tab.dataset.show).hidden = tab.dataset.show !== name;
-  }
-  scrollTo(0, scrolled[name] ?? 0);
-  for (const camera of [teach.camera, recognise.camera]) if (camera.on) camera.stop();
-}
+import { keepFocus, settle } from "./ui.js";
 
 // Whatever fails, in any handler, is said in one place.
 addEventListener("unhandledrejection", (event) => {
   event.preventDefault();
   tellFailure(event.reason);
 });
-addEventListener("click", (event) => event.target.closest("main button, dialog button") && settle(), true);
+// A picture in Review only changes its mark, and several are tapped in a row.
+addEventListener("click", (event) => event.target.closest("button:not([aria-pressed])") && settle(), true);
 addEventListener("dragover", (event) => event.preventDefault());
 addEventListener("drop", async (event) => {
   event.preventDefault();
-  const files = await photos.dropped(event.dataTransfer);
-  if (!files.length) return tell({ warning: "There are no photos in that." });
-  if (!$("recognise").hidden && files.length === 1) return recognise.look(files);
-  if ($("teach").hidden) show("teach");
-  await teach.add(files);
-});
-for (const tab of tabs) tab.onclick = () => show(tab.dataset.show);
-onChange(() => {
-  if (!sessionStorage.shown && device.known) show(device.known.classes.length ? "recognise" : "teach");
+  const found = await dropped(event.dataTransfer);
+  if (!found.length) return tell({ key: "left out", kind: "warning", text: "There are no photos in that." });
+  if (shown === "recognise" && found.length === 1) return recognise.look(found);
+  goTo("teach");
+  await teach.add(found);
 });
 
-if (sessionStorage.shown) show(sessionStorage.shown);
+keepFocus();
 connect();
-photos.restore(teach.update).then(task.resume);
+const isNewTab = !sessionStorage.visited;
+sessionStorage.visited = true;
+tasks.resume().then(() => {
+  const isWaiting = (lesson) => lessons.photosIn(lesson).length && !tasks.isTeaching(lesson);
+  if (isNewTab && lessons.all().some(isWaiting)) tell({ kind: "warning", text: "Teach has photos from a page that was closed." });
+});

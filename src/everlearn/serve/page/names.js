@@ -16,16 +16,20 @@ export function matching(text) {
 export const suggestions = (text) => matching(text).slice(0, MOST_SUGGESTED);
 
 // Only the device says which spellings are the same name.
-export const spellingOf = (name) => call(`spelling?${new URLSearchParams({ name })}`);
+export const spellingOf = (name) => call("spelling", { query: { name } });
 
 // Resolves to the class that the user means by this, or to null if they think better of it.
-export async function meant(typed, { confirmNew = false } = {}) {
+export async function meant(typed) {
   const { name, same, near } = await spellingOf(typed);
   if (same) return same;
-  if (!near.length && !confirmNew) return name;
+  if (!near.length) return name;
   return ask(
-    near.length ? `Did you mean ${quoted(near[0])}?` : `Add ${quoted(name)}?`,
+    `Did you mean ${quoted(near[0])}?`,
     [...near.map((each) => [`It is ${quoted(each)}`, each]), [`Add ${quoted(name)} as new`, name]],
     { detail: `${quoted(name)} has not been taught yet, so it would be a new thing.` },
   );
 }
+
+// Resolves to a known name or a new one, or to null.
+export const askName = (question, answer, options) =>
+  ask(question, [[answer]], { typed: "", suggest: suggestions, accept: meant, ...options });

@@ -1,53 +1,84 @@
-// What the page says: the state of the connection, and the outcome of the last thing done.
+// What the page says: the state of the connection, and how the latest things that were done ended.
 
-import { device, NoAnswer, onChange, unlock, version } from "./device.js";
-import { $, write } from "./ui.js";
+import { device, Locked, NoAnswer, onChange, unlock } from "./device.js";
+import { $, button, element, newId, showList, write } from "./ui.js";
 
-let notice = {};
+const notices = new Map();
+let wrongToken = false;
 
-// `good` and `warning` are shown apart. With `about`, a version, both go when the model has another.
-export function tell(given = {}) {
-  notice = given;
+// `kind` is "good", "warning", "failure" or "pending". `actions` are pairs of a text and a function.
+// It replaces any notice with its `key`, and goes by itself once `until` says so.
+export function tell({ key = newId(), ...notice }) {
+  notices.set(key, { key, edition: newId(), ...notice });
+  show();
+}
+
+export function withdraw(key) {
+  if (notices.delete(key)) show();
+}
+
+// Called as something new is begun, after which old outcomes would only mislead.
+export function clearOutcomes() {
+  for (const [key, { kind }] of notices) if (kind !== "pending") notices.delete(key);
   show();
 }
 
 export function tellFailure(error) {
-  tell({ failure: error.message, whileLost: error instanceof NoAnswer, seen: error.seen });
-}
-
-// `seen` is the version that a change was sent for, if it was a change that got no answer.
-function afterLoss(seen) {
-  if (!seen) return {};
-  const done = "The connection dropped during that change. The list shows how things stand now.";
-  const undone = "The connection dropped, and that change was not made. Try it again.";
-  return { warning: seen === version() ? undone : done, about: version() };
+  if (error instanceof Locked) return;
+  let isLost = device.connection === "lost";
+  // One that only says that the device is away goes when the device is back.
+  const until = () => (isLost ||= device.connection === "lost") && device.connection === "open";
+  tell({ key: "failure", kind: "failure", text: error.message, until: error instanceof NoAnswer ? until : null });
 }
 
 function show() {
-  const { connection, health } = device;
-  if (notice.about && notice.about !== version()) notice = {};
-  if (notice.whileLost && connection === "open") notice = afterLoss(notice.seen);
-  write($("message"), notice.good);
-  write($("warning"), notice.warning);
-  write($("failure"), notice.failure);
-  $("outcome").hidden = !(notice.good || notice.warning || notice.failure);
+  for (const [key, { until }] of notices) if (until?.()) notices.delete(key);
+  showList($("outcomes"), [...notices.values()], { key: ({ edition }) => edition, make: card });
 
   const troubles = {
     lost: "The device does not answer. Check that it is on and connected. This page keeps trying.",
-    locked: localStorage.token
+    locked: wrongToken
       ? "That access token is wrong. Enter the one that the device was started with."
-      : "This device needs its access token.",
-    open: health?.problem,
+      : localStorage.token
+        ? "The access token has changed. Enter the new one."
+        : "This device needs its access token.",
+    open: device.health?.problem,
   };
-  write($("connection"), troubles[connection]);
-  $("unlock").hidden = connection !== "locked";
+  write($("connection"), troubles[device.connection]);
+  $("unlock").hidden = device.connection !== "locked";
+}
+
+function card({ key, kind, text, cautions = [], items = [], actions = [] }) {
+  const words = element(
+    "div",
+    {},
+    element("p", {}, text),
+    ...cautions.filter(Boolean).map((each) => element("p", { className: "caution" }, each)),
+    items.length && element("ul", {}, ...items.map((each) => element("li", {}, each))),
+  );
+  const close = button("", () => withdraw(key), { className: "close quiet", ariaLabel: "Close" });
+  const buttons = [...actions.map((each) => button(...each)), kind !== "pending" && close];
+  return element("li", { className: `notice ${kind}` }, words, element("div", { className: "actions" }, ...buttons));
+}
+
+async function tryToken(token) {
+  wrongToken = !(await unlock(token));
+  show();
+}
+
+// A token can come in the link, as #token=..., which a browser never sends.
+function takeLinkedToken() {
+  const [, linked] = location.hash.match(/^#token=(.+)/) ?? [];
+  if (!linked) return;
+  history.replaceState(null, "", location.pathname);
+  tryToken(linked.replace(/%([0-9a-f]{2})/gi, (_, code) => String.fromCharCode(parseInt(code, 16))));
 }
 
 onChange(show);
-$("clear").onclick = () => tell();
+takeLinkedToken();
+addEventListener("hashchange", takeLinkedToken);
 $("unlock").onsubmit = async (event) => {
   event.preventDefault();
-  await unlock($("token").value);
-  show();
+  await tryToken($("token").value);
   $("token").select();
 };

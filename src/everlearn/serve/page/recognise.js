@@ -1,74 +1,66 @@
-// Answers for a photo or the live camera, and correcting them.
+// Answers for a photo or the browser's camera, and correcting them.
 
+import { showAnswer } from "./answer.js";
 import { Camera, jpeg, region } from "./camera.js";
-import { call, change, device, NoAnswer, onChange, version } from "./device.js";
-import { ask } from "./dialog.js";
-import { meant, suggestions } from "./names.js";
-import { tellFailure } from "./notices.js";
-import * as photos from "./photos.js";
-import * as task from "./task.js";
-import { $, button, element, pause, pick, quoted, write } from "./ui.js";
+import { relabel } from "./changes.js";
+import { call, device, NoAnswer, onChange, version } from "./device.js";
+import { onlyPhotos, pick } from "./files.js";
+import * as lessons from "./lessons.js";
+import { askName } from "./names.js";
+import { teachLesson } from "./tasks.js";
+import { $, pause, write } from "./ui.js";
 
 const [PAUSE_MS, RETRY_MS] = [150, 2000];
 const GRID_SIDE = 480;
-let picture = null; // { file, box }: the still, or the frame that the answer shown is for
+// { file, box, taught }: the still, or the frame that the answer shown is for.
+// `taught` resolves to the id of the task that has it, if any, once its corrections have ended.
+let picture = null;
 let asked = null; // the version and connection under which the still was last asked about
-let [correcting, corrected] = []; // the file being taught, and the last as { file, name, version }
 let turn = 0; // so that a late answer never replaces a newer one
 
-export const camera = new Camera($("recognise"), {
+const camera = new Camera($("recognise"), {
   onPhotos: look,
   onChange() {
-    clear();
+    turn += 1;
+    picture = asked = null;
+    URL.revokeObjectURL($("still").src);
+    $("still").hidden = true;
+    hideAnswer();
+    update();
     if (camera.on) watch(turn);
   },
 });
-
-function clear() {
-  turn += 1;
-  picture = asked = null;
-  URL.revokeObjectURL($("still").src);
-  $("still").hidden = true;
-  hideAnswer();
-  update();
-}
 
 function hideAnswer() {
   $("answer").hidden = $("patches").hidden = true;
 }
 
-export async function look(files) {
-  const [file] = await photos.onlyPhotos(files);
-  if (file) holdStill({ file });
+export async function look(found) {
+  const [photo] = await onlyPhotos(found);
+  if (photo) holdStill({ file: photo.file });
 }
 
 function holdStill(still) {
   camera.stop();
   picture = still;
   Object.assign($("still"), { src: URL.createObjectURL(still.file), hidden: false });
+  camera.stage.hidden = false;
   update();
 }
 
 // A still is asked about again whenever the model has changed, or the device is back.
 function update() {
-  const taught = device.known?.classes.length;
   invite();
-  for (const each of $("corrections").querySelectorAll("button")) each.disabled = task.busy();
   const now = `${version()} ${device.connection}`;
   if (camera.on || !picture || now === asked) return;
   [asked, turn] = [now, turn + 1];
-  hideAnswer();
-  if (taught && device.connection === "open") askAbout(picture, turn);
+  if (device.known?.classes.length && device.connection === "open") askAbout(picture, turn);
+  else hideAnswer();
 }
 
 async function askAbout(still, own) {
-  invite("Looking…");
-  try {
-    await predict(still, own);
-  } catch (error) {
-    if (error.status !== 429) tellUnlessLost(error);
-    else if (await pause(RETRY_MS).then(() => own === turn)) return askAbout(still, own);
-  }
+  if ($("answer").hidden) invite("Looking…");
+  while (own === turn && !(await predict(still, own))) await pause(RETRY_MS);
   if (own === turn) invite();
 }
 
@@ -77,59 +69,40 @@ function invite(text) {
   write($("invitation"), text ?? (device.known?.classes.length === 0 ? "Teach it something first." : idle));
 }
 
-const tellUnlessLost = (error) => error instanceof NoAnswer || tellFailure(error);
+// An answer must not move from under a finger, nor from under a mouse that is on its way to it.
+const isPointedAt = () => $("corrections").matches(matchMedia("(hover: hover)").matches ? ":hover" : ":active");
 
 async function watch(own) {
   while (own === turn) {
-    try {
-      if (device.known?.classes.length === 0) hideAnswer();
-      // An answer must not move from under a finger, nor behind a question about it.
-      else if (!document.hidden && !$("corrections").matches(":active"))
-        await predict({ file: await camera.frame(), box: region }, own);
-    } catch (error) {
-      if (own !== turn) return;
-      hideAnswer();
-      if (error.status !== 429) tellUnlessLost(error);
-      await pause(RETRY_MS);
+    if (device.known?.classes.length === 0) hideAnswer();
+    else if (!document.hidden && !isPointedAt()) {
+      const frame = { file: await camera.frame(), box: region };
+      if (!(await predict(frame, own)) || camera.refusal.textContent) await pause(RETRY_MS);
     }
     await pause(PAUSE_MS);
   }
 }
 
+// Resolves to false if the same may succeed later.
 async function predict(shown, own) {
-  const query = new URLSearchParams({ attention: true, top: 3, ...(shown.box && { region: shown.box }) });
-  const answer = await call(`predict?${query}`, { method: "POST", body: shown.file });
-  if (own !== turn || (camera.on && $("corrections").matches(":active"))) return;
-  const [{ label, score, unknown, top, attention }] = answer.predictions;
-  const taught = device.known.classes.length;
+  const query = { attention: true, top: 3, ...(shown.box && { region: shown.box }) };
+  let answer;
+  try {
+    [answer] = (await call("predict", { method: "POST", query, body: shown.file })).predictions;
+  } catch (error) {
+    const isPassing = error.status === 429 || error instanceof NoAnswer;
+    if (own !== turn) return true;
+    hideAnswer();
+    write(camera.refusal, !isPassing && error.message.replace("the body", "that file"));
+    return !isPassing;
+  }
+  if (own !== turn || (camera.on && picture && isPointedAt())) return true;
   picture = shown;
-  write($("label"), unknown ? "Unknown" : label);
-  $("detail").textContent = unknown
-    ? `Not like anything taught. The nearest is ${quoted(label)}.`
-    : taught > 1
-      ? `${percent(score)} sure, if it is one of the ${taught} things taught`
-      : "The only thing taught so far";
-  offer(top);
+  write(camera.refusal);
+  showAnswer($("answer"), answer, device.known.classes.length, { onPick: (name) => correct(frozen(), name) });
   $("answer").hidden = false;
-  draw(attention);
-}
-
-const percent = (score) => `${Math.floor(Math.min(100 * score, 99))}%`;
-
-// The buttons stay and only their words change, so that the live camera does not take the focus.
-// Nor do the same three change places from frame to frame.
-function offer(top) {
-  const buttons = $("top").children;
-  const place = ({ label }) => [...buttons].findIndex((each) => each.value === label);
-  if (camera.on && top.every((each) => place(each) >= 0)) top.sort((a, b) => place(a) - place(b));
-  while (buttons.length < top.length) $("top").append(button("", null, { disabled: task.busy() }));
-  while (buttons.length > top.length) $("top").lastChild.remove();
-  top.forEach(({ label, score }, place) => {
-    buttons[place].replaceChildren(element("span", {}, label), element("small", {}, percent(score)));
-    buttons[place].value = label;
-    buttons[place].ariaLabel = `Teach it as ${label}`;
-    buttons[place].onclick = () => correct(picture, label);
-  });
+  draw(answer.attention);
+  return true;
 }
 
 // Patches stay bright as far as the model attends to them.
@@ -155,36 +128,45 @@ function draw(attention) {
   );
 }
 
-async function correct({ file, box }, name) {
-  const last = corrected?.file === file && corrected.version === version() && corrected;
-  if (last && last.name !== name) {
-    const detail = `It was just taught as ${quoted(last.name)}. That will be taken back.`;
-    if (!(await ask(`Teach it as ${quoted(name)} instead?`, [["Teach", true]], { detail }))) return;
-    await change("undo", last.version);
+// The camera stops at the picture that is corrected, so that a second tap is about the same one.
+function frozen() {
+  const still = picture;
+  if (camera.on) {
+    holdStill(still);
+    $("answer").hidden = false; // it holds for this picture, and has the focus
   }
-  correcting = file;
+  return still;
+}
+
+// A second name for one picture replaces the first.
+function correct(still, name) {
+  const earlier = still.taught ?? Promise.resolve();
+  const ended = earlier.then(async (id) => {
+    const entry = device.history.find((each) => id && each.id === id && !each.forgotten.length);
+    if (!entry) return (await teachLesson(await lessonOf(still), name))?.id;
+    const [label] = Object.keys(entry.classes);
+    if (label !== name) await relabel(id, label, name);
+    return id;
+  });
+  still.taught = ended.catch(() => earlier);
+  return ended;
+}
+
+async function lessonOf({ file, box }) {
   if (box) {
     const whole = await createImageBitmap(file);
     file = await jpeg(whole, whole.width, whole.height, box);
   }
-  if (!task.busy()) await task.teach([photos.add(file, { cropped: Boolean(box), gathered: false })], name);
-  correcting = null;
+  const lesson = lessons.begin({ isCorrection: true });
+  lessons.add(lesson, [file], { cropped: Boolean(box) });
+  return lesson;
 }
 
 onChange(update);
-task.events.addEventListener("change", update);
-task.events.addEventListener("learned", ({ detail }) => {
-  if (detail.version) corrected = { file: correcting, ...detail };
-});
 $("looking").onchange = () => ($("patches").hidden = !$("looking").checked);
 $("recognise-choose").onclick = async () => look(await pick({}));
 $("correct").onclick = async () => {
-  const wrong = picture;
-  if (camera.on) holdStill(wrong);
-  const name = await ask("What is this really?", [["Teach"]], {
-    typed: "",
-    suggest: suggestions,
-    accept: (typed) => meant(typed, { confirmNew: true }),
-  });
-  if (name) await correct(wrong, name);
+  const still = frozen();
+  const name = await askName("What is this really?", "Teach");
+  if (name) await correct(still, name);
 };

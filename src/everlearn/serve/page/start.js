@@ -12,6 +12,6 @@ if (
   page.src = "main.js";
   document.head.appendChild(page);
 } else {
-  document.querySelector("nav").hidden = true;
+  document.querySelector("nav").hidden = document.querySelector("main").hidden = true;
   document.getElementById("outdated").hidden = false;
 }
