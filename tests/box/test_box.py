@@ -89,7 +89,7 @@ def test_a_dead_camera_and_a_long_task_hold_up_no_other_sensor(model, backbone, 
             for camera.colour in ("green", "red"):
                 client.says(camera.colour, "busy")
                 client.says(camera.colour, "free")
-            assert camera.logins == 1
+            assert len(camera.clients) == 1
             assert "refused" in until(lambda: client.sensor("dead")["answer"])["error"]
             late.state = "running"
             client.says("red", "late")

@@ -36,6 +36,7 @@ def reply(page, text, button):
 
 
 def choose(page, files, button="Choose photos"):
+    page.bring_to_front()  # Firefox gives no chooser to a page that lacks the focus
     with page.expect_file_chooser() as chooser:
         press(page, button)
     named = [at if isinstance(at, tuple) else ("a.png", "image/png", at) for at in files]
@@ -72,3 +73,7 @@ def drag(page, picture, start, end):
 
 def photos_of(client, **params):
     return client.get("/classes", params=params).json()["images"]
+
+
+def asks_before_leaving(page):
+    return not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")

@@ -25,7 +25,7 @@ from everlearn.video.saving import MOST_KEPT, checked_keep
 from everlearn.video.sources import names_camera, open_source
 from everlearn.video.watching import checked_hold
 
-LARGEST_FILE = 10**6
+LARGEST_FILE = 2**15
 MOST_SENSORS = 32
 BYTE_ORDER_MARK = "\ufeff"
 BACKSLASH_ADVICE = "Write a Windows path with /, or between single quotes."
@@ -249,10 +249,9 @@ def _line_that_adds(text: str, word: str, is_lacking: Callable[[dict[str, Any]],
 
     lines = text.split("\n")
     for before in reversed(range(len(lines))):
+        earlier = "\n".join([*lines[:before], ""])
         with suppress(TOMLKitError):
-            if word in lines[before] and is_lacking(
-                parse("\n".join([*lines[:before], ""])).unwrap()
-            ):
+            if word in lines[before] and is_lacking(parse(earlier).unwrap()):
                 return before + 1
     return 1
 

@@ -24,7 +24,7 @@ Model = Annotated[
     Path | None,
     Argument(
         help="The model file, unless there is --config.",
-        metavar="[MODEL]",
+        metavar="MODEL",
         callback=_allow_extra_args,
     ),
 ]

@@ -34,7 +34,7 @@ def watch(
         str | None,
         Argument(
             help="A clip, a stream's address, a camera such as 0, or - for standard input.",
-            metavar="[SOURCE]",
+            metavar="SOURCE",
             envvar="EVERLEARN_SOURCE",
         ),
     ] = None,

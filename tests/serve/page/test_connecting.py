@@ -2,7 +2,18 @@
 
 import pytest
 from helpers.loopback import until
-from helpers.page import answer, choose, go, only_chromium, opened, press, reply, says, teach
+from helpers.page import (
+    answer,
+    asks_before_leaving,
+    choose,
+    go,
+    only_chromium,
+    opened,
+    press,
+    reply,
+    says,
+    teach,
+)
 from helpers.serving import png_files, serving
 from playwright.sync_api import expect
 

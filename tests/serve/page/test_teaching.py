@@ -10,6 +10,7 @@ from helpers.loopback import until
 from helpers.page import (
     HOSTILE,
     answer,
+    asks_before_leaving,
     choose,
     drag,
     go,
@@ -53,10 +54,6 @@ def slow_storage(page):
     })""")
     yield
     page.evaluate("window.released = true")
-
-
-def asks_before_leaving(page):
-    return not page.evaluate("dispatchEvent(new Event('beforeunload', {cancelable: true}))")
 
 
 def drop(page, folder):
@@ -117,7 +114,7 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
         press(page, "Forget constructor")
         answer(page, "Forget")
         expect(page.locator("#classes > li")).to_have_count(2)
-        press(page, "Undo forgetting constructor")
+        press(page, "Undo forgetting “constructor”")
         answer(page, "Undo")
         expect(page.locator("#classes > li")).to_have_count(3)
     assert Learner.load(path).info().images == {"plum": 13, "pear": 12, "constructor": 1}

@@ -13,10 +13,7 @@ import * as teach from "./teach.js";
 import { keepFocus, settle } from "./ui.js";
 
 // Whatever fails, in any handler, is said in one place.
-addEventListener("unhandledrejection", (event) => {
-  event.preventDefault();
-  tellFailure(event.reason);
-});
+addEventListener("unhandledrejection", (event) => tellFailure(event.reason));
 // A picture in Review only changes its mark, and several are tapped in a row.
 addEventListener("click", (event) => event.target.closest("button:not([aria-pressed])") && settle(), true);
 addEventListener("dragover", (event) => event.preventDefault());
