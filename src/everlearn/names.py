@@ -4,7 +4,7 @@ import os
 import re
 import reprlib
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from difflib import get_close_matches
 from enum import Enum
 from numbers import Integral
@@ -85,10 +85,18 @@ def known_name(label: object, known: Sequence[str]) -> str:
     name = class_name(label)
     if name in known:
         return name
-    twins = [other for other in known if spelling_key(other) == spelling_key(name)]
-    close = twins or get_close_matches(name, known, n=1)
+    twin = any_spelling(name, known)
+    close = [twin] if twin else get_close_matches(name, known, n=1)
     advice = f"Did you mean {close[0]!r}?" if close else "`everlearn info` lists them."
     raise EverlearnError(f"The model has no class {name!r}. {advice}")
+
+
+def any_spelling(name: str, known: Collection[str]) -> str | None:
+    """The known class that has this name, or else another spelling of it."""
+    if name in known:
+        return name
+    key = spelling_key(name)
+    return next((other for other in known if spelling_key(other) == key), None)
 
 
 def known_names(labels: object, known: Sequence[str]) -> set[str]:

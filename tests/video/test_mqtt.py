@@ -164,7 +164,7 @@ def test_odd_names_are_safe_in_topics_and_stay_apart(broker, home):
 def test_a_binary_sensor_has_no_state_without_its_class_and_replaces_a_plain_one(broker, home):
     with closing(publisher(broker, "door")):
         plain = home.hears(CONFIG)
-    with closing(publisher(broker, "door", on="red")) as sensor:
+    with closing(publisher(broker, "door", on="Red")) as sensor:
         home.hears(CONFIG.replace("sensor", "binary_sensor"), plain)
         home.hears(CONFIG, "")
         for label, unknown, classes, state in (

@@ -13,7 +13,7 @@ from everlearn.cli import options, sensors
 from everlearn.cli.opening import open_to_answer
 from everlearn.cli.terminal import say, say_json
 from everlearn.errors import EverlearnError, require
-from everlearn.names import known_name, without_secrets
+from everlearn.names import any_spelling, known_name, without_secrets
 from everlearn.results import Event
 from everlearn.runtime.files import stamp_of
 
@@ -92,7 +92,7 @@ def _require_classes(box: "Box") -> None:
         settings = sensor.settings
         with box.settings.blaming(settings, "among" if settings.among is not None else "model"):
             predict(sensor.model, [], among=settings.among)
-        if settings.on is not None:
+        if settings.on and not any_spelling(settings.on, sensor.model.classes):
             with box.settings.blaming(settings, "on"):
                 known_name(settings.on, sensor.model.classes)
 

@@ -64,7 +64,9 @@ def upper_triangle(matrix: NDArray[Any]) -> Floats:
 
 
 def from_upper_triangle(values: Floats, *, symmetric: bool) -> Floats:
-    side = int((2 * len(values)) ** 0.5)
+    side = int((2 * values.size) ** 0.5)
+    if values.shape != (side * (side + 1) // 2,):
+        raise ValueError("a triangular matrix has an impossible size")
     matrix = np.zeros((side, side), np.float32)
     start = 0
     for at in range(side):

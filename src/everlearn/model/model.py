@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.model.arrays import Arrays, without
+from everlearn.model.arrays import FITTED, Arrays, from_upper_triangle, upper_triangle, without
 from everlearn.model.assignment import Assignment
 from everlearn.model.card import BackboneRecord, Card
 from everlearn.model.history import Cell
@@ -63,7 +63,9 @@ class Model:
         card, arrays = packed.card, packed.arrays
         parts = read_parts(packed.parts, arrays, PARTS)
         inherited = [Inherited.read(each, arrays, at) for at, each in enumerate(packed.inherited)]
-        return cls(card, without(arrays, PARTS, INHERITED), parts, inherited, undo)
+        own = dict(without(arrays, PARTS, INHERITED))
+        own |= {name: from_upper_triangle(own[name], symmetric=False) for name in _triangular(own)}
+        return cls(card, own, parts, inherited, undo)
 
     def packed(self) -> Packed:
         records, arrays = write_parts(self.parts, PARTS)
@@ -71,6 +73,7 @@ class Model:
         for place, state in enumerate(self.inherited):
             inherited.append(state.record)
             arrays |= state.arrays(place)
+        arrays |= {name: upper_triangle(self.arrays[name]) for name in _triangular(self.arrays)}
         return Packed(self.card, records, inherited, {**self.arrays, **arrays})
 
     @cached_property
@@ -130,6 +133,11 @@ class Model:
         model = copy.copy(self)
         vars(model).update(fields)
         return model
+
+
+def _triangular(arrays: Arrays) -> list[str]:
+    """A file has half of each. In memory they are whole, so that a head needs no copy."""
+    return [name for name in arrays if name.startswith(FITTED) and name.endswith(".whitening")]
 
 
 def counted_parts(

@@ -17,7 +17,6 @@ from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import ClassSelector
 from everlearn.core.watched_model import TOP
 from everlearn.errors import EverlearnError
-from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME, Region
 from everlearn.results import Candidate, Prediction
 from everlearn.runtime.runtime import computing
@@ -92,7 +91,7 @@ class Inbox:
         self._seen: list[Picture] = []
         self._taken = deque[Picture](maxlen=MOST_TAKEN)
         self._region: Region | None = None
-        self._candidates: list[Pixels] = []
+        self._candidates: list[bytes] = []
         self._answer: str | None = None
         self._next_candidate: float | None = None
         """When the event that is under way wants another, if it does."""
@@ -101,7 +100,7 @@ class Inbox:
 
     def take(self) -> Picture:
         """What the camera shows now, to be taught."""
-        picture = Picture(encode_jpeg(_cut(self._sensor.picture(), self._tidied())))
+        picture = Picture(_jpeg_of(self._sensor.picture(), self._tidied()))
         with self._lock:
             self._taken.append(picture)
         return picture
@@ -147,7 +146,7 @@ class Inbox:
             self._next_candidate = None if event.error else frame.time
         due = self._next_candidate
         if due is not None and frame.time >= due and sight.agrees:
-            self._candidates.append(_cut(frame.image, model))
+            self._candidates.append(_jpeg_of(frame.image, model))
             self._next_candidate = frame.time + CANDIDATE_SECONDS
         if len(self._candidates) == MOST_CANDIDATES:
             self._choose_candidate()
@@ -156,7 +155,7 @@ class Inbox:
     def _choose_candidate(self) -> None:
         candidates, self._candidates, self._next_candidate = self._candidates, [], None
         if candidates:
-            picture = Picture(encode_jpeg(candidates[(len(candidates) - 1) // 2]), self._answer)
+            picture = Picture(candidates[(len(candidates) - 1) // 2], self._answer)
             with self._lock:
                 self._seen.append(picture)
             self._make_room()
@@ -197,8 +196,8 @@ class Inbox:
                     pictures.remove(each)
 
 
-def _cut(image: DecodedFrame, model: LoadedModel) -> Pixels:
-    return region_pixels(image, model.reader.size, model.reader.region)
+def _jpeg_of(image: DecodedFrame, model: LoadedModel) -> bytes:
+    return encode_jpeg(region_pixels(image, model.reader.size, model.reader.region))
 
 
 def _encoder_of(model: LoadedModel) -> object:

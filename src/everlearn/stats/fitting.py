@@ -16,10 +16,8 @@ from everlearn.model.arrays import (
     FITTED,
     HEAD,
     Arrays,
-    from_upper_triangle,
     is_finite,
     require_array,
-    upper_triangle,
     without,
 )
 from everlearn.model.model import Model
@@ -66,13 +64,15 @@ def head_in(model: Model, name: str, design: HeadDesign | None = None) -> Statis
     if not (classes := len(model.card.images)):
         return design.blank(classes=0)
     features = design.count
-    shapes = {"means": (classes, features), "whitening": (features * (features + 1) // 2,)}
+    shapes: dict[str, tuple[int, ...]] = {
+        "means": (classes, features),
+        "whitening": (features, features),
+    }
     shapes |= dict.fromkeys(("counts", "typical", "limits"), (classes,))
     values: dict[str, Any] = {}
     for field in (*Discriminant._fields, *Tuning._fields):
         array = require_array(model.arrays, f"{FITTED}{name}.{field}", shapes.get(field, ()))
         values[field] = array if array.ndim else float(array)
-    values["whitening"] = from_upper_triangle(values["whitening"], symmetric=False)
     discriminant = Discriminant._make(map(values.get, Discriminant._fields))
     tuning = Tuning._make(map(values.get, Tuning._fields))
     calibration = model.card.calibration.heads.get(name) if model.card.calibration else None
@@ -110,7 +110,7 @@ def _design_of(model: Model, name: str) -> HeadDesign:
 
 def _arrays_of(head: StatisticsHead, name: str) -> Arrays:
     values = head.discriminant._asdict() | head.tuning._asdict()
-    values["whitening"] = upper_triangle(values["whitening"])
+    values["whitening"] = np.ascontiguousarray(np.triu(values["whitening"]))  # as a file gives it
     arrays = {at: np.asarray(each, np.float32) for at, each in values.items()}
     if head.places:
         arrays |= {f"places.{at.name}": getattr(head.places, at.name) for at in fields(head.places)}

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from everlearn.errors import EverlearnError, SettingError, cause_of, needing
-from everlearn.names import without_secrets
+from everlearn.names import any_spelling, without_secrets
 from everlearn.results import Event
 
 PORTS = {"mqtt": 1883, "mqtts": 8883}
@@ -140,9 +140,9 @@ class Publisher:
                 return UNKNOWN
             return f"{label} (class)" if label in RESERVED else label[:LONGEST_STATE]
         # Once its class is renamed or forgotten, "off" would be a false answer for ever.
-        if unknown or self._on not in classes:
+        if unknown or not (on := any_spelling(self._on, classes)):
             return "None"
-        return "ON" if label == self._on else "OFF"
+        return "ON" if label == on else "OFF"
 
     def _connect(self, url: str) -> None:
         parts = split_broker_url(url)

@@ -13,7 +13,7 @@ from everlearn.box.sensor import Sensor
 from everlearn.core.draft import Draft
 from everlearn.errors import EverlearnError
 from everlearn.images.views import WHOLE_FRAME, Region, parse_region
-from everlearn.names import new_name
+from everlearn.names import any_spelling, new_name
 from everlearn.results import Prediction
 from everlearn.serve.inbox import Group, Inbox
 from everlearn.serve.jobs import Job
@@ -161,7 +161,7 @@ def _state_of(target: Target) -> SensorState:
     sensor, inbox = _parts_of(target)
     model, groups, on = sensor.model, inbox.groups(), sensor.settings.on
     problem = None
-    if on and model.classes and on not in model.classes:
+    if on and model.classes and not any_spelling(on, model.classes):
         problem = f"Home Assistant gets no answer until something is taught as {on!r}."
     region = model.reader.region
     return SensorState(
