@@ -16,6 +16,11 @@ from everlearn.box.box import Box
 from everlearn.box.config import ConfigFile
 from everlearn.cli.watch import _followed
 from everlearn.core.load_options import LoadOptions
+from everlearn.core.loaded_model import LoadedModel
+from everlearn.results import Prediction
+from everlearn.runtime.memory import ShortOfMemory
+from everlearn.video.frames import Frame
+from everlearn.video.watching import Debouncer
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -123,3 +128,43 @@ def test_a_fault_in_answering_is_told_and_passes(model, backbone, monkeypatch, t
             faulty.setattr("everlearn.video.watching.thumbnail", None)
             assert "TypeError" in until(lambda: client.sensor()["answer"]["error"])
         client.says("red")
+
+
+@pytest.mark.parametrize("error", [ShortOfMemory("No room."), ValueError(PASSWORD)])
+def test_no_fault_in_the_backbone_ends_a_cameras_thread(model, backbone, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    with closing(Camera()) as camera:
+        each = {"model": model.name, "source": camera.url}
+        with serving_box(write_config(model.with_name("box"), a=each, b=each), backbone) as client:
+            until(lambda: client.sensor("a")["to_review"])
+            with monkeypatch.context() as faulty:
+                faulty.setattr(LoadedModel, "tokens", fail)
+                client.box.sensors[0].observers[0].__self__._seen[0].features = None
+                camera.colour = "green"
+                until(lambda: all(client.sensor(name)["answer"]["error"] for name in "ab"))
+            for name in "ab":
+                client.says("green", name)
+
+
+def test_a_rename_is_not_held_back_and_leaves_among_with_the_model_that_it_had(model, backbone):
+    film(model.with_name("a.mp4"), [RED] * 8)
+    each = {"model": model.name, "source": "a.mp4"}
+    sensors = {"held": each | {"hold": 600}, "among": each | {"among": ["red"]}}
+    with serving_box(write_config(model.with_name("box"), **sensors), backbone) as client:
+        client.says("red", "held")
+        client.says("red", "among")
+        client.post("/rename?sensor=held", json={"old": "red", "new": "rose"})
+        client.says("rose", "held")
+        assert "no class 'red'" in until(lambda: client.sensor("among")["problem"])
+        client.says("red", "among")
+
+
+def test_a_held_answer_that_is_gone_does_not_stand_while_others_take_turns():
+    debouncer, labels = Debouncer(hold=10), ["a", *(["b"] * 30 + ["c"] * 20) * 3]
+    events = [
+        debouncer.update(Frame(at / 10, None), Prediction(None, label, 1))
+        for at, label in enumerate(labels)
+    ]
+    assert [(at, each.label) for at, each in enumerate(events) if each] == [(0, "a"), (101, "b")]

@@ -70,6 +70,8 @@ def test_paths_start_at_the_file(config, tmp_path):
         (f'"{CAMERA}"', f'"{CAMERA}', 5, "not TOML"),
         ("rtsp://", "rtps://", 5, "Start an address with"),
         ("rtsp://", "", 5, "no clip at"),
+        ("region =", f"password {PASSWORD} =", 6, "not TOML"),
+        ("source = 0", f'source = 0\ntrust = "a:{PASSWORD}@b"', 12, "must be a path"),
         ("region =", f'"{CAMERA}" =', 6, "There is no key"),
         ('Tür"\nmodel = "model', f'Tür"\nmodel = "{CAMERA}', 10, "must be a path"),
         ('Tür"\nmodel = "model', 'Tür"\nmodel = "other', 10, "no model file"),
@@ -128,6 +130,6 @@ def test_saving_a_region_changes_nothing_else(config, mark, newline):
 
 
 def test_a_region_is_saved_in_a_file_whose_last_line_has_no_end(config):
-    config.write_text(CONFIG.rstrip(), "utf-8")
+    config.write_text(CONFIG.rstrip().replace("Tür", " Tür "), "utf-8")
     ConfigFile(config).save_region("Tür", (0.0, 0.1, 0.2, 0.3))
     assert ConfigFile(config).settings().sensors[1].region == (0, 0.1, 0.2, 0.3)

@@ -107,6 +107,7 @@ def test_the_inbox_groups_events_with_the_unknown_first_and_one_call_names_a_gro
 
     job = client.ended(teach(client, rest, "blue", id="mine"))
     assert (job["report"]["images"], teach(client, rest, "blue", id="mine").json()) == (2, job)
+    assert teach(client, [stray], "blue", id="mine").status_code == 409
     assert client.get(f"/pictures/{rest[0]}").status_code == 404
     [group] = [at for at in client.get("/review").json() if stray in ids_in([at])]
     assert group["top"][0]["label"] == "blue"

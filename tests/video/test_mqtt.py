@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("quick")
 
 
 def publisher(broker, name, on=None):
-    return Publisher(broker.url, Entity(name, name, Device.of(None), on))
+    return Publisher(broker.url, Entity(name, name, Device.of(None), on), CLASSES)
 
 
 @pytest.fixture
@@ -82,12 +82,12 @@ def test_states_keep_clear_of_home_assistants_own(sensor, home):
         ("unknown", False, "unknown (class)"),
         ("é" * 300, False, "é" * 255),
     ):
-        sensor.publish(Event(0, label, 1, unknown), CLASSES)
+        sensor.publish(Event(0, label, 1, unknown))
         home.hears(STATE, state)
 
 
 def test_all_is_sent_again_when_home_assistant_starts(sensor, home):
-    sensor.publish(RED, CLASSES)
+    sensor.publish(RED)
     home.hears(AVAILABLE, "online")
     for topic in (CONFIG, STATE, EVENT):
         home.hears(topic)
@@ -98,11 +98,11 @@ def test_all_is_sent_again_when_home_assistant_starts(sensor, home):
 
 
 def test_a_restarted_broker_gets_the_latest(sensor, broker, caplog):
-    sensor.publish(RED, CLASSES)
+    sensor.publish(RED)
     broker.close()
     until(lambda: "Lost the MQTT broker" in caplog.text)
     for number in range(100):
-        sensor.publish(Event(number, str(number), 1, False), CLASSES)
+        sensor.publish(Event(number, str(number), 1, False))
     broker.start()
     with closing(Home(broker)) as home:
         home.hears(CONFIG)
@@ -113,7 +113,7 @@ def test_a_restarted_broker_gets_the_latest(sensor, broker, caplog):
 def test_the_will_of_a_dead_connection_cannot_come_later(sensor, broker, home):
     sensor._client.loop_stop()  # as after a power cut, which the broker has yet to notice
     with closing(publisher(broker, "door")) as again:
-        again.publish(RED, CLASSES)
+        again.publish(RED)
         home.hears(AVAILABLE, "online")
         sensor._client.socket().close()
         for label in "abc":
@@ -173,7 +173,8 @@ def test_a_binary_sensor_has_no_state_without_its_class_and_replaces_a_plain_one
             ("green", False, CLASSES, "OFF"),
             ("crimson", False, ["green", "crimson"], "None"),
         ):
-            sensor.publish(Event(0, label, 1, unknown), classes)
+            sensor.set_classes(classes)
+            sensor.publish(Event(0, label, 1, unknown))
             home.hears(STATE, state)
 
 

@@ -7,15 +7,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from everlearn.box.config import BoxSettings, SensorSettings
 from everlearn.box.sensor import Sensor
-from everlearn.core.model_file import FollowedFile
-from everlearn.errors import EverlearnError
+from everlearn.core.model_file import RETRY_SECONDS, FollowedFile
+from everlearn.errors import EverlearnError, cause_of
 from everlearn.video import cameras
 from everlearn.video.decoding import FRAME_INTERVAL
 from everlearn.video.frames import Frame
@@ -24,7 +24,6 @@ from everlearn.video.saving import UnsureFrames
 from everlearn.video.sources import STANDARD_INPUT, names_camera, open_source
 
 FOLLOW_SECONDS = 0.25
-RETRY_SECONDS = 5
 # A thread that is waiting for a camera may take far longer, and is left to end by itself.
 STOP_SECONDS = 2
 
@@ -48,6 +47,8 @@ class Box:
         # With nothing else to keep going, a source that cannot be opened is more likely a mistake.
         self._outlasts_faults = endless or settings.file is not None
         self._stopping = threading.Event()
+        self._faults: dict[Sensor, str] = {}
+        """The last of each that was logged."""
         # One thread, as a pass takes all the cores, and each that has run one keeps its buffers.
         self._passes = ThreadPoolExecutor(1, "everlearn-sensors")
         self._files: dict[str, FollowedFile[Any]] = {}
@@ -59,7 +60,8 @@ class Box:
         with ExitStack() as stack:
             if url := self.settings.mqtt:
                 for sensor in self.sensors:
-                    publisher = Publisher(url, self.settings.entity_of(sensor.settings))
+                    entity = self.settings.entity_of(sensor.settings)
+                    publisher = Publisher(url, entity, sensor.model.classes)
                     sensor.publisher = stack.enter_context(closing(publisher))
             by_source = defaultdict[str, list[Sensor]](list)
             for sensor in self.sensors:
@@ -109,22 +111,22 @@ class Box:
                         return
                     for sensor in sensors:
                         self._show(sensor, frame)
-        except OSError:  # as when the output is closed, and then there is nobody to watch for
+        except BrokenPipeError:  # the output is closed, so there is nobody to watch for
             self._stopping.set()
             raise
 
     def _show(self, sensor: Sensor, frame: Frame) -> None:
+        """No fault may end the thread unseen, or its sensors' answers would stand for ever."""
         try:
             sensor.see(frame)
-        except EverlearnError as error:  # such as a lack of memory during a task
-            if not self._outlasts_faults:
+        except Exception as error:  # such as a lack of memory during a task
+            if not self._outlasts_faults or isinstance(error, BrokenPipeError):
                 raise
-            sensor.fail(frame, error)
-        except Exception as error:
-            if not self._endless:
-                raise
-            # Nobody waits for this thread, so its last answer would stand for ever.
-            sensor.fail(frame, EverlearnError(f"answering failed with {type(error).__name__}"))
+            if (reason := _reason_of(error)) != self._faults.get(sensor):
+                log.warning("%s has no answer. %s.", sensor.name, reason)
+                self._faults[sensor] = reason
+            with suppress(Exception):  # an observer's, which comes after the fault is published
+                sensor.fail(frame, reason)
 
     def _frames(self, sensors: list[Sensor]) -> Generator[Frame, None, None]:
         """The source's frames, on one clock however often it is opened."""
@@ -143,14 +145,15 @@ class Box:
                 if not can_reopen:
                     raise EverlearnError("Standard input has ended.")
                 pause, last_fault = FRAME_INTERVAL, None
-            except EverlearnError as error:
+            except Exception as error:
                 if not self._outlasts_faults:
                     raise
-                yield Frame(time.monotonic() - start, None, fault=str(error).rstrip("."), live=True)
+                fault = _reason_of(error)
+                yield Frame(time.monotonic() - start, None, fault=fault, live=True)
                 if not can_reopen:
                     raise
-                if str(error) != last_fault:
-                    log.warning("%s Trying again.", last_fault := str(error))
+                if fault != last_fault:
+                    log.warning("%s. Trying again.", last_fault := fault)
                 pause = min(2 * pause, cameras.LONGEST_RETRY_SECONDS)
             self._stopping.wait(pause)
             offset = time.monotonic() - start
@@ -163,6 +166,12 @@ class Box:
                 self._stopping.wait(shown_at + frame.time - shown_time - time.monotonic())
                 shown_at, shown_time = time.monotonic(), frame.time
             yield frame
+
+
+def _reason_of(error: Exception) -> str:
+    """Only our own errors are sure to quote no password."""
+    is_ours = isinstance(error, EverlearnError)
+    return cause_of(error) if is_ours else f"Watching failed with {type(error).__name__}"
 
 
 def _is_camera(source: str) -> bool:

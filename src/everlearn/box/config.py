@@ -28,6 +28,7 @@ from everlearn.video.watching import checked_hold
 LARGEST_FILE = 2**15
 MOST_SENSORS = 32
 BYTE_ORDER_MARK = "\ufeff"
+LOGIN = re.compile(r"^[^/\\]+:[^/\\].*@")
 BACKSLASH_ADVICE = "Write a Windows path with /, or between single quotes."
 
 TEXT = str, "a text in quotes"
@@ -121,7 +122,7 @@ class ConfigFile:
         with self._writing:
             mark, document = self._read()
             tables = document.get("sensor", [])
-            table = next((at for at in tables if class_name(at.get("name", "?")) == name), None)
+            table = next((at for at in tables if _name(at.get("name", "?")) == name), None)
             if table is None:
                 raise EverlearnError(f"{self._shown} no longer has this sensor. Restart everlearn.")
             is_windows = "\r\n" in document.as_string()
@@ -159,7 +160,8 @@ class ConfigFile:
         try:
             return mark, parse(text)
         except TOMLKitError as error:
-            cause = re.sub(r"\.? at line \d+ col \d+$|\.$", "", str(error))
+            # Without the key that it quotes, which may be anything that was typed.
+            cause = re.sub(r' ".*"|\.? at line \d+ col \d+$|\.$', "", str(error))
         line = _line_that_adds(text, "", lambda _: True)
         has_backslash = "\\" in "".join(text.splitlines()[line - 1 : line])
         advice = BACKSLASH_ADVICE if has_backslash else 'Each line is like name = "gate".'
@@ -212,6 +214,7 @@ class ConfigFile:
 
     def _path(self, given: str) -> Path:
         require(not ADDRESS.match(given), "This must be a path. A camera's address is a source.")
+        require(not LOGIN.search(given), "This must be a path. It looks like a camera's login.")
         return self.path.parent / os.path.expanduser(given)  # noqa: PTH111 (pathlib may raise)
 
     def _certificate(self, given: str) -> Path:
@@ -221,7 +224,7 @@ class ConfigFile:
     def _source(self, given: str | int) -> str:
         if names_camera(name := str(given).strip()):
             return name
-        clip = self._path(name)
+        clip = self.path.parent / os.path.expanduser(name)  # noqa: PTH111
         require(
             os.path.isfile(clip),  # noqa: PTH113 (pathlib fails on a long name)
             f"There is no clip at {without_secrets(name)!r}. Paths start at the config's folder, "

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from everlearn.box.config import SensorSettings
 from everlearn.core.model_file import FollowedFile
 from everlearn.core.predict import PredictingModel
-from everlearn.core.watched_model import for_frames
+from everlearn.core.watched_model import WatchedModel
 from everlearn.errors import EverlearnError
-from everlearn.images.views import Region
+from everlearn.names import any_spelling
 from everlearn.results import Event, Prediction
 from everlearn.video.decoding import DecodedFrame
 from everlearn.video.frames import Frame
@@ -53,10 +52,12 @@ class Sensor:
         """The latest prediction that agrees with the last event."""
         self.is_changing = False
         """Whether the latest frame gave another, which has yet to last."""
-        self._classifier = FrameClassifier(self._frame_model, unsure)
+        self._classifier = FrameClassifier(self._frame_model, unsure, passes)
         self._debouncer = Debouncer(settings.hold)
-        self._made: tuple[PredictingModel, Region | None, FrameModel] | None = None
-        self._published: tuple[Event, list[str]] | None = None
+        self._aimed = file.model, self.own_region, self.model
+        """The model within the region, after those two. It stays the same object while they do."""
+        self._watched: WatchedModel | None = None
+        self._classes = file.model.classes
 
     @property
     def name(self) -> str:
@@ -76,42 +77,51 @@ class Sensor:
         image: DecodedFrame = frame.image
         return image
 
+    @property
+    def problem(self) -> str | None:
+        """What is wrong with its settings, now that the model has changed."""
+        on, classes = self.settings.on, self.file.model.classes
+        if on and classes and not any_spelling(on, classes):
+            return f"Home Assistant gets no answer until something is taught as {on!r}."
+        return self._watched.problem if self._watched else None
+
     def see(self, frame: Frame) -> None:
         self.frame = frame
-        if self.file.model.classes or frame.fault:
+        if (classes := self.file.model.classes) is not self._classes:
+            self._follow_classes(classes)
+        if classes or frame.fault:
             self._take(frame, self._classifier.classify(frame))
         else:
             self._take(frame, no_answer(UNTAUGHT))
 
-    def fail(self, frame: Frame, error: EverlearnError) -> None:
+    def fail(self, frame: Frame, reason: str) -> None:
         """In place of a `see` that raised."""
-        self._take(frame, no_answer(str(error).rstrip(".")))
+        self._take(frame, no_answer(reason))
+
+    def _follow_classes(self, classes: list[str]) -> None:
+        self._classes = classes
+        if self.answer and self.answer.label and self.answer.label not in classes:
+            self._debouncer = Debouncer(self.settings.hold)  # a name that is gone is not held
+        if self.publisher:
+            self.publisher.set_classes(classes)
 
     def _take(self, frame: Frame, prediction: Prediction) -> None:
         event = self._debouncer.update(frame, prediction)
         if agrees := self._debouncer.shows(prediction):
             self.answer = prediction
         self.is_changing = not agrees
-        self._publish(event)
+        if event and self.publisher:
+            self.publisher.publish(event)
         for observe in self.observers:
             observe(Sight(frame, agrees, event))
 
-    def _publish(self, event: Event | None) -> None:
-        """Also when only the classes have changed, on which a binary sensor's state depends."""
-        classes = self.file.model.classes
-        if event is None and self._published and self._published[1] is not classes:
-            event = self._published[0]
-        if event and self.publisher:
-            self.publisher.publish(event, classes)
-            self._published = event, classes
+    def _aimed_model(self) -> PredictingModel:
+        model, region = self.file.model, self.own_region
+        if self._aimed[0] is not model or self._aimed[1] != region:
+            self._aimed = model, region, model.within(region)
+        return self._aimed[2]
 
     def _frame_model(self) -> FrameModel:
-        model, region = self.file.model, self.own_region
-        if not (self._made and self._made[0] is model and self._made[1] == region):
-            direct = for_frames(model.within(region), self.settings.among)
-
-            def in_turn(image: Any) -> Prediction:
-                return self.passes.submit(direct.predict, image).result()
-
-            self._made = model, region, replace(direct, predict=in_turn)
-        return self._made[2]
+        if self._watched is None:  # only now, as it needs a model that has classes
+            self._watched = WatchedModel(self._aimed_model, among=self.settings.among)
+        return self._watched.current()

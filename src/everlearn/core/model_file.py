@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 Checksums = dict[str, str | None]
 """What one writer has seen of each model file, by its real path."""
 AnyModel = TypeVar("AnyModel")
+RETRY_SECONDS = 5
+"""How often a process that runs for long tries a file that it could not open."""
 
 log = logging.getLogger(__name__)
 
@@ -191,10 +193,10 @@ class FollowedFile(Generic[AnyModel]):
             try:
                 self.model = self._reopen(self.model)
                 self.problem = None
-            except EverlearnError as error:
-                if self.problem != str(error):
-                    log.warning("%s %s", self._warning, error)
-                self.problem = str(error)
+            except Exception as error:  # whatever it is, the last model still answers
+                if self.problem != (problem := str(error) or type(error).__name__):
+                    log.warning("%s %s", self._warning, problem)
+                self.problem = problem
             self._stamp = stamp
             self._last_tried = time.monotonic()
             release_freed_memory()

@@ -21,10 +21,10 @@ class WatchedModel:
     def __init__(
         self,
         own_model: Callable[[], PredictingModel],
-        path: Path | None,
-        own_stamp: Callable[[], Stamp],
+        path: Path | None = None,
+        own_stamp: Callable[[], Stamp] = tuple,
         *,
-        region: RegionLike | None,
+        region: RegionLike | None = None,
         among: object,
     ) -> None:
         """`own_model` gives the program's model of the moment, which came from `path` if any.
@@ -47,6 +47,8 @@ class WatchedModel:
             )
             self._file.refresh()  # first, as `among` may name a class that only the file has
             latest = self._file.model
+        self.problem: str | None = None
+        """Why it answers with an earlier model."""
         self._frame_model = self._for_frames(latest)
 
     def current(self) -> FrameModel:
@@ -62,14 +64,15 @@ class WatchedModel:
                 self._frame_model = self._for_frames(self._file.model)
                 log.info("Took up the changed %s.", self._file.path)
         except EverlearnError as error:
-            log.warning("%s %s", KEEPING_OLD, error)
+            self.problem = f"{KEEPING_OLD} {error}"
+            log.warning("%s", self.problem)
         return self._frame_model
 
     def _for_frames(self, model: PredictingModel) -> FrameModel:
-        return for_frames(model.within(self._region), self._among)
-
-
-def for_frames(model: PredictingModel, among: object) -> FrameModel:
-    """Raises if the model has no classes, or lacks one that `among` names."""
-    predict(model, [], among=among)
-    return FrameModel(model.reader, lambda image: predict(model, [image], top=TOP, among=among)[0])
+        """Raises if the model has no classes, or lacks one that `among` names."""
+        model = model.within(self._region)
+        predict(model, [], among=self._among)
+        self.problem = None
+        return FrameModel(
+            model.reader, lambda image: predict(model, [image], top=TOP, among=self._among)[0]
+        )

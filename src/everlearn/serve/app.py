@@ -38,7 +38,7 @@ NO_TELEMETRY: dict[str, Any] = {
 
 
 def service(served: ServedModel | Box, token: str | None) -> FastAPI:
-    """For one model, or for a box whose models are `ServedModel`s. The caller has that watch."""
+    """For one model, or for a box whose models are `ServedModel`s, which the caller starts."""
     metrics = Metrics()
     targets = Targets(served, metrics)
 

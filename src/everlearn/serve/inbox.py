@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import NamedTuple
@@ -134,7 +135,8 @@ class Inbox:
         state = model.version, [each.id for each in pictures]
         grouped = self._grouped
         if grouped[0] != state:
-            grouped = self._grouped = state, sorted(_groups(pictures, model), key=_sureness)
+            among = set(self._sensor.settings.among or ()).intersection(model.classes) or None
+            grouped = self._grouped = state, sorted(_groups(pictures, model, among), key=_sureness)
         return grouped[1]
 
     def _observe(self, sight: Sight) -> None:
@@ -165,7 +167,8 @@ class Inbox:
         with self._lock:
             unread = next((each for each in self._seen if not _is_read(each, model)), None)
         if unread:
-            unread.features = self._sensor.passes.submit(_features, unread.jpeg, model).result()
+            with suppress(EverlearnError):  # a lack of memory passes, and it is tried again
+                unread.features = self._sensor.passes.submit(_features, unread.jpeg, model).result()
             self._make_room()
 
     def _make_room(self) -> None:
@@ -216,12 +219,12 @@ def _features(jpeg: bytes, model: LoadedModel) -> Features:
 
 
 @computing()
-def _groups(pictures: list[Picture], model: LoadedModel) -> Iterable[Group]:
+def _groups(pictures: list[Picture], model: LoadedModel, among: set[str] | None) -> Iterable[Group]:
     """Pictures that get one answer are grouped by likeness, as some may be of something else."""
     if not (pictures and model.classes):
         return []
     head = model.method.classifier.head
-    selector = ClassSelector(model.classes, top=TOP, among=None)
+    selector = ClassSelector(model.classes, top=TOP, among=among)
     predictions: list[Prediction] = []
     features = []
     for tokens in (each.features.tokens.astype(np.float32) for each in pictures if each.features):

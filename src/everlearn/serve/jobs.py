@@ -136,11 +136,14 @@ class JobQueue:
         require_no_twins(new_among(names, loaded.classes), loaded.classes)
         task.seal()
         with self._lock:
-            if (job := self._jobs.get(order.id)) is None:
-                return self._admit(task)
-        if self._digests.get(order.id) != order.digest:
-            raise EverlearnError(f"Another task has the id {order.id}. Give each its own.")
-        return job
+            return self.resent(order.id, order.digest) or self._admit(task)
+
+    def resent(self, id: str, digest: str) -> Job | None:
+        """The job of a task that was sent before."""
+        with self._lock:
+            if self._digests.get(id, digest) != digest:
+                raise EverlearnError(f"Another task has the id {id}. Give each its own.")
+            return self._jobs.get(id)
 
     def cancel(self, id: str) -> Job | None:
         """A running one stops at its next step, or ends as done if it is being saved."""

@@ -5,13 +5,12 @@ from pathlib import Path
 
 from everlearn.core.draft import Draft
 from everlearn.core.loaded_model import LoadedModel
-from everlearn.core.model_file import FollowedFile
+from everlearn.core.model_file import RETRY_SECONDS, FollowedFile
 from everlearn.errors import EverlearnError
 from everlearn.images.views import RegionLike
 from everlearn.model.model import Model
 
 PATIENCE = 1
-RETRY_SECONDS = 5
 MOST_AUTHORS = 1000
 
 
@@ -54,7 +53,7 @@ class ServedModel(FollowedFile[LoadedModel]):
             earlier = {entry.version for entry in draft.model.card.history}
             change(draft)
         saved = draft.model
-        if saved.card.version not in earlier:  # as after an undo
+        if saved.card.version not in earlier:  # an undo goes back to another's version
             self._note_author(saved.card.version, by)
         del draft  # or its fitted head would be in memory beside the one that is about to open
         self.refresh()

@@ -68,7 +68,7 @@ class Publisher:
     Assistant may have lost them.
     """
 
-    def __init__(self, url: str, entity: Entity) -> None:
+    def __init__(self, url: str, entity: Entity, classes: Collection[str]) -> None:
         with needing("video", "MQTT"):
             from paho.mqtt.client import Client
             from paho.mqtt.enums import CallbackAPIVersion
@@ -79,6 +79,8 @@ class Publisher:
         """Why the broker has not accepted the connection. None once it has."""
 
         self._on = entity.on
+        self._classes = classes
+        self._event: Event | None = None
         identifier = identifier_of(entity.key)
         unique_id = f"everlearn_{identifier}"
         topic = f"everlearn/{identifier}"
@@ -116,14 +118,23 @@ class Publisher:
         self._connect(url)
         log.info("Publishing to %s at %s.", topic, self._shown_url)
 
-    def publish(self, event: Event, classes: Collection[str]) -> None:
-        """`classes` are those of the model that gave the event."""
+    def publish(self, event: Event) -> None:
         messages = {self._event_topic: json.dumps(asdict(event))}
         if event.label is not None:
-            messages[self._state_topic] = self._state_of(event.label, event.unknown, classes)
+            self._event = event
+            messages[self._state_topic] = self._state_of(event)
         # Last, so that an old state is never shown as a current one.
         messages[self._availability_topic] = "offline" if event.error else "online"
         self._send(messages)
+
+    def set_classes(self, classes: Collection[str]) -> None:
+        """The model has changed, and a binary sensor's state may with it."""
+        self._classes = classes
+        if (
+            self._event
+            and (state := self._state_of(self._event)) != self._latest[self._state_topic]
+        ):
+            self._send({self._state_topic: state})
 
     def close(self) -> None:
         """Mark the sensor as offline, and disconnect. The will covers only an unexpected end."""
@@ -134,13 +145,14 @@ class Publisher:
         self._client.disconnect()
         self._client.loop_stop()
 
-    def _state_of(self, label: str, unknown: bool, classes: Collection[str]) -> str:
+    def _state_of(self, event: Event) -> str:
+        label, unknown = str(event.label), event.unknown
         if self._on is None:
             if unknown:
                 return UNKNOWN
             return f"{label} (class)" if label in RESERVED else label[:LONGEST_STATE]
         # Once its class is renamed or forgotten, "off" would be a false answer for ever.
-        if unknown or not (on := any_spelling(self._on, classes)):
+        if unknown or not (on := any_spelling(self._on, self._classes)):
             return "None"
         return "ON" if label == on else "OFF"
 

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Generator
+from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
 from numbers import Real
@@ -99,8 +100,13 @@ class FrameClassifier:
     """Predicts each frame. It runs the model only if the model or the scene has changed."""
 
     def __init__(
-        self, current_model: Callable[[], FrameModel], unsure: UnsureFrames | None
+        self,
+        current_model: Callable[[], FrameModel],
+        unsure: UnsureFrames | None,
+        passes: Executor | None = None,
     ) -> None:
+        """With `passes`, the model runs there."""
+        self._passes = passes
         self._current_model = current_model
         self._unsure = unsure
         self._freeze = _FreezeDetector()
@@ -124,11 +130,16 @@ class FrameClassifier:
         except UnreadableImage as error:
             return no_answer(error.reason)
         if self._last is None or not self._last.still_holds(model, small):
-            self._last = _Classified(model, small, model.predict(image))
+            self._last = _Classified(model, small, self._predict(model, image))
         # A still scene is offered again, as it may have settled too soon after the last save.
         if self._unsure:
             self._unsure.offer(image, self._last.prediction, frame.time)
         return self._last.prediction
+
+    def _predict(self, model: FrameModel, image: Any) -> Prediction:
+        if self._passes:
+            return self._passes.submit(model.predict, image).result()
+        return model.predict(image)
 
 
 class _FreezeDetector:
@@ -197,7 +208,7 @@ class Debouncer:
     """Holds the shown answer until others have taken its place for a while."""
 
     def __init__(self, hold: float = 0) -> None:
-        """A new answer must also last for `hold` seconds."""
+        """The shown answer must also have been gone for `hold` seconds."""
         self._hold = checked_hold(hold)
         self._shown: Prediction | None = None
         self._votes: list[_Vote] = []
@@ -223,10 +234,7 @@ class Debouncer:
         # The commonest answer may be over already, as "unknown" is once a thing has come into view.
         if self._commonest_answer() != answer:
             return None
-        start = self._start_of(answer)
-        if frame.time + frame.duration - start < self._hold:
-            return None
-        return self._show(prediction, start)
+        return self._show(prediction, self._start_of(answer))
 
     def shows(self, prediction: Prediction) -> bool:
         """Whether the prediction gives the answer that is shown."""
@@ -244,6 +252,8 @@ class Debouncer:
         )
 
     def _votes_have_lasted(self, frame: Frame, slowdown: float) -> bool:
+        if frame.time + frame.duration - self._votes[0].time < self._hold:
+            return False
         if sum(vote.lead * vote.seconds for vote in self._votes) < LEAD_SECONDS:
             return False
         enough_frames = len(self._votes) >= DEBOUNCE_FRAMES * slowdown

@@ -105,14 +105,15 @@ export async function takeBack(id, label, seen) {
   tellTakenBack(`Took back ${photos}.`, { change: made }, photos);
 }
 
-export async function relabel(id, label, name) {
-  await change("relabel", { id, label, new: name }, { doing: `Moving those photos to ${quoted(name)}`, about: id });
+export async function relabel(id, label, name, seen) {
+  await change("relabel", { id, label, new: name }, { doing: `Moving those photos to ${quoted(name)}`, about: id, seen });
   tell({ kind: "good", text: `Those photos now count as ${quoted(name)}, and no longer as ${quoted(label)}.` });
 }
 
 export async function askToRelabel(id, label) {
+  const seen = version();
   const name = await askName(`What are these photos of ${quoted(label)} really?`, "Move them");
-  if (name && name !== label) await relabel(id, label, name);
+  if (name && name !== label) await relabel(id, label, name, seen);
 }
 
 // What this tab taught may be taken back from elsewhere, and its notice would then be untrue.

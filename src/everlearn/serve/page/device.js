@@ -79,7 +79,7 @@ let refreshing = Promise.resolve();
 // An undo can bring a version back without its undo copy, so at times the `whole` is asked for.
 export function refresh({ whole = false } = {}) {
   refreshing = refreshing.then(() => load(whole)).catch((error) => {
-    const connection = error instanceof Locked ? "locked" : error instanceof NoAnswer ? "lost" : device.connection;
+    const connection = error instanceof Locked ? "locked" : "lost"; // whatever failed, what is shown is old
     if (connection !== device.connection) update({ connection });
   });
   return refreshing;

@@ -2,11 +2,11 @@
 
 import { showAnswer, showNoAnswer } from "./answer.js";
 import { signature } from "./changes.js";
-import { call, choose, device, events, onChange, refresh } from "./device.js";
+import { call, choose, device, events, insist, onChange, refresh } from "./device.js";
 import { ask } from "./dialog.js";
 import { onDrag, onHold, outline } from "./gestures.js";
 import { askName } from "./names.js";
-import { clearOutcomes, tell } from "./notices.js";
+import { clearOutcomes, tell, withdraw } from "./notices.js";
 import { keptPicture, showBlob } from "./pictures.js";
 import { onShow, shown } from "./tabs.js";
 import { teachPictures } from "./tasks.js";
@@ -109,7 +109,8 @@ async function moveRegion(sensor, region) {
 
 async function saveRegion(sensor, region) {
   clearOutcomes();
-  await call("region", { sensor, json: { region, by: signature() } });
+  const waiting = () => tell({ key: "area", kind: "pending", text: "Saving the area once the device answers…" });
+  await insist("region", { sensor, json: { region, by: signature() } }, waiting).finally(() => withdraw("area"));
   await refresh();
 }
 

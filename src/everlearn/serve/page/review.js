@@ -19,9 +19,10 @@ function isInUse() {
 }
 
 async function load({ anyway = false } = {}) {
-  const wanted = { sensor: device.sensor, state: `${version()} ${chosenSensor()?.to_review}` };
-  if (wanted.sensor !== loadedFor.sensor) groups = [];
-  const isStale = wanted.sensor !== loadedFor.sensor || wanted.state !== loadedFor.state;
+  const { to_review, last_seen } = chosenSensor() ?? {};
+  const wanted = { sensor: device.sensor, version: version(), to_review, last_seen };
+  if (wanted.sensor !== loadedFor.sensor) [groups, loadedFor] = [[], {}];
+  const isStale = JSON.stringify(wanted) !== JSON.stringify(loadedFor);
   if (shown === "review" && (isStale || anyway) && !isLoading && (anyway || !isInUse())) {
     isLoading = true;
     const found = await call("review").catch(() => null);
@@ -40,8 +41,7 @@ function show() {
     .map((group) => ({ ...group, key: group.pictures[0].id, pictures: group.pictures.filter(({ id }) => !busy.has(id)) }))
     .filter(({ pictures }) => pictures.length);
   showList($("groups"), left, { key: ({ key }) => key, make: () => copyOf("group"), update });
-  const count = left.reduce((sum, { pictures }) => sum + pictures.length, 0);
-  $("newer").hidden = !isInUse() || !(chosenSensor()?.to_review > count);
+  $("newer").hidden = !isInUse() || !(chosenSensor()?.last_seen > loadedFor.last_seen);
   const hint = left.length
     ? "Tap any picture that does not belong, then say what the rest are. The doubtful come first."
     : chosenSensor()?.class_count
@@ -66,7 +66,7 @@ function update(card, { pictures, unknown, top, recurring }) {
 
   const ids = pictures.map(({ id }) => id).filter((id) => !strays.has(id));
   const other = ["other", unknown ? "Name it…" : "Something else…", () => nameAnother(ids)];
-  const guesses = top.map(({ label }, at) => [`as ${label}`, `${at || unknown ? "It is" : "Yes,"} ${quoted(label)}`, () => teach(ids, label)]);
+  const guesses = top.map(({ label }, at) => [`as ${label}`, `${at || unknown ? "It is" : "Yes,"} ${quoted(label)}`, () => teach(ids, label, loadedFor.version)]);
   const choices = [...(unknown ? [other, ...guesses] : [...guesses, other]), ["dismiss", "Dismiss", () => dismiss(ids)]];
   showList(part(".choices"), choices, {
     key: ([key]) => key,
@@ -97,8 +97,9 @@ function leave(ids) {
   groups = groups.filter(({ pictures }) => pictures.length);
 }
 
-async function teach(ids, name) {
-  const ended = tasks.teachPictures(ids, name);
+// A guess has its name from the version `seen`, and follows any rename since.
+async function teach(ids, name, seen) {
+  const ended = tasks.teachPictures(ids, name, seen);
   leave(ids);
   show();
   if (!(await ended)) await load({ anyway: true });

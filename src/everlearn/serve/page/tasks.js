@@ -30,7 +30,7 @@ export function teachLesson(lesson, name) {
   return start({ name, lesson: lesson.id });
 }
 
-export const teachPictures = (pictures, name) => start({ name, pictures });
+export const teachPictures = (pictures, name, seen = version()) => start({ name, pictures, version: seen });
 
 function start(task) {
   if (!queue.length) clearOutcomes();
@@ -143,7 +143,7 @@ function tellEnd(job, task) {
   else tell({ kind: "warning", text: `The device does not remember how the task ended. Look for ${name} under History.` });
 }
 
-async function tellLearned(job, { name: asked, sensor, cancelled }) {
+async function tellLearned(job, { name: asked, sensor, cancelled, pictures = [] }) {
   const { report } = job;
   const [known, accuracy, { entries }] = await Promise.all(
     ["classes", "accuracy", "history"].map((path) => insist(path, { sensor })),
@@ -153,7 +153,9 @@ async function tellLearned(job, { name: asked, sensor, cancelled }) {
   const own = (all) => new Map(Object.entries(all)).get(name);
   const estimate = own(accuracy.classes);
   const items = unreadIn(job);
+  const gone = pictures.length - Object.values(job.labels)[0];
   const cautions = [
+    gone > 0 && `${counted(gone, "picture")} had gone meanwhile.`,
     cancelled && report.images && "It was too late to cancel.",
     entry?.forgotten.length && "It has been taken back since. History can bring it back.",
     report.unfamiliar.length && `These look unlike the earlier photos of ${quoted(name)}. Is the name right?`,

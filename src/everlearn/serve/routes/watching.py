@@ -13,7 +13,8 @@ from everlearn.box.sensor import Sensor
 from everlearn.core.draft import Draft
 from everlearn.errors import EverlearnError
 from everlearn.images.views import WHOLE_FRAME, Region, parse_region
-from everlearn.names import any_spelling, new_name
+from everlearn.model.history import version_of
+from everlearn.names import new_name
 from everlearn.results import Prediction
 from everlearn.serve.inbox import Group, Inbox
 from everlearn.serve.jobs import Job
@@ -29,7 +30,7 @@ JPEG: dict[int | str, dict[str, Any]] = {200: {"content": {"image/jpeg": {"schem
 
 @dataclass(frozen=True)
 class SensorState:
-    """It says nothing of the source, whose address may hold a password."""
+    """It leaves out the source, whose address may hold a password. An error names its host."""
 
     name: str
     answer: Prediction | None
@@ -41,6 +42,8 @@ class SensorState:
     region: Region | None
     problem: str | None
     to_review: int
+    last_seen: str | None
+    """The time of the newest picture to review."""
     recurring: int
     """How often the commonest unknown thing has come, if it keeps coming."""
 
@@ -121,7 +124,8 @@ def watch_routes(targets: Targets, config: ConfigFile | None) -> APIRouter:
     def teach(asked: Naming, target: Chosen) -> Job:
         """Start a task with pictures that the sensor has kept."""
         jobs = target.model.jobs
-        if asked.id and (job := jobs.find(asked.id)):
+        digest = version_of(asked.label, sorted(asked.pictures))
+        if asked.id and (job := jobs.resent(asked.id, digest)):
             return job
         jobs.require_able()
 
@@ -135,6 +139,7 @@ def watch_routes(targets: Targets, config: ConfigFile | None) -> APIRouter:
                 region=WHOLE_FRAME,  # they are cut to the sensor's region already
                 version=asked.version or target.model.served.current().version,
                 by=asked.by,
+                digest=digest,
             )
             return jobs.start(HeldTask(jpegs, order))
 
@@ -159,10 +164,8 @@ def _store_region(model: ModelWorkers, region: Region | None, by: str | None) ->
 
 def _state_of(target: Target) -> SensorState:
     sensor, inbox = _parts_of(target)
-    model, groups, on = sensor.model, inbox.groups(), sensor.settings.on
-    problem = None
-    if on and model.classes and not any_spelling(on, model.classes):
-        problem = f"Home Assistant gets no answer until something is taught as {on!r}."
+    model, groups = sensor.model, inbox.groups()
+    pictures = [picture for group in groups for picture in group.pictures]
     region = model.reader.region
     return SensorState(
         name=sensor.name,
@@ -171,7 +174,8 @@ def _state_of(target: Target) -> SensorState:
         has_picture=bool(sensor.frame and not sensor.frame.fault),
         class_count=len(model.classes),
         region=None if region == WHOLE_FRAME else region,
-        problem=problem,
-        to_review=sum(len(group.pictures) for group in groups),
+        problem=sensor.problem,
+        to_review=len(pictures),
+        last_seen=max((picture.time for picture in pictures), default=None),
         recurring=max((len(group.pictures) for group in groups if group.recurring), default=0),
     )
