@@ -98,6 +98,7 @@ def measure(clip, sensors, cameras, seconds, photos):
                 client, lambda: client.get("/health").json()["learning"]
             )
             result["task_seconds"] = round(time.monotonic() - start)
+            result["after_task_mib"] = round(psutil.Process(server.pid).memory_info().rss / 2**20)
         return result
 
 

@@ -9,6 +9,7 @@ from everlearn.core.model_file import FollowedFile
 from everlearn.core.predict import PredictingModel
 from everlearn.core.watched_model import WatchedModel
 from everlearn.errors import EverlearnError
+from everlearn.images.views import Region
 from everlearn.names import any_spelling
 from everlearn.results import Event, Prediction
 from everlearn.video.decoding import DecodedFrame
@@ -45,6 +46,7 @@ class Sensor:
         self.passes = passes
         self.own_region = settings.region
         """With None, the model's holds."""
+        self.earlier_region: Region | None = None
         self.publisher: Publisher | None = None
         self.observers: list[Callable[[Sight], None]] = []
         self.frame: Frame | None = None
@@ -82,7 +84,7 @@ class Sensor:
         """What is wrong with its settings, now that the model has changed."""
         on, classes = self.settings.on, self.file.model.classes
         if on and classes and not any_spelling(on, classes):
-            return f"Home Assistant gets no answer until something is taught as {on!r}."
+            return f"Home Assistant gets no answer while nothing has the name {on!r}."
         return self._watched.problem if self._watched else None
 
     def see(self, frame: Frame) -> None:

@@ -105,6 +105,9 @@ def serve(
             ) from error
         if isinstance(served, Box):
             running.enter_context(served.watching())
+            for sensor in served.sensors:
+                if problem := sensor.problem:
+                    note(f"Warning: {sensor.name}: {problem}")
         if not (certificate or is_loopback(host)):
             note("Warning: Without --certificate, the token and the photos travel unencrypted.")
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"

@@ -117,7 +117,8 @@ class Inbox:
         with self._lock:
             if not (pictures := [each for each in self.find(ids) if each.is_free]):
                 raise EverlearnError(
-                    "Those pictures are gone. Somebody else has named them, or they were too old."
+                    "Those pictures are gone. Somebody has named them or moved the area, or they"
+                    " were too old."
                 )
             job = start([each.jpeg for each in pictures])
             for each in pictures:
@@ -230,14 +231,14 @@ def _groups(pictures: list[Picture], model: LoadedModel, among: set[str] | None)
     for tokens in (each.features.tokens.astype(np.float32) for each in pictures if each.features):
         predictions += selector.predictions(head.answer(tokens))
         features.append(head.read(tokens))
-    directions = directions_of(np.concatenate(features), head)
+    rows = np.concatenate(features)
     by_answer = defaultdict[str | None, list[int]](list)
     for number, each in enumerate(predictions):
         by_answer[None if each.unknown else each.label].append(number)
     return [
         _group([(pictures[numbers[at]], predictions[numbers[at]]) for at in members])
         for numbers in by_answer.values()
-        for members in groups_of(directions[numbers])
+        for members in groups_of(directions_of(rows[numbers], head))
     ]
 
 

@@ -268,6 +268,9 @@ class JobQueue:
             order.crashes, order.result = crashes + 1, None
             self._save_order(task)
             labels = renamed_since(draft.model.card.history, order.version, order.labels)
+            card = draft.model.card
+            if order.cut_to and not (card.tasks or card.preprocessing.region):
+                draft.set_region(order.cut_to)
             options = TaskOptions(epochs=order.epochs, seed=order.seed, region=order.region)
             report = draft.learn(LabelledImages([*task.files], labels), options, progress)
             progress("saving", len(order.names), len(order.names))

@@ -43,6 +43,8 @@ class TaskRequest:
     version: str
     """The version of the model whose classes the labels name. They follow any rename since."""
     by: str | None = None
+    cut_to: Region | None = None
+    """The region that the images were cut to already. A new model is to remember it."""
     digest: str = ""
     """A hash of the images and labels, which tells a resent task from another with its id."""
     place: int = 0

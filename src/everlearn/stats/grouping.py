@@ -7,15 +7,17 @@ from everlearn.stats.head import StatisticsHead, length_of
 
 # Groups join while the mean cosine between them is above this. With more, fewer pictures stray into
 # another thing's group, and a thing is split into more groups.
-ALIKE = 0.35
+ALIKE = 0.25
+# Pictures are compared from a point between their own mean and that of the classes. At their own
+# mean, pictures of one thing would point every way. At the classes', all of one answer point alike.
+OWN_SHARE = 0.6
 
 
 def directions_of(features: Floats, head: object) -> Floats:
-    """[n, F] -> [n, F] at unit length, without the scene and the light that all of them share."""
+    """For pictures that get one answer: [n, F] -> [n, F] at unit length, less what all share."""
     centre = features.mean(axis=0)
     if isinstance(head, StatisticsHead):
-        # From their own mean alone, pictures that are all of one thing would point every way.
-        centre = (centre + head.discriminant.means.mean(axis=0)) / 2
+        centre = OWN_SHARE * centre + (1 - OWN_SHARE) * head.discriminant.means.mean(axis=0)
         shifts = (features - centre) @ head.discriminant.whitening
     else:
         shifts = features - centre

@@ -10,6 +10,7 @@ from helpers.page import HOSTILE, answer, drag, hold, opened, photos_of, press, 
 from helpers.serving import serving_box, write_config
 from playwright.sync_api import expect
 
+from everlearn import Learner
 from everlearn.box.config import ConfigFile
 from everlearn.serve import inbox
 
@@ -52,10 +53,13 @@ def test_from_no_model_to_a_working_sensor(context, camera, backbone, tmp_path):
         expect(page.locator(".sensor .label").first).to_have_text("Nothing taught yet")
 
         press(card, "Whole picture")
-        says(page, "It learned the old area", "dialog")
+        says(page, "teach them again", "dialog[open]")
         answer(page, "Change the area")
-        press(page, "Put it back")
-        says(page, "as it was")
+        expect(card.locator(".region")).to_be_hidden()
+        press(card, "Previous area")
+        answer(page, "Change the area")
+        expect(card.locator(".region")).to_be_visible()
+        assert Learner.load(tmp_path / "door").info().region == region
         assert ConfigFile(config).settings().sensors[1].region == region
 
         camera.state = "down"
@@ -86,12 +90,15 @@ def test_a_thing_that_keeps_coming_is_named_without_its_strays(context, camera, 
         expect(group.locator(".pictures button")).to_have_count(1)
         expect(other.locator("#groups")).not_to_contain_text("This keeps coming")
 
+        page.locator("#groups").hover()  # so the groups hold still, with a name that is then old
+        client.post("/rename", json={"old": "green", "new": "lime"})
+        expect(other.locator("#groups")).to_contain_text("lime")
         press(page, "Yes, “green”")
-        says(page, "Learned more of “green” from 1 photo.")
+        says(page, "Learned more of “lime” from 1 photo.")
         press(page, "Wrong name")
         answer(page, "red")
         says(page, "now count as “red”")
-        assert photos_of(client) == {"green": 8, "red": 9, "blue": 2}
+        assert photos_of(client) == {"lime": 8, "red": 9, "blue": 2}
         count = client.sensor()["to_review"]
         press(group, "Dismiss")
         expect(page.locator("#waiting")).to_have_text(str(count - 1))

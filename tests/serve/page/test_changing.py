@@ -35,7 +35,7 @@ def test_an_undo_takes_back_only_what_its_question_named(context, client):
     says(page, "changed meanwhile")
     assert photos_of(client) == {"Lemon": 12, "Cucumber": 14, "Fig": 3}
     press(page, "Undo teaching")
-    says(page, "2 of the 14 photos of “Cucumber”, “Fig” with its 3 photos", "dialog")
+    says(page, "2 of the 14 photos of “Cucumber”, “Fig” with its 3 photos", "dialog[open]")
     answer(page, "Undo")
     says(page, "Took back")
     assert photos_of(client) == {"Lemon": 12, "Cucumber": 12}
@@ -50,7 +50,7 @@ def test_undoing_anothers_task_says_whose_it_is_tells_them_and_can_be_mended(con
     says(theirs, "Learned “mango”")
     mine = opened(context, client, "known")
     press(mine, "Undo teaching “mango”")
-    says(mine, "This is not yours: Mia did it today", "dialog")
+    says(mine, "This is not yours: Mia did it today", "dialog[open]")
     answer(mine, "Undo")
     says(mine, "Took back teaching “mango”")
     says(theirs, "Somebody else has taken back what you taught of “mango”")
@@ -152,7 +152,7 @@ def test_a_slip_in_a_name_makes_no_twin_and_two_classes_can_be_joined(context, c
     press(page, "Rename Screw 1-12")
     reply(page, "\u200b", "Rename")
     says(page, "nothing that can be seen", "dialog .failure")
-    expect(page.locator("dialog input")).to_have_value("\u200b")
+    expect(page.locator("dialog[open] input")).to_have_value("\u200b")
     reply(page, "garlic", "Rename")
     answer(page, "Join it to “Garlic”")
     says(page, "is now part of “Garlic”")
@@ -162,7 +162,7 @@ def test_a_slip_in_a_name_makes_no_twin_and_two_classes_can_be_joined(context, c
 def test_a_double_tap_forgets_nothing(context, client):
     page = opened(context, client, "known")
     press(page, "Forget Garlic")
-    place = page.locator("dialog .main").bounding_box()
+    place = page.locator("dialog[open] .main").bounding_box()
     answer(page, "Cancel")
     # The worst case: the second tap lands on the answer.
     page.evaluate("document.querySelector('[aria-label=\"Forget Garlic\"]').click()")

@@ -96,7 +96,9 @@ export async function bringBack(what, names) {
 }
 
 export function tellTakenBack(text, what, names) {
-  tell({ kind: "good", text, actions: [action("Bring it back", () => bringBack(what, names))] });
+  const isIt = (entry) => (what.ids ? what.ids.includes(entry.id) : entry.version === what.change);
+  const until = () => device.history.some((entry) => isIt(entry) && !entry.forgotten.length);
+  tell({ kind: "good", text, until, actions: [action("Bring it back", () => bringBack(what, names))] });
 }
 
 export async function takeBack(id, label, seen) {

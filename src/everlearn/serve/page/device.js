@@ -135,7 +135,6 @@ export async function unlock(given) {
     try {
       await call("sensors", { sensor: null, token });
       localStorage.token = token;
-      await refresh();
       return true;
     } catch (error) {
       if (error instanceof Locked) return false;

@@ -3,7 +3,8 @@
 import { pause } from "./ui.js";
 
 const LEAST_SIDE = 0.03; // a smaller drag is a tap
-const [HOLD_MS, MOST_IN_A_HOLD] = [300, 60];
+const [HOLD_MS, MOST_IN_A_HOLD] = [250, 60];
+const SCROLL_MS = 600; // a finger that moves off sooner meant to scroll
 
 // A region is left, top, right and bottom as shares of the picture, or null.
 export function outline(box, region) {
@@ -35,12 +36,13 @@ export function onDrag(picture, onMove, onEnd) {
   };
 }
 
-// `take` is called about three times a second while the button is down, and `onEnd` with its results.
+// `take` is called four times a second while the button is down.
+// `onEnd` gets its results, and whether the press was only the start of a scroll.
 export function onHold(button, take, onEnd) {
-  let [isDown, isTaking] = [false, false];
+  let [isDown, isTaking, isScroll, pressed] = [false, false, false, 0];
 
   async function press(stays) {
-    isDown = stays;
+    [isDown, isScroll, pressed] = [stays, false, performance.now()];
     if (isTaking) return;
     isTaking = button.classList.toggle("held", true);
     const taken = [];
@@ -49,7 +51,7 @@ export function onHold(button, take, onEnd) {
       while (isDown && !button.hidden && taken.length < MOST_IN_A_HOLD);
     } finally {
       isTaking = button.classList.toggle("held", false);
-      onEnd?.(taken);
+      onEnd?.(taken, isScroll);
     }
   }
 
@@ -68,7 +70,8 @@ export function onHold(button, take, onEnd) {
     if (isPress(event)) event.preventDefault(); // or Firefox would click as well
     isDown = false;
   };
-  button.onpointerup = button.onpointercancel = button.onblur = () => void (isDown = false);
+  button.onpointerup = button.onblur = () => void (isDown = false);
+  button.onpointercancel = () => void ([isDown, isScroll] = [false, performance.now() - pressed < SCROLL_MS]);
   button.onclick = (event) => event.detail || press(false); // from a screen reader, with no press
   button.oncontextmenu = (event) => event.preventDefault(); // which a long touch would open
 }

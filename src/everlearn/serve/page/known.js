@@ -2,7 +2,7 @@
 
 import { adviceFor } from "./advice.js";
 import { change, tellTakenBack } from "./changes.js";
-import { device, onChange, photosOf, version } from "./device.js";
+import { chosenSensor, device, onChange, photosOf, version } from "./device.js";
 import { ask } from "./dialog.js";
 import { matching, spellingOf } from "./names.js";
 import { tell } from "./notices.js";
@@ -59,10 +59,14 @@ function makeCurrent(row) {
   current = row;
 }
 
+const dependants = (name) =>
+  chosenSensor()?.on === name ? `Home Assistant goes by this name, and gets no answer while nothing is called ${quoted(name)}.` : "";
+
 async function rename(old) {
   const seen = version();
   const asked = await ask(`A new name for ${quoted(old)}`, [["Rename"]], {
     typed: old,
+    detail: dependants(old),
     accept: (typed) => (typed === old ? { name: old } : renaming(old, typed)),
   });
   if (!asked || asked.name === old) return;
@@ -90,7 +94,7 @@ async function renaming(old, typed) {
 
 async function forget(name) {
   const seen = version();
-  const detail = `What it learned from ${counted(photosOf(name), "photo")} goes. History can bring it back.`;
+  const detail = `What it learned from ${counted(photosOf(name), "photo")} goes. History can bring it back. ${dependants(name)}`;
   if (!(await ask(`Forget ${quoted(name)}?`, [["Forget", true]], { detail, danger: true }))) return;
   const made = await change("forget", { classes: [name] }, { doing: `Forgetting ${quoted(name)}`, about: name, seen });
   tellTakenBack(`Forgot ${quoted(name)}.`, { change: made }, quoted(name));

@@ -1,20 +1,21 @@
 // What the page says: the state of the connection, and how the latest things that were done ended.
 
-import { device, Locked, NoAnswer, onChange, unlock } from "./device.js";
+import { device, Locked, onChange, refresh, unlock } from "./device.js";
 import { $, button, element, newId, showList, write } from "./ui.js";
 
 const notices = new Map();
-let wrongToken = false;
+let [wrongToken, connection] = [false, device.connection];
 
 // `kind` is "good", "warning", "failure" or "pending". `actions` are pairs of a text and a function.
 // It replaces any notice with its `key`, and goes by itself once `until` says so.
-export function tell({ key = newId(), ...notice }) {
-  notices.set(key, { key, edition: newId(), ...notice });
+export function tell({ key = newId(), sensor = device.sensor, ...notice }) {
+  notices.set(key, { key, sensor, edition: newId(), ...notice });
   show();
 }
 
-export function withdraw(key) {
-  if (notices.delete(key)) show();
+// With a `kind`, only if it is still of that kind.
+export function withdraw(key, kind) {
+  if ((!kind || notices.get(key)?.kind === kind) && notices.delete(key)) show();
 }
 
 // Called as something new is begun, after which old outcomes would only mislead.
@@ -24,35 +25,29 @@ export function clearOutcomes() {
 }
 
 export function tellFailure(error) {
-  if (error instanceof Locked) return;
-  let isLost = device.connection === "lost";
-  // One that only says that the device is away goes when the device is back.
-  const until = () => (isLost ||= device.connection === "lost") && device.connection === "open";
-  tell({ key: "failure", kind: "failure", text: error.message, until: error instanceof NoAnswer ? until : null });
+  if (!(error instanceof Locked)) tell({ key: "failure", sensor: null, kind: "failure", text: error.message });
 }
 
-function show() {
-  for (const [key, { until }] of notices) if (until?.()) notices.delete(key);
+export function show() {
+  // A device that has been away may have been mended.
+  const isBack = connection !== "open" && device.connection === "open";
+  ({ connection } = device);
+  if (isBack) wrongToken = false;
+  for (const [key, { kind, until }] of notices) if (until?.() || (isBack && kind === "failure")) notices.delete(key);
   showList($("outcomes"), [...notices.values()], { key: ({ edition }) => edition, make: card });
 
-  const troubles = {
-    lost: "The device does not answer. Check that it is on and connected. This page keeps trying.",
-    locked: wrongToken
-      ? "That access token is wrong. Enter the one that the device was started with."
-      : localStorage.token
-        ? "The access token has changed. Enter the new one."
-        : "This device needs its access token.",
-    open: device.health?.problem,
-  };
-  write($("connection"), troubles[device.connection]);
-  $("unlock").hidden = device.connection !== "locked";
+  const lost = "The device does not answer. Check that it is on and connected. This page keeps trying.";
+  write($("connection"), { lost, open: device.health?.problem }[connection]);
+  const asking = localStorage.token ? "The access token has changed. Enter the new one." : "This device needs its access token.";
+  write($("locked"), wrongToken ? "That access token is wrong. Enter the one that the device was started with." : asking);
+  if ($("unlock").open !== (connection === "locked")) $("unlock")[connection === "locked" ? "showModal" : "close"]();
 }
 
-function card({ key, kind, text, cautions = [], items = [], actions = [] }) {
+function card({ key, sensor, kind, text, cautions = [], items = [], actions = [] }) {
   const words = element(
     "div",
     {},
-    element("p", {}, text),
+    element("p", {}, device.sensors?.length > 1 && sensor && element("b", {}, element("bdi", {}, sensor), ": "), text),
     ...cautions.filter(Boolean).map((each) => element("p", { className: "caution" }, each)),
     items.length && element("ul", {}, ...items.map((each) => element("li", {}, each))),
   );
@@ -62,7 +57,9 @@ function card({ key, kind, text, cautions = [], items = [], actions = [] }) {
 }
 
 async function tryToken(token) {
-  wrongToken = !(await unlock(token));
+  const isRight = await unlock(token);
+  await refresh();
+  wrongToken = !isRight && device.connection === "locked";
   show();
 }
 
@@ -77,6 +74,8 @@ function takeLinkedToken() {
 onChange(show);
 takeLinkedToken();
 addEventListener("hashchange", takeLinkedToken);
+$("unlock").oncancel = () => false;
+$("unlock").onclose = show; // a browser may close it all the same
 $("unlock").onsubmit = async (event) => {
   event.preventDefault();
   await tryToken($("token").value);

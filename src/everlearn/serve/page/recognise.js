@@ -139,11 +139,11 @@ function frozen() {
 }
 
 // A second name for one picture replaces the first.
-function correct(still, name) {
+function correct(still, name, seen) {
   const earlier = still.taught ?? Promise.resolve();
   const ended = earlier.then(async (id) => {
     const entry = device.history.find((each) => id && each.id === id && !each.forgotten.length);
-    if (!entry) return (await teachLesson(await lessonOf(still), name))?.id;
+    if (!entry) return (await teachLesson(await lessonOf(still), name, seen))?.id;
     const [label] = Object.keys(entry.classes);
     if (label !== name) await relabel(id, label, name);
     return id;
@@ -166,7 +166,7 @@ onChange(update);
 $("looking").onchange = () => ($("patches").hidden = !$("looking").checked);
 $("recognise-choose").onclick = async () => look(await pick({}));
 $("correct").onclick = async () => {
-  const still = frozen();
+  const [still, seen] = [frozen(), version()];
   const name = await askName("What is this really?", "Teach");
-  if (name) await correct(still, name);
+  if (name) await correct(still, name, seen);
 };

@@ -15,7 +15,7 @@ let [groups, loadedFor, isLoading, touched] = [[], {}, false, -Infinity];
 
 function isInUse() {
   const isPointedAt = matchMedia("(hover: hover)").matches && $("groups").matches(":hover");
-  return groups.length > 0 && (isPointedAt || document.querySelector("dialog") || performance.now() - touched < STILL_MS);
+  return groups.length > 0 && (isPointedAt || document.querySelector("dialog[open]") || performance.now() - touched < STILL_MS);
 }
 
 async function load({ anyway = false } = {}) {
@@ -55,7 +55,8 @@ function update(card, { pictures, unknown, top, recurring }) {
   const [guess] = top;
   const doubt = guess.score < SURE ? "Perhaps" : "Probably";
   write(part("h2"), unknown ? "Unknown" : `${doubt} ${quoted(guess.label)}`);
-  const sureness = unknown ? `The nearest is ${quoted(guess.label)}` : `${percent(guess.score)} sure`;
+  const score = chosenSensor()?.class_count > 1 ? `${percent(guess.score)} sure` : "The only thing taught";
+  const sureness = unknown ? `The nearest is ${quoted(guess.label)}` : score;
   write(part(".when"), `${sureness} · last seen ${when(pictures[pictures.length - 1].time)}`);
   write(part(".recurring"), recurring && `This keeps coming: ${pictures.length} times so far. Give it a name.`);
   showList(part(".pictures"), pictures, {
@@ -97,7 +98,6 @@ function leave(ids) {
   groups = groups.filter(({ pictures }) => pictures.length);
 }
 
-// A guess has its name from the version `seen`, and follows any rename since.
 async function teach(ids, name, seen) {
   const ended = tasks.teachPictures(ids, name, seen);
   leave(ids);
@@ -106,8 +106,9 @@ async function teach(ids, name, seen) {
 }
 
 async function nameAnother(ids) {
+  const seen = version();
   const name = await askName("What is it?", `Teach ${counted(ids.length, "picture")}`);
-  if (name) await teach(ids, name);
+  if (name) await teach(ids, name, seen);
 }
 
 async function dismiss(ids) {

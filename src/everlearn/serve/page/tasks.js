@@ -5,7 +5,7 @@ import { adviceFor } from "./advice.js";
 import { action, askToRelabel, remember, signature, takeBack } from "./changes.js";
 import { call, device, insist, Locked, NoAnswer, onChange, refresh, version } from "./device.js";
 import * as lessons from "./lessons.js";
-import { clearOutcomes, tell } from "./notices.js";
+import { clearOutcomes, show as showNotices, tell } from "./notices.js";
 import { drop, save, takeUp } from "./records.js";
 import { $, counted, newId, pause, percent, quoted, settle, write } from "./ui.js";
 
@@ -21,20 +21,21 @@ export const events = new EventTarget(); // "change" as a task starts or ends
 export const isTeaching = (lesson) => queue.some((task) => task.lesson === lesson.id);
 export const picturesUnderWay = () => new Set(queue.flatMap((task) => task.pictures ?? []));
 
-// These two resolve to the task's report, if it was learned.
-export function teachLesson(lesson, name) {
+// These two resolve to the task's report, if it was learned. The name was chosen in the version
+// `seen`, and follows any rename since.
+export function teachLesson(lesson, name, seen = version()) {
   const photos = lessons.photosIn(lesson);
   if (photos.length > MOST_PHOTOS || photos.reduce((sum, { file }) => sum + file.size, 0) > MOST_BYTES)
     throw new Error(`${quoted(name)} has over 1,000 photos or 250 MB. Remove some, and teach them afterwards.`);
   lessons.amend(lesson, { name, closed: true });
-  return start({ name, lesson: lesson.id });
+  return start({ name, lesson: lesson.id, version: seen });
 }
 
 export const teachPictures = (pictures, name, seen = version()) => start({ name, pictures, version: seen });
 
 function start(task) {
   if (!queue.length) clearOutcomes();
-  return enqueue({ id: newId(), time: Date.now(), sensor: device.sensor, version: version(), ...task });
+  return enqueue({ id: newId(), time: Date.now(), sensor: device.sensor, ...task });
 }
 
 export async function resume() {
@@ -136,11 +137,12 @@ function showProgress(task, { state, activity, done, total }) {
 const unreadIn = ({ skipped = [] }) => skipped.map(({ path, reason }) => `${path}: ${reason}`);
 
 function tellEnd(job, task) {
-  const [name, items] = [quoted(task.name), unreadIn(job)];
+  const [name, items, { sensor }] = [quoted(task.name), unreadIn(job), task];
+  const until = task.lesson && lessons.find(task.lesson) && (() => !lessons.find(task.lesson));
   const why = items.length ? "None of its files can be read:" : job.error;
-  if (job.state === "failed") tell({ kind: "failure", text: `${name} was not learned. ${why}`, items });
-  else if (job.state === "cancelled") tell({ kind: "good", text: `Cancelled. ${name} was not learned.` });
-  else tell({ kind: "warning", text: `The device does not remember how the task ended. Look for ${name} under History.` });
+  if (job.state === "failed") tell({ sensor, until, kind: "failure", text: `${name} was not learned. ${why}`, items });
+  else if (job.state === "cancelled") tell({ sensor, kind: "good", text: `Cancelled. ${name} was not learned.` });
+  else tell({ sensor, kind: "warning", text: `The device does not remember how the task ended. Look for ${name} under History.` });
 }
 
 async function tellLearned(job, { name: asked, sensor, cancelled, pictures = [] }) {
@@ -164,12 +166,12 @@ async function tellLearned(job, { name: asked, sensor, cancelled, pictures = [] 
     items.length && `Could not read ${counted(items.length, "file")}:`,
   ];
   if (!report.images)
-    return tell({ kind: "good", text: `${quoted(name)} was taught these photos before. Nothing was changed.`, cautions, items });
+    return tell({ sensor, kind: "good", text: `${quoted(name)} was taught these photos before. Nothing was changed.`, cautions, items });
 
   const what = report.new_classes.length ? `${quoted(name)}, which is new,` : `more of ${quoted(name)}`;
   const sentences = [
     `Learned ${what} from ${counted(report.images, "photo")}.`,
-    report.repeats && `It already had ${report.repeats}.`,
+    report.repeats && `It left out ${counted(report.repeats, "exact repeat")}.`,
     estimate && `It should get that right about ${percent(estimate.accuracy)} of the time.`,
     known.classes.length === 1 && "Next, teach it something else to tell that from.",
   ];
@@ -178,10 +180,11 @@ async function tellLearned(job, { name: asked, sensor, cancelled, pictures = [] 
     action("Take back", () => takeBack(report.id, name), sensor),
   ];
   const text = sentences.filter(Boolean).join(" ");
-  tell({ key: report.id, kind: "good", text, cautions, items, actions: entry?.forgotten.length ? [] : actions });
+  tell({ sensor, key: report.id, kind: "good", text, cautions, items, actions: entry?.forgotten.length ? [] : actions });
 }
 
 onChange(changed);
+lessons.events.addEventListener("change", showNotices);
 $("cancel").onclick = () => {
   for (const task of queue) note(task, { cancelled: true });
   show(queue[0], "Cancelling…");

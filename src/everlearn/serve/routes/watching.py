@@ -14,7 +14,7 @@ from everlearn.core.draft import Draft
 from everlearn.errors import EverlearnError
 from everlearn.images.views import WHOLE_FRAME, Region, parse_region
 from everlearn.model.history import version_of
-from everlearn.names import new_name
+from everlearn.names import any_spelling, new_name
 from everlearn.results import Prediction
 from everlearn.serve.inbox import Group, Inbox
 from everlearn.serve.jobs import Job
@@ -40,6 +40,10 @@ class SensorState:
     has_picture: bool
     class_count: int
     region: Region | None
+    earlier_region: Region | None
+    """The one before it was last moved, since the server started."""
+    on: str | None
+    """The class for which Home Assistant shows it as on."""
     problem: str | None
     to_review: int
     last_seen: str | None
@@ -88,6 +92,7 @@ def watch_routes(targets: Targets, config: ConfigFile | None) -> APIRouter:
         sensor, _ = _parts_of(target)
         region = parse_region([round(edge, 4) for edge in asked.region])
         assert region is not None
+        before = sensor.model.reader.region or WHOLE_FRAME
         if config:
             config.save_region(sensor.name, region)
             sensor.own_region = region
@@ -97,6 +102,8 @@ def watch_routes(targets: Targets, config: ConfigFile | None) -> APIRouter:
             )
         else:
             _store_region(target.model, None if region == WHOLE_FRAME else region, asked.by)
+        if region != before:
+            sensor.earlier_region = before
         return _state_of(target)
 
     @routes.get("/review")
@@ -136,7 +143,8 @@ def watch_routes(targets: Targets, config: ConfigFile | None) -> APIRouter:
                 labels=[new_name(asked.label)] * len(jpegs),
                 epochs=None,
                 seed=0,
-                region=WHOLE_FRAME,  # they are cut to the sensor's region already
+                region=WHOLE_FRAME,
+                cut_to=None if target.region == WHOLE_FRAME else target.region,
                 version=asked.version or target.model.served.current().version,
                 by=asked.by,
                 digest=digest,
@@ -174,6 +182,8 @@ def _state_of(target: Target) -> SensorState:
         has_picture=bool(sensor.frame and not sensor.frame.fault),
         class_count=len(model.classes),
         region=None if region == WHOLE_FRAME else region,
+        earlier_region=sensor.earlier_region,
+        on=sensor.settings.on and any_spelling(sensor.settings.on, model.classes),
         problem=sensor.problem,
         to_review=len(pictures),
         last_seen=max((picture.time for picture in pictures), default=None),
