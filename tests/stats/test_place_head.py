@@ -11,12 +11,17 @@ from everlearn.stats.place_head import fitted_places
 STATES = [(), (3,), (8, 9, 12, 13)]
 
 
+def alike(classes):
+    """The means of classes that whole frames do not tell apart."""
+    return np.ones((classes, 384), np.float32)
+
+
 def taught(changed, **options):
     return places_of(made_up_frames(5, changed=changed, **options))
 
 
 def head_of(*classes):
-    return fitted_places(dict(enumerate(classes)), len(classes))
+    return fitted_places(dict(enumerate(classes)), alike(len(classes)))
 
 
 def labels(head, frames, logits=None):
@@ -96,16 +101,16 @@ def test_a_wrong_frame_is_outweighed_and_found():
 
 def test_only_classes_that_share_a_scene_go_by_places():
     parts = {0: [taught(())], 2: [taught((), site=1)], 3: [taught((3,))]}
-    head = fitted_places(parts, classes=4)
+    head = fitted_places(parts, alike(4))
     assert head.labels == [0, 3]
     logits = noise_of(6, 4)
     blended = head.blended(logits, head.distances(made_up_frames(6)))
     assert_close(blended[:, 1:3], logits[:, 1:3])
     assert blended[:, 0] == pytest.approx(logits[:, [0, 3]].max(axis=1), abs=1e-5)
-    assert fitted_places({0: parts[0], 1: parts[2]}, classes=2) is None
-    assert fitted_places({0: parts[0]}, classes=1).labels == [0]
+    assert fitted_places({0: parts[0], 1: parts[2]}, alike(2)) is None
+    assert fitted_places({0: parts[0]}, alike(1)).labels == [0]
     assert head_of([places_of(made_up_frames(1))]) is None
-    assert fitted_places(parts, classes=MOST_CLASSES + 1) is None
+    assert fitted_places(parts, alike(MOST_CLASSES + 1)) is None
 
 
 def test_frames_that_are_all_the_same_give_a_finite_head():
@@ -117,3 +122,11 @@ def test_frames_that_are_all_the_same_give_a_finite_head():
 
 def test_classes_that_differ_evenly_go_by_whole_frames():
     assert head_of([taught(())], [taught((), light=1)]) is None
+
+
+def test_things_that_whole_frames_tell_apart_are_known_where_they_were_never_taught():
+    parts = {0: [taught(())], 1: [taught((3, 4))]}
+    elsewhere, by_frame = made_up_frames(1, changed=(11, 12)), np.array([[0, 3]], np.float32)
+    two_things = np.eye(2, 384, dtype=np.float32) + 0.05
+    assert labels(fitted_places(parts, two_things), elsewhere, by_frame) == [1]
+    assert labels(fitted_places(parts, alike(2)), elsewhere, by_frame) == [0]

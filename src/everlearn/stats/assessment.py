@@ -11,7 +11,7 @@ from everlearn.runtime.iterators import chunks
 from everlearn.stats.evidence import Evidence
 from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead, length_of
 from everlearn.stats.moments import Integers
-from everlearn.stats.place_head import PlaceHead, fitted_places
+from everlearn.stats.place_head import fitted_places
 from everlearn.stats.probes import MOST_A_CLASS, PROBES_AT_A_TIME, held_out, shifts_of
 
 # How many probes estimate the accuracies, though each class gets two.
@@ -96,7 +96,7 @@ def odd_parts(head: StatisticsHead, evidence: Evidence) -> list[OddPart]:
             is_minor = 2 * photos[at] <= head.discriminant.counts[label] * 1.001
             if head.places and label in head.places.labels:
                 by_frame = int(nearest[at]) if is_like else None
-                like = _like_by_places(head.places, evidence, label, parts[at], by_frame)
+                like = _like_by_places(head, evidence, label, parts[at], by_frame)
                 found += [] if like is None else [OddPart(label, parts[at], like, 1 / NEARER)]
             elif is_like or (is_minor and own[at] > limit):
                 oddness = own[at] / min(limit, others[at] / NEARER)
@@ -107,7 +107,7 @@ def odd_parts(head: StatisticsHead, evidence: Evidence) -> list[OddPart]:
 
 
 def _like_by_places(
-    head: PlaceHead, evidence: Evidence, label: int, part: Part, by_frame: int | None
+    head: StatisticsHead, evidence: Evidence, label: int, part: Part, by_frame: int | None
 ) -> int | None:
     """The other class that a fixed camera's part seems to show, given what whole frames say.
 
@@ -116,11 +116,12 @@ def _like_by_places(
     rest = [each for each in evidence.places[label] if each is not part.places]
     # Without the part, whose own look would vouch for it. A smaller rest may be the one at fault.
     if part.places and sum(sum(each.frames) for each in rest) >= sum(part.places.frames):
-        judge = fitted_places(evidence.places | {label: rest}, len(evidence.classes))
+        judge = fitted_places(evidence.places | {label: rest}, head.discriminant.means)
         main_look = part.places.looks.values[[np.argmax(part.places.frames)]]
         if judge and (winner := judge.winner_against(label, main_look)) is not None:
             return winner
-    return None if by_frame is None or head.decides(label, by_frame) else by_frame
+    assert head.places is not None
+    return None if by_frame is None or head.places.decides(label, by_frame) else by_frame
 
 
 def _distances(

@@ -191,7 +191,10 @@ class CrossValidation:
     def add_scenes(self, scenes: Mapping[int, SceneSample]) -> None:
         """Those that a fixed camera saw. If a class will go by places, only these are scored."""
         self.scenes = scenes
-        head = self._place_head(without=None) if scenes else None
+        if not scenes:
+            return
+        # Which classes go by places does not depend on their means.
+        head = self._place_head(np.zeros((self._classes, self.head.count), np.float32), None)
         self._by_places = {at: own for at, own in scenes.items() if head and at in head.labels}
         sampled = [image for scene in self._by_places.values() for image in scene.images]
         by_frames = ~np.isin(self._labels, list(self._by_places))
@@ -215,7 +218,7 @@ class CrossValidation:
             else:
                 head = self.head.design.fitted(self.moments(fold))
             if self._by_places and head is not self.head:
-                head = replace(head, places=self._place_head(without=fold))
+                head = replace(head, places=self._place_head(head.discriminant.means, fold))
             return HeldOutScores.joined(
                 [
                     head.score_held_out(self.features[rows, 0], self._labels[rows], places)
@@ -243,12 +246,12 @@ class CrossValidation:
             (images >= FEWEST_UNFAMILIAR) & (far >= UNFAMILIAR_SHARE * images)
         ).tolist()
 
-    def _place_head(self, without: int | None) -> PlaceHead | None:
+    def _place_head(self, means: Floats, without: int | None) -> PlaceHead | None:
         """From the places of earlier tasks, and of this one's frames that are not in that fold."""
         parts = dict(self._evidence.places)
         for label, scene in self.scenes.items():
             parts[label] = parts.get(label, []) + scene.only(self._folds[scene.images] != without)
-        return fitted_places({at: own for at, own in parts.items() if own}, self._classes)
+        return fitted_places({at: own for at, own in parts.items() if own}, means)
 
     def _batches(self, wanted: NDArray[np.bool_]) -> Iterator[tuple[Integers, Floats | None]]:
         """Some of the held images at a time, and their places if their class goes by those."""

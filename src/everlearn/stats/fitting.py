@@ -43,8 +43,9 @@ def with_fitted_heads(model: Model) -> Model:
         design = _design_of(model, name)
         evidence = Evidence(model, name, design.count)
         try:
-            places = fitted_places(evidence.places, len(evidence.classes))
-            head = tuned(replace(design.fitted(evidence.moments()), places=places), evidence)
+            head = design.fitted(evidence.moments())
+            places = fitted_places(evidence.places, head.discriminant.means)
+            head = tuned(replace(head, places=places), evidence)
         except np.linalg.LinAlgError:
             raise ValueError("its scatter is not that of any features") from None
         arrays |= _arrays_of(head, name)

@@ -45,6 +45,9 @@ CLEAR_LEAD = 0.3
 PLACE_LIMIT = 12
 # A frame is of another scene if even its typical place is at this multiple. Shadows reach 4.
 SCENE_LIMIT = 7
+# Two classes are different things from this cosine distance between their class tokens. A gate's
+# states were 0.1 apart or less, and an empty lane and one with a car 0.4 or more.
+OTHER_THING = 0.25
 # Choices are made by raising ratios to this power, since an export has no branches.
 CHOOSING_POWER = 16
 
@@ -80,7 +83,7 @@ class PlaceHead:
     weights: Floats
     """[K, K, G], how much each place counts between two classes."""
     trust: Floats
-    """[K, K], from 0 to 1. It is low where a thing moves about, and the whole frame must decide."""
+    """[K, K], from 0 to 1. It is low where a thing is large or moves, and the frame must decide."""
 
     @cached_property
     def labels(self) -> list[int]:
@@ -177,9 +180,12 @@ class _ClassPlaces(NamedTuple):
     """[2, G], as a part's."""
 
 
-def fitted_places(parts: Mapping[int, Sequence[Places]], classes: int) -> PlaceHead | None:
-    """From the parts of each class that has any places. None unless they show a fixed camera."""
-    if not parts or classes > MOST_CLASSES:
+def fitted_places(parts: Mapping[int, Sequence[Places]], means: Floats) -> PlaceHead | None:
+    """From the parts of each class that has any places. None unless they show a fixed camera.
+
+    `means` [C, F] are all classes' mean features, which start with the class token.
+    """
+    if not parts or (classes := len(means)) > MOST_CLASSES:
         return None
     found = {
         label: _joined(own, max(MOST_LOOKS // len(parts), LOOKS_A_CLASS))
@@ -214,6 +220,7 @@ def fitted_places(parts: Mapping[int, Sequence[Places]], classes: int) -> PlaceH
     for pair in combinations(range(len(own)), 2):
         first, second = (rivals[at] for at in pair)
         weights[pair], trust[pair] = _contest(first, second, nuisance, precisions)
+    trust *= _share_of_detail(means[labels, : len(nuisance)])
     most = max(len(each.looks) for each in own)
     return PlaceHead(
         classes=np.eye(classes, dtype=np.float32)[labels],
@@ -294,6 +301,15 @@ def _contest(
     # What differs all over the frame is light or background, and so is noise too.
     signal, spread = float(weights @ plain), float(weights @ (noise + 2 * np.median(plain)))
     return weights / (weights @ whitened), signal**2 / (signal**2 + spread**2)
+
+
+def _share_of_detail(class_tokens: Floats) -> Floats:
+    """[K, K]: 1 where two classes are one scene but for a detail, and 0 where they are two things.
+
+    A thing that the whole frame shows is known anywhere in it, and by places only where it was.
+    """
+    directions = class_tokens / (squares_of(class_tokens)[:, None] + TINY) ** 0.5
+    return np.asarray(1 / (1 + ((1 - directions @ directions.T) / OTHER_THING) ** 6))
 
 
 def _typical(distances: Array) -> Array:
