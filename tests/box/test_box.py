@@ -125,7 +125,7 @@ def test_a_fault_in_answering_is_told_and_passes(model, backbone, monkeypatch, t
     with serving_box(config, backbone) as client:
         client.says("red")
         with monkeypatch.context() as faulty:
-            faulty.setattr("everlearn.video.watching.thumbnail", None)
+            faulty.setattr("everlearn.video.classifying.thumbnail", None)
             assert "TypeError" in until(lambda: client.sensor()["answer"]["error"])
         client.says("red")
 

@@ -19,7 +19,7 @@ def test_saved_frames_are_bounded_and_other_files_untouched(model, run, tmp_path
     for file in foreign:
         file.write_text("mine")
     frames = [np.full((40, 48, 3), (0, 0, level), np.uint8) for level in range(100, 260, 20)]
-    clip = film(tmp_path / "a.mp4", frames, times=range(0, 24, 3))
+    clip = film(tmp_path / "a.mp4", frames, times=range(0, 48, 6))
     assert run("watch", model, clip, "--save-unsure", folder.parent, "--keep", 3)[0] == 0
     saved = sorted(set(folder.parent.rglob("*.jpg")) - foreign)
     blues = [np.asarray(Image.open(file))[..., 2].mean() for file in saved]

@@ -14,7 +14,7 @@ from PIL import Image
 from everlearn import Learner, Predictor, SettingError
 from everlearn.core import watched_model
 from everlearn.results import Candidate, Prediction
-from everlearn.video import watching
+from everlearn.video import classifying
 from everlearn.video.frames import Frame
 from everlearn.video.watching import Debouncer
 
@@ -209,11 +209,11 @@ def test_a_damaged_model_file_is_warned_of_once(damage, model, caplog, tmp_path)
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize("camera", ["http"], indirect=True)
 def test_a_frozen_picture_has_no_answer(camera, model, monkeypatch):
-    monkeypatch.setattr(watching, "FROZEN_SECONDS", 0.5)
+    monkeypatch.setattr(classifying, "FROZEN_SECONDS", 0.5)
     with watched(model, camera.url, monkeypatch) as comes:
         comes("red")
         camera.state = "frozen"
-        until(lambda: comes(None).error == watching.FROZEN)
+        until(lambda: comes(None).error == classifying.FROZEN)
         camera.state = "running"
         comes("red")
 
@@ -221,7 +221,7 @@ def test_a_frozen_picture_has_no_answer(camera, model, monkeypatch):
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize(("camera", "light"), [("rtsp", 1), ("http", 0)], indirect=["camera"])
 def test_a_still_or_dark_scene_is_not_called_frozen(camera, light, model, monkeypatch):
-    monkeypatch.setattr(watching, "FROZEN_SECONDS", 0.2)
+    monkeypatch.setattr(classifying, "FROZEN_SECONDS", 0.2)
     monkeypatch.setattr("helpers.cameras.shots", lambda *_, **__: [light * shots("red")[0]])
     with watched(model, camera.url, monkeypatch) as comes:
         until(lambda: comes.events)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 from everlearn.box.config import SensorSettings
@@ -12,11 +13,12 @@ from everlearn.errors import EverlearnError
 from everlearn.images.views import Region
 from everlearn.names import any_spelling
 from everlearn.results import Event, Prediction
+from everlearn.video.classifying import FrameClassifier, FrameModel, no_answer
 from everlearn.video.decoding import DecodedFrame
 from everlearn.video.frames import Frame
 from everlearn.video.mqtt import Publisher
 from everlearn.video.saving import UnsureFrames
-from everlearn.video.watching import Debouncer, FrameClassifier, FrameModel, no_answer
+from everlearn.video.watching import Debouncer
 
 UNTAUGHT = "nothing has been taught yet"
 
@@ -92,7 +94,8 @@ class Sensor:
         if (classes := self.file.model.classes) is not self._classes:
             self._follow_classes(classes)
         if classes or frame.fault:
-            self._take(frame, self._classifier.classify(frame))
+            is_decisive = partial(self._debouncer.would_change, frame)
+            self._take(frame, self._classifier.classify(frame, is_decisive))
         else:
             self._take(frame, no_answer(UNTAUGHT))
 

@@ -9,7 +9,7 @@ from everlearn.core.predict import PredictingModel, predict
 from everlearn.errors import EverlearnError
 from everlearn.images.views import RegionLike
 from everlearn.runtime.files import Stamp
-from everlearn.video.watching import FrameModel
+from everlearn.video.classifying import FrameModel
 
 KEEPING_OLD = "Watching with the model as it was."
 TOP = 3

@@ -15,10 +15,11 @@ from everlearn.images.sources import ImageSource, LabelledImages, Pixels
 from everlearn.results import OnProgress, Skipped
 from everlearn.runtime.device import release_freed_memory
 from everlearn.video.decoding import VideoFault, clip_frames, import_pyav, open_clip
-from everlearn.video.frames import THUMBNAIL_SIDE, encode_jpeg, frame_pixels, thumbnail
+from everlearn.video.frames import encode_jpeg, frame_pixels, thumbnail
 
 MOST_FRAMES = 40
 FEWEST_FRAMES = 8
+THUMBNAIL_SIDE = 32
 # Thumbnails that differ by fewer levels than this, as a root mean square, show the same scene.
 NOISE_LEVELS = 2
 
@@ -99,7 +100,7 @@ def varied_frames(path: Path, reader: Reader) -> list[bytes]:
     picker = _FramePicker()
     for decoded in clip_frames(path, reader.require_room):
         pixels = frame_pixels(decoded, reader.size, reader.region)
-        picker.offer(pixels, thumbnail(pixels, reader))
+        picker.offer(pixels, thumbnail(pixels, reader, THUMBNAIL_SIDE))
     return picker.picked()
 
 

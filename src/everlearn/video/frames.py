@@ -13,7 +13,6 @@ from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME, Region, region_box
 from everlearn.video.decoding import DecodedFrame, VideoFault, import_pyav
 
-THUMBNAIL_SIDE = 32
 # A frame is scaled to this many times a view's size, which leaves the view's own filter some work.
 HEADROOM = 1.5
 # FFmpeg's flags for scaling. Without the last two, x86 and Arm give different pixels.
@@ -81,9 +80,9 @@ def require_convertible(first: DecodedFrame) -> None:
     frame_pixels(first, size=8, region=None)
 
 
-def thumbnail(pixels: Pixels, reader: Reader) -> Pixels:
+def thumbnail(pixels: Pixels, reader: Reader, side: int) -> Pixels:
     """A tiny copy of what the model would see, by which scenes are compared."""
-    [small] = replace(reader, size=THUMBNAIL_SIDE).plain_views([pixels])
+    [small] = replace(reader, size=side).plain_views([pixels])
     return small
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class UnsureFrames:
         except OSError as error:
             raise EverlearnError(f"Cannot keep frames in {folder}: {cause_of(error)}.") from error
 
-    def offer(self, image: ImageSource, prediction: Prediction, time: float) -> None:
+    def offer(self, image: Callable[[], ImageSource], prediction: Prediction, time: float) -> None:
         """Save the image if its prediction is unsure, and it is not too soon after the last."""
         if not _is_unsure(prediction) or time - self._last_try < SAVE_INTERVAL:
             return
@@ -45,7 +46,7 @@ class UnsureFrames:
         if prediction is self._last_saved:
             return
         self._last_try = time
-        jpeg = encode_jpeg(decode_upright(direct_source(image)))
+        jpeg = encode_jpeg(decode_upright(direct_source(image())))
         file = self._folder / f"unsure-{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}.jpg"
         try:
             # This makes the folder again if it was moved away.

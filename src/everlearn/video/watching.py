@@ -1,36 +1,23 @@
 """Watching a source: classify each frame, and give an event when the answer has really changed."""
 
-import math
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import dataclass
+from copy import copy
+from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from everlearn.errors import SettingError
-from everlearn.images.checking import is_blank
-from everlearn.images.formats import UnreadableImage
-from everlearn.images.reader import Reader
-from everlearn.images.sources import Pixels
-from everlearn.images.views import WHOLE_FRAME
 from everlearn.results import Event, Prediction
-from everlearn.video.decoding import FRAME_INTERVAL, DecodedFrame, VideoFault
-from everlearn.video.frames import THUMBNAIL_SIDE, Frame, frame_pixels, thumbnail
+from everlearn.video.classifying import FrameClassifier, FrameModel
+from everlearn.video.decoding import FRAME_INTERVAL
+from everlearn.video.frames import Frame
 from everlearn.video.saving import UnsureFrames
 from everlearn.video.sources import Watchable, open_source
-
-# The scene has changed once any pixel of its thumbnail is this many levels off.
-CHANGED_LEVELS = 6
-# A real sensor's noise changes some pixel within this time.
-FROZEN_SECONDS = 60
-FROZEN = "the picture has frozen"
 
 # A new answer must last for this many frames, and for this many seconds too.
 DEBOUNCE_FRAMES = 3
@@ -44,15 +31,6 @@ UNKNOWN_SLOWDOWN = 2.5
 STILL_LIKELY = 0.3
 LEAD_SECONDS = 0.25
 LONGEST_HOLD = 600
-
-
-@dataclass(frozen=True)
-class FrameModel:
-    """What a watch needs of a model."""
-
-    reader: Reader
-    predict: Callable[[Any], Prediction]
-    """Predicts one image, with its best classes as `top`."""
 
 
 def watch(
@@ -74,112 +52,11 @@ def watch(
     def events() -> Generator[Event, None, None]:
         with closing(frames):
             for frame in frames:
-                prediction = classifier.classify(frame)
+                prediction = classifier.classify(frame, partial(debouncer.would_change, frame))
                 if event := debouncer.update(frame, prediction):
                     yield event
 
     return events()
-
-
-@dataclass(frozen=True)
-class _Classified:
-    """A frame that a model was run on."""
-
-    model: FrameModel
-    thumbnail: Pixels
-    prediction: Prediction
-
-    def still_holds(self, model: FrameModel, small: Pixels) -> bool:
-        """Whether its prediction would do for this model, and for a frame with this thumbnail."""
-        if model is not self.model:
-            return False
-        return abs(small.astype(int) - self.thumbnail).max() < CHANGED_LEVELS
-
-
-class FrameClassifier:
-    """Predicts each frame. It runs the model only if the model or the scene has changed."""
-
-    def __init__(
-        self,
-        current_model: Callable[[], FrameModel],
-        unsure: UnsureFrames | None,
-        passes: Executor | None = None,
-    ) -> None:
-        """With `passes`, the model runs there."""
-        self._passes = passes
-        self._current_model = current_model
-        self._unsure = unsure
-        self._freeze = _FreezeDetector()
-        self._last: _Classified | None = None
-        """Comparing with this, and not with the frame before, catches a slow change too."""
-
-    def classify(self, frame: Frame) -> Prediction:
-        if frame.fault:
-            return no_answer(frame.fault)
-        model = self._current_model()
-        reader = model.reader
-        image = frame.image
-        try:
-            if isinstance(image, DecodedFrame):
-                image = frame_pixels(image, reader.size, reader.region)
-                if frame.live and self._freeze.is_frozen(frame, image):
-                    return no_answer(FROZEN)
-            small = thumbnail(_subsampled(image, reader), reader)
-        except VideoFault as fault:
-            return no_answer(str(fault))
-        except UnreadableImage as error:
-            return no_answer(error.reason)
-        if self._last is None or not self._last.still_holds(model, small):
-            self._last = _Classified(model, small, self._predict(model, image))
-        # A still scene is offered again, as it may have settled too soon after the last save.
-        if self._unsure:
-            self._unsure.offer(image, self._last.prediction, frame.time)
-        return self._last.prediction
-
-    def _predict(self, model: FrameModel, image: Any) -> Prediction:
-        if self._passes:
-            return self._passes.submit(model.predict, image).result()
-        return model.predict(image)
-
-
-class _FreezeDetector:
-    """Notices a camera that keeps sending the very same picture, without a sensor's noise."""
-
-    def __init__(self) -> None:
-        self._checksum = 0
-        self._same_since = 0.0
-
-    def is_frozen(self, frame: Frame, pixels: Pixels) -> bool:
-        checksum = zlib.crc32(pixels.data)
-        # Noise shows only with some light, and only in frames that are each coded whole. Between
-        # its keyframes, H.264 gives a still scene the very same pixels as a frozen one.
-        if checksum != self._checksum or not frame.image.av_frame.key_frame or is_blank(pixels):
-            self._checksum = checksum
-            self._same_since = frame.time
-        return frame.time - self._same_since > FROZEN_SECONDS
-
-
-def no_answer(reason: str) -> Prediction:
-    return Prediction(path=None, label=None, score=None, error=reason)
-
-
-def _subsampled(image: Any, reader: Reader) -> Any:
-    """A large image with most pixels left out, as reading them all would cost a tenth of a pass."""
-    if isinstance(image, np.ndarray):
-        height, width = image.shape[:2]
-    elif isinstance(image, Image.Image) and not image.format:  # a file's may have yet to be turned
-        width, height = image.size
-    else:
-        return image
-    left, top, right, bottom = reader.region or WHOLE_FRAME
-    shorter_side = min(width * (right - left), height * (bottom - top))
-    # Six by six pixels are left for each of the thumbnail's, to average out their noise.
-    step = math.floor(shorter_side / (6 * THUMBNAIL_SIDE))
-    if step < 2:
-        return image
-    if isinstance(image, np.ndarray):
-        return image[::step, ::step]
-    return image.resize((width // step, height // step), Image.Resampling.NEAREST)
 
 
 class _Answer(NamedTuple):
@@ -235,6 +112,12 @@ class Debouncer:
         if self._commonest_answer() != answer:
             return None
         return self._show(prediction, self._start_of(answer))
+
+    def would_change(self, frame: Frame, prediction: Prediction) -> bool:
+        """Whether `update` would give an event."""
+        trial = copy(self)
+        vars(trial)["_votes"] = self._votes.copy()
+        return trial.update(frame, prediction) is not None
 
     def shows(self, prediction: Prediction) -> bool:
         """Whether the prediction gives the answer that is shown."""
