@@ -68,6 +68,7 @@ def _changes(before: Pixels, after: Pixels) -> tuple[Floats, Floats]:
     light = change.mean() + gain.clip(-LIGHT_GAIN, LIGHT_GAIN) * levels
     expected = (before + light).clip(0, 255)
     in_part = after.clip(np.minimum(before, expected), np.maximum(before, expected))
-    rest: Floats = after - np.where((before < BLACK) | (before > WHITE), in_part, expected)
+    is_cut_off = (before < BLACK) | (before > WHITE)
+    rest = np.subtract(after, np.where(is_cut_off, in_part, expected), dtype=np.float32)
     squares = rest.reshape(SIDE // SQUARE, SQUARE, SIDE // SQUARE, SQUARE, 3).mean(axis=(1, 3))
     return rest.ravel(), squares.ravel()
