@@ -21,7 +21,7 @@ from everlearn.video.decoding import FRAME_INTERVAL
 from everlearn.video.frames import Frame
 from everlearn.video.mqtt import Publisher
 from everlearn.video.saving import UnsureFrames
-from everlearn.video.sources import STANDARD_INPUT, names_camera, open_source
+from everlearn.video.sources import STANDARD_INPUT, is_camera, open_source
 
 FOLLOW_SECONDS = 0.25
 # A thread that is waiting for a camera may take far longer, and is left to end by itself.
@@ -132,7 +132,7 @@ class Box:
         """The source's frames, on one clock however often it is opened."""
         source = sensors[0].settings.source
         trust = next(filter(None, (sensor.settings.trust for sensor in sensors)), None)
-        can_reopen = source != STANDARD_INPUT and (self._endless or _is_camera(source))
+        can_reopen = source != STANDARD_INPUT and (self._endless or is_camera(source))
         start, offset = time.monotonic(), 0.0
         pause, last_fault = cameras.FIRST_RETRY_SECONDS, None
         while not self._stopping.is_set():
@@ -172,10 +172,6 @@ def _reason_of(error: Exception) -> str:
     """Only our own errors are sure to quote no password."""
     is_ours = isinstance(error, EverlearnError)
     return cause_of(error) if is_ours else f"Watching failed with {type(error).__name__}"
-
-
-def _is_camera(source: str) -> bool:
-    return names_camera(source) and not os.path.isfile(source)  # noqa: PTH113 (a long name)
 
 
 def _identity_of(source: str) -> str:

@@ -63,6 +63,9 @@ class Picture:
     def nbytes(self) -> int:
         return len(self.jpeg) + (self.features.tokens.nbytes if self.features else 0)
 
+    def is_read_by(self, encoder: object) -> bool:
+        return self.features is not None and self.features.encoder == encoder
+
 
 # These two names are part of /openapi.json.
 @dataclass(frozen=True)
@@ -131,8 +134,9 @@ class Inbox:
     def groups(self) -> list[Group]:
         """As today's model sees them. The unknown come first, and then the least sure."""
         model = self._tidied()
+        encoder = _encoder_of(model)
         with self._lock:
-            pictures = [each for each in self._seen if each.is_free and _is_read(each, model)]
+            pictures = [each for each in self._seen if each.is_free and each.is_read_by(encoder)]
         state = model.version, [each.id for each in pictures]
         grouped = self._grouped
         if grouped[0] != state:
@@ -165,8 +169,9 @@ class Inbox:
 
     def _read_one(self, model: LoadedModel) -> None:
         """One for each frame, so that a model with other features holds up no camera."""
+        encoder = _encoder_of(model)
         with self._lock:
-            unread = next((each for each in self._seen if not _is_read(each, model)), None)
+            unread = next((each for each in self._seen if not each.is_read_by(encoder)), None)
         if unread:
             with suppress(EverlearnError):  # a lack of memory passes, and it is tried again
                 unread.features = self._sensor.passes.submit(_features, unread.jpeg, model).result()
@@ -207,10 +212,6 @@ def _jpeg_of(image: DecodedFrame, model: LoadedModel) -> bytes:
 def _encoder_of(model: LoadedModel) -> object:
     card, prompts = model.card, model.method.classifier.encoder_id or model.version
     return card.backbone.sha256, card.preprocessing.size, card.pools, prompts
-
-
-def _is_read(picture: Picture, model: LoadedModel) -> bool:
-    return picture.features is not None and picture.features.encoder == _encoder_of(model)
 
 
 @computing()

@@ -57,12 +57,17 @@ def open_source(source: Any, trust: Path | None = None) -> Generator[Frame, None
     import_pyav()
     if name == STANDARD_INPUT:
         return camera_frames(_standard_input())
-    # A file comes first, as its name may look like a camera's.
-    if os.path.isfile(name) or not names_camera(name):  # noqa: PTH113 (it takes a long name)
+    if not is_camera(name):
         return _from_clip(existing_path(name))
     if ADDRESS.match(name):
         return camera_frames(_network_camera(name, Trust(trust)))
     return camera_frames(_local_camera(name))
+
+
+def is_camera(name: str) -> bool:
+    """A file comes first, as its name may look like a camera's."""
+    is_file = os.path.isfile(name)  # noqa: PTH113 (pathlib fails on a long name)
+    return names_camera(name) and not is_file
 
 
 def names_camera(name: str) -> bool:
