@@ -1,33 +1,65 @@
-"""Time a whole `cps` task, and predictions by `auto`, beside a textbook CPS-Prompt and the peers.
+"""Time a whole `cps` task beside its authors' program, or else a textbook CPS-Prompt.
 
-All run in turns, on the same random weights and made-up JPEGs. A shared machine's speed drifts, so
-the figure to trust is the median of each round's ratio.
+    python benchmarks/speed.py --shape vit-tiny --authors CLONE
+
+All run in turns, on the same weights and made-up JPEGs.
 """
 
 import argparse
 import json
-import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import peers
 import textbook
 import torch
+from authors import Authors
 from PIL import Image
 from safetensors.torch import save_file
+from turns import race
 
 from everlearn import Learner
-from everlearn.core.loaded_model import LoadedModel
-from everlearn.export import writing
+from everlearn.encoders.architecture import block_names
+from everlearn.encoders.weights import load_weights
 from everlearn.methods.backbone import choose_device
-from everlearn.model.file_format import read_model
 from everlearn.runtime.machine import matmul_gflops
-from everlearn.runtime.runtime import Runtime
 
 SHAPES = {"vit-tiny": (192, 16), "dinov2-small": (384, 14)}
+BACKBONES = {"vit-tiny": "vit-tiny", "dinov2-small": "facebook/dinov2-small"}
 CLASSES = 4
+OURS = {
+    "float32": {"precision": "float32"},
+    "default": {},
+    "reusing": {"settings": {"training.reused_views": 2}},
+}
+
+
+def fill(vit, weights):
+    """Give the textbook's ViT a backbone's real weights."""
+
+    def read(name):
+        return torch.from_numpy(weights.read(name))
+
+    layers = {"patch_embed.proj": ["embed.projection"], "norm": ["norm"]}
+    for index, block in enumerate(block_names(weights.shape)):
+        for theirs, ours in {
+            "norm1": ["attention_norm"],
+            "attn.qkv": ["query", "key", "value"],
+            "attn.proj": ["output"],
+            "norm2": ["mlp_norm"],
+            "mlp.fc1": ["expand"],
+            "mlp.fc2": ["contract"],
+        }.items():
+            layers[f"blocks.{index}.{theirs}"] = [f"{block}.{name}" for name in ours]
+    tensors = {
+        f"{theirs}.{kind}": torch.cat([read(f"{name}.{kind}") for name in ours])
+        for theirs, ours in layers.items()
+        for kind in ("weight", "bias")
+    }
+    tensors["cls_token"] = read("embed.special")
+    tensors["pos_embed"] = torch.cat([0 * tensors["cls_token"], read("embed.positions")])
+    vit.load_state_dict({name: tensors[name].view_as(at) for name, at in vit.state_dict().items()})
 
 
 def write_backbone(folder, vit):
@@ -68,78 +100,49 @@ def floor_seconds(args):
 
 
 def contenders(args, folder):
-    """By name: what learns the task, and what predicts some files. The baseline is first."""
+    """By name: what learns the task, and what predicts one photo. The baseline is first."""
     vit = textbook.ViT(*SHAPES[args.shape])
+    if not args.random_weights:
+        fill(vit, load_weights(BACKBONES[args.shape], textbook.SIZE))
     write_backbone(folder, vit)
     files, labels = write_photos(folder, args.images)
-    networks = {"authors": peers.Authors(args.authors, vit, CLASSES)} if args.authors else {}
-    networks["textbook"] = textbook.CpsPrompt(vit, CLASSES)
-    tasks, one, many = {}, {}, {}
-    for name, network in networks.items():
-        tasks[name] = partial(
-            network.to(args.device).learn, files, torch.tensor(labels), args.epochs
-        )
-        one[name] = partial(network.predict, files[0])
-    for precision in args.precisions:
-        new = partial(Learner, folder, device=args.device, precision=precision)
-        cps, auto = new(method="cps"), new(method="auto")
-        auto.learn(files[:CLASSES], labels[:CLASSES])
+    name = "the authors' program" if args.authors else "textbook"
+    theirs = (
+        Authors(args.authors, vit, CLASSES) if args.authors else textbook.CpsPrompt(vit, CLASSES)
+    )
+    tasks = {name: partial(theirs.to(args.device).learn, files, torch.tensor(labels), args.epochs)}
+    answers = {name: partial(theirs.predict, files[0])}
 
-        def first_task(cps=cps):
-            cps.learn(files, labels, epochs=args.epochs)
-            cps.undo()
+    def first_task(learner):
+        learner.undo()
+        learner.learn(files, labels, epochs=args.epochs)
 
-        tasks[precision] = first_task
-        one[precision], many[precision] = (partial(auto.predict, at) for at in (files[0], files))
-    if args.openvino:
-        auto.save(saved := folder / "auto.safetensors")
-        loaded = LoadedModel.of(read_model(saved), Runtime.of(precision="float32"), path=saved)
-        for precision in writing.PRECISIONS:
-            writing.export(loaded, file := folder / "auto.onnx", opset=17, precision=precision)
-            name = f"OpenVINO {precision}"
-            one[name] = partial(peers.openvino_answers(file, bulk=False), files[:1])
-            many[name] = partial(peers.openvino_answers(file, bulk=True), files)
-    return tasks, one, many
-
-
-def race(title, works, rounds):
-    def seconds(work):
-        time.sleep(0.02)  # until the last one's threads have stopped spinning
-        start = time.perf_counter()
-        work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    for work in works.values():  # once untimed, as it may build a graph
-        work()
-    times = np.array([list(map(seconds, works.values())) for _ in range(rounds)])
-    print(title)
-    for name, own in zip(works, times.T, strict=True):
-        least, median, most = np.quantile(times[:, 0] / own, [0, 0.5, 1])
-        print(f"  {name:18}{np.median(own):8.3f} s{median:7.2f}x  ({least:.2f} to {most:.2f})")
+    for name in args.ours:
+        cps = Learner(folder, method="cps", size=textbook.SIZE, device=args.device, **OURS[name])
+        cps.learn(files[:CLASSES], labels[:CLASSES], epochs=3)
+        tasks[name], answers[name] = partial(first_task, cps), partial(cps.predict, files[0])
+    return tasks, answers
 
 
 def arguments():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shape", choices=SHAPES, default="vit-tiny")
-    parser.add_argument("--precisions", nargs="+", default=["float32", "auto"])
+    parser.add_argument("--random-weights", action="store_true")
+    parser.add_argument("--ours", nargs="+", choices=OURS, default=list(OURS))
     parser.add_argument("--authors", type=Path, help="a clone of laymond1/cps-prompt")
-    parser.add_argument("--openvino", action="store_true", help="which must be installed")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--images", type=int, default=32)
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=3)
     return parser.parse_args()
 
 
 def main(args):
     with TemporaryDirectory() as folder:
-        tasks, one, many = contenders(args, Path(folder))
+        tasks, answers = contenders(args, Path(folder))
         race(f"A task of {args.images} images and {args.epochs} epochs", tasks, args.rounds)
-        print(f"  {'floor':18}{floor_seconds(args):8.3f} s")
-        race("One image", one, 10 * args.rounds)
-        race(f"{args.images} images at once", many, args.rounds)
+        print(f"  {'floor':28}{floor_seconds(args):8.4f} s")
+        race("One photo", answers, 10 * args.rounds)
 
 
 if __name__ == "__main__":

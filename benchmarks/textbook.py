@@ -90,6 +90,7 @@ class CpsPrompt(nn.Module):
                 F.cross_entropy(self.head(features), labels[batch].to(device)).backward()
                 nn.utils.clip_grad_norm_(trained, 1)
                 optimiser.step()
+        return float(self.head.bias.detach().sum())  # which waits for a GPU to finish
 
     @torch.no_grad()
     def predict(self, file):

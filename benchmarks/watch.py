@@ -7,14 +7,13 @@ if the model is run on every frame. With --against, another version's source is 
 """
 
 import argparse
-import os
 import subprocess
-import sys
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 from box import FFMPEG, OUTDOORS
+from turns import python
 
 from everlearn import Learner
 from everlearn.video import watching
@@ -30,12 +29,6 @@ start = time.process_time()
 list(learner.watch(sys.argv[2]))
 print(time.process_time() - start)
 """
-
-
-def python(source, *words):
-    environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
-    words = [sys.executable, *map(str, words)]
-    return subprocess.check_output(words, env=environment, stderr=subprocess.DEVNULL, text=True)
 
 
 def events_of(learner, clip):

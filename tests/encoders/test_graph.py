@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import timm
 import torch
+import torch.nn.functional as F
 import transformers
 from numpy.linalg import norm
 from numpy.testing import assert_allclose, assert_array_equal
@@ -86,7 +87,7 @@ def prefixes_for(weights, blocks, length=6):
 
 
 def round_to_bytes(vit):
-    """Its inner blocks' weights, and the rows that meet them, take only the values of int8."""
+    """The weights that the graph has in int8, and the rows that meet them, take only its values."""
 
     def by_token(_, given):
         [rows] = given
@@ -102,12 +103,28 @@ def round_to_bytes(vit):
         zero = (-low / step).round()
         return (((rows / step).round() + zero).clamp(0, 255) - zero) * step
 
+    def round_weight(layer):
+        levels, scales = weight_levels(layer.weight.numpy())
+        layer.weight.copy_(torch.from_numpy(levels * scales[:, None]))
+
     for block in vit.blocks[1:]:
         for name in ("query", "key", "value", "output", "expand", "contract"):
-            layer = getattr(block, name)
-            levels, scales = weight_levels(layer.weight.numpy())
-            layer.weight.copy_(torch.from_numpy(levels * scales[:, None]))
+            round_weight(layer := getattr(block, name))
             layer.register_forward_pre_hook(by_token if name == "contract" else by_image)
+        block.expand.register_forward_pre_hook(lambda _, given, __: (given, {}), with_kwargs=True)
+        block.expand.register_forward_hook(lambda _, __, rows: F.gelu(rows, approximate="tanh"))
+
+    last, unrounded = vit.last_block, []
+
+    def round_normed(_, __, rows):
+        """The patch scores norm the patches again, which the graph rounds with the rest."""
+        unrounded.append(rows)
+        return by_image(_, unrounded[:1])[:, -rows.shape[1] :]
+
+    round_weight(last.key)
+    round_weight(last.value)
+    last.attention_norm.register_forward_hook(round_normed)
+    last.query.register_forward_pre_hook(lambda *_: unrounded[0][:, 0])
 
 
 def by_torch(weights, images, prefixes=(), int8=False):

@@ -35,10 +35,11 @@ def test_the_baseline_computes_what_everlearn_does(tmp_path):
 
 
 def test_the_benchmark_prints_every_contender():
-    words = ["--images", "4", "--epochs", "1", "--rounds", "1", "--precisions", "float32"]
+    words = ["--images", "4", "--epochs", "1", "--rounds", "1", "--ours", "float32"]
+    words.append("--random-weights")
     printed = subprocess.check_output([sys.executable, BENCHMARKS / "speed.py", *words], text=True)
     names = [line.split()[0] for line in printed.splitlines() if line.startswith(" ")]
-    assert names == ["textbook", "float32", "floor", "textbook", "float32", "float32"]
+    assert names == ["textbook", "float32", "floor", "textbook", "float32"]
 
 
 def test_the_readmes_plot_shows_the_results_table(tmp_path):

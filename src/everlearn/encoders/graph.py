@@ -1,6 +1,7 @@
 """The frozen ViT as an ONNX graph. The one in `train/vit.py` is what it is tested against."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from everlearn.model.card import Pool
 
 MID_GREY = 128
 
+Product = Callable[[Floats, Floats], Value]
+"""Multiplies some rows by a layer's weight [O, I], and adds its bias."""
+
 
 class Encoded(NamedTuple):
     tokens: Value
@@ -26,7 +30,8 @@ class Encoded(NamedTuple):
 class ViTGraph:
     """Adds a ViT to a graph in standard operators, for a batch of any size.
 
-    In int8, the embedding, the first and last blocks, the norms and the sums stay in float32.
+    In int8, the embedding, the first block, the norms and the sums stay in float32. So does the
+    class token's row of the last block.
     """
 
     def __init__(self, graph: Graph, weights: Weights, *, int8: bool) -> None:
@@ -102,14 +107,10 @@ class ViTGraph:
         """One full block: tokens [B, T, D] and any prefix [2, L/2, D] -> tokens [B, T, D]."""
         int8 = self.int8 and name != block_names(self.shape)[0]
         normed = self._norm(f"{name}.attention_norm", tokens)
-        layers = (f"{name}.{layer}" for layer in ("query", "key", "value"))
-        joined = self._linear(normed, *layers, int8=int8)
-        projected = self.graph.ops(
-            "Split", [joined, [self.shape.width] * 3], {"axis": 2}, outputs=3
-        )
+        projected = self._linears(normed, name, "query", "key", "value", int8=int8)
         mixed = self._mixed(*_prefixed(projected, prefix))
-        tokens = tokens + self._linear(mixed, f"{name}.output", int8=int8)
-        return self._mlp(name, tokens, int8=int8)
+        [output] = self._linears(mixed, name, "output", int8=int8)
+        return self._mlp(name, tokens + output, int8=int8)
 
     def _last_block(self, name: str, tokens: Value, prefix: Value | None) -> tuple[Value, ...]:
         """The class token [B, 1, D], its attention [B, 1, N] and the patch scores [B, N].
@@ -118,10 +119,11 @@ class ViTGraph:
         """
         first_patch = -self.shape.patches  # from the end, as a prefix may come before them
         normed = self._norm(f"{name}.attention_norm", tokens)
-        query = self._linear(normed[:, :1], f"{name}.query")
-        keys, values = (self._linear(normed, f"{name}.{layer}") for layer in ("key", "value"))
+        [query] = self._linears(normed[:, :1], name, "query", int8=False)
+        keys, values = self._linears(normed, name, "key", "value", int8=self.int8)
         mixed, attention = self._attend(*_prefixed([query, keys, values], prefix))
-        token = self._mlp(name, tokens[:, :1] + self._linear(mixed, f"{name}.output"), int8=False)
+        [output] = self._linears(mixed, name, "output", int8=False)
+        token = self._mlp(name, tokens[:, :1] + output, int8=False)
         lengths = (values * values).sum(2, keepdims=False)[:, first_patch:] ** 0.5
         attention = attention.sum(1, keepdims=False)[:, :, first_patch:]
         return token, attention, attention.reshape(0, -1) * lengths
@@ -140,10 +142,14 @@ class ViTGraph:
         return mixed.reshape(0, 0, self.shape.width), attention
 
     def _mlp(self, name: str, tokens: Value, *, int8: bool) -> Value:
-        hidden = self._linear(self._norm(f"{name}.mlp_norm", tokens), f"{name}.expand", int8=int8)
+        [hidden] = self._linears(self._norm(f"{name}.mlp_norm", tokens), name, "expand", int8=int8)
+        hidden = self._gelu(hidden, int8=int8)
+        [output] = self._linears(hidden, name, "contract", int8=int8, zero=ZERO_AFTER_GELU)
+        return tokens + output
+
+    def _gelu(self, rows: Value, *, int8: bool) -> Value:
         # GELU and LayerNorm are spelled out in the forms that runtimes know how to fuse.
-        hidden = hidden * ((hidden / math.sqrt(2)).op("Erf") + 1) * 0.5
-        return tokens + self._linear(hidden, f"{name}.contract", int8=int8, zero=ZERO_AFTER_GELU)
+        return rows * ((rows / math.sqrt(2)).op("Erf") + 1) * 0.5
 
     def _norm(self, name: str, rows: Value) -> Value:
         weight, bias = self.read(f"{name}.weight"), self.read(f"{name}.bias")
@@ -153,16 +159,34 @@ class ViTGraph:
         centred = rows - rows.mean(-1, keepdims=True)
         return centred / ((centred**2).mean(-1, keepdims=True) + eps) ** 0.5 * weight + bias
 
-    def _linear(self, rows: Value, *layers: str, int8: bool = False, zero: int = ZERO) -> Value:
-        """Several layers are one product, with their outputs side by side."""
-        weight = np.concatenate([self.read(f"{layer}.weight") for layer in layers])
-        bias = np.concatenate([self.read(f"{layer}.bias") for layer in layers])
-        if int8:
-            return self._int8_linear(rows, weight, bias, zero)
-        return rows @ weight.T + bias
+    def _linears(
+        self, rows: Value, block: str, *layers: str, int8: bool, zero: int = ZERO
+    ) -> list[Value]:
+        """The output of each of those layers. In int8, the rows are rounded once for all."""
+        weights = (
+            (self.read(f"{block}.{layer}.weight"), self.read(f"{block}.{layer}.bias"))
+            for layer in layers
+        )
+        if not int8:
+            return [rows @ weight.T + bias for weight, bias in weights]
+        product = self._rounded(rows, zero)
+        return [product(weight, bias) for weight, bias in weights]
 
-    def _int8_linear(self, rows: Value, weight: Floats, bias: Floats, zero: int) -> Value:
-        return _int8_product(rows, weight, zero) + bias
+    def _rounded(self, rows: Value, zero: int) -> Product:
+        """With a scale for each token, so that no image depends on its batch."""
+        if zero == ZERO:
+            peaks = rows.op("Abs").max(-1, keepdims=True).op("Max", 1e-30)
+        else:
+            peaks = rows.max(-1, keepdims=True).op("Max", LEAST_PEAK_AFTER_GELU)
+        offset = self.graph.constant(np.array(zero, np.uint8))
+        step = 1 / (255 - zero)
+        rounded = (rows * peaks.op("Reciprocal")).op("QuantizeLinear", step, offset)
+        return lambda weight, bias: self._product(rounded, step, offset, weight) * peaks + bias
+
+    def _product(self, rounded: Value, step: float, offset: Value, weight: Floats) -> Value:
+        levels, scales = weight_levels(weight)
+        sums = rounded.op("MatMulInteger", levels.T, offset).op("Cast", to=TensorProto.FLOAT)
+        return sums * (scales * step)
 
 
 class FusedViTGraph(ViTGraph):
@@ -179,14 +203,25 @@ class FusedViTGraph(ViTGraph):
             "MultiHeadAttention", *projected, num_heads=self.shape.heads, domain=ORT_DOMAIN
         )
 
-    def _int8_linear(self, rows: Value, weight: Floats, bias: Floats, zero: int) -> Value:
+    def _gelu(self, rows: Value, *, int8: bool) -> Value:
+        # The approximation by tanh is off by far less than the rounding that follows.
+        return rows.op("FastGelu", domain=ORT_DOMAIN) if int8 else super()._gelu(rows, int8=int8)
+
+    def _rounded(self, rows: Value, zero: int) -> Product:
         # The fused operator has one scale for all tokens. After GELU a few can be far larger than
         # the rest, which takes ViT-Ti's class token to a cosine of 0.94.
         if zero == ZERO_AFTER_GELU:
-            return super()._int8_linear(rows, weight, bias, zero)
+            return super()._rounded(rows, zero)
+        rounded, step, offset = self.graph.ops("DynamicQuantizeLinear", [rows], {}, outputs=3)
+        return lambda weight, bias: self._product(rounded, step, offset, weight, bias)
+
+    def _product(
+        self, rounded: Value, step: float | Value, offset: Value, weight: Floats, *bias: Floats
+    ) -> Value:
         levels, scales = weight_levels(weight)
         zeros = np.zeros(len(scales), np.int8)
-        return rows.op("DynamicQuantizeMatMul", levels.T, scales, zeros, bias, domain=ORT_DOMAIN)
+        inputs = (levels.T, step, scales, offset, zeros, *bias)
+        return rounded.op("MatMulIntegerToFloat", *inputs, domain=ORT_DOMAIN)
 
 
 def _prefixed(projected: list[Value], prefix: Value | None) -> list[Value]:
@@ -198,17 +233,3 @@ def _prefixed(projected: list[Value], prefix: Value | None) -> list[Value]:
     keys = prefix[:1,].op("Expand", batch).op("Concat", keys, axis=1)
     values = prefix[1:,].op("Expand", batch).op("Concat", values, axis=1)
     return [queries, keys, values]
-
-
-def _int8_product(rows: Value, weight: Floats, zero: int) -> Value:
-    """Rows times a weight, with a scale for each token, so that no image depends on its batch."""
-    levels, scales = weight_levels(weight)
-    if zero == ZERO:
-        peaks = rows.op("Abs").max(-1, keepdims=True).op("Max", 1e-30)
-    else:
-        peaks = rows.max(-1, keepdims=True).op("Max", LEAST_PEAK_AFTER_GELU)
-    offset = rows.graph.constant(np.array(zero, np.uint8))
-    step = 1 / (255 - zero)
-    rounded = (rows * peaks.op("Reciprocal")).op("QuantizeLinear", step, offset)
-    sums = rounded.op("MatMulInteger", levels.T, offset).op("Cast", to=TensorProto.FLOAT)
-    return sums * (scales * step) * peaks

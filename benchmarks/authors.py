@@ -1,14 +1,11 @@
-"""What `speed.py` races against, if it is there: the CPS-Prompt authors' program, and OpenVINO."""
+"""What `speed.py` races against, if it is there: the CPS-Prompt authors' program."""
 
-import os
 import sys
 from types import ModuleType, SimpleNamespace
 from unittest.mock import patch
 
-import numpy as np
 import textbook
 import torch
-from PIL import Image
 
 
 class Authors(textbook.CpsPrompt):
@@ -47,28 +44,3 @@ class Authors(textbook.CpsPrompt):
     def features(self, images, sample=False):
         found = self.network(images, train=sample, feat=not sample)
         return found[0] if sample else found
-
-
-def openvino_answers(export, *, bulk):
-    """A function from files to their labels, in the precision that OpenVINO chooses here."""
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    import openvino
-
-    graph = openvino.Core().read_model(export)
-    graph.reshape([1, textbook.SIZE, textbook.SIZE, 3])
-    hint = {"PERFORMANCE_HINT": "THROUGHPUT" if bulk else "LATENCY"}
-    queue = openvino.AsyncInferQueue(openvino.compile_model(graph, "CPU", hint))
-
-    def answer(files):
-        labels = {}
-        queue.set_callback(
-            lambda done, file: labels.update({file: done.get_tensor("label").data[0]})
-        )
-        for file in files:
-            with Image.open(file) as image:
-                square = image.resize((textbook.SIZE,) * 2, Image.Resampling.BICUBIC)
-            queue.start_async([np.asarray(square)[None]], file)
-        queue.wait_all()
-        return labels
-
-    return answer
