@@ -17,6 +17,7 @@ from turns import python
 
 from everlearn import Learner
 from everlearn.video import watching
+from everlearn.video.debouncing import Debouncer
 from everlearn.video.frames import frame_pixels
 from everlearn.video.sources import open_source
 
@@ -46,7 +47,7 @@ def events_of(learner, clip):
 
 def events_of_every_frame(learner, clip):
     """Also the clip's length."""
-    info, debouncer, events = learner.info(), watching.Debouncer(), []
+    info, debouncer, events = learner.info(), Debouncer(), []
     for frame in open_source(clip):
         [prediction] = learner.predict(frame_pixels(frame.image, info.size, info.region), top=2)
         if event := debouncer.update(frame, prediction):

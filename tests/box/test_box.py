@@ -19,8 +19,8 @@ from everlearn.core.load_options import LoadOptions
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.results import Prediction
 from everlearn.runtime.memory import ShortOfMemory
+from everlearn.video.debouncing import Debouncer
 from everlearn.video.frames import Frame
-from everlearn.video.watching import Debouncer
 
 pytestmark = pytest.mark.usefixtures("quick")
 

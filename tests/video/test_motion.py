@@ -10,6 +10,7 @@ from everlearn.images.views import Views
 from everlearn.results import Prediction
 from everlearn.video import watching
 from everlearn.video.classifying import FrameModel
+from everlearn.video.debouncing import Debouncer
 from everlearn.video.frames import Frame
 from everlearn.video.motion import SIDE, ChangeDetector
 
@@ -64,33 +65,70 @@ def test_steady_traffic_never_passes_for_flutter():
     assert not detector_after(traffic).is_alike(traffic[0], traffic[1])
 
 
-def watched(labels, monkeypatch, *, moving):
-    """Events and passes for ten frames a second, of which a made-up model knows each label."""
+def watched(labels, monkeypatch, *, moving, rate=10, hold=0):
+    """Events and passes, for frames of which a made-up model knows each label. ? is unknown."""
     frames = outdoors(len(labels))
     for at, label in enumerate(labels):
         place = at % 50 if moving else ord(label) % 50
         frames[at][place : place + 8, :8] = 255
-    passes = []
+    passes, given = [], []
 
     def predict(image):
         passes.append(at := next(at for at, frame in enumerate(frames) if frame is image))
-        return Prediction(None, labels[at], 1)
+        return prediction_of(labels[at])
 
-    source = (Frame(at / 10, frame) for at, frame in enumerate(frames))
-    monkeypatch.setattr(watching, "open_source", lambda *_: source)
+    def source(*_):
+        for at, frame in enumerate(frames):
+            given.append(at / rate)
+            yield Frame(at / rate, frame)
+
+    monkeypatch.setattr(watching, "open_source", source)
     model = FrameModel(Reader(Views(), SIDE, threads=1), predict)
-    return [(at.label, at.time) for at in watching.watch([], lambda: model)], len(passes)
+    events = watching.watch([], lambda: model, hold=hold)
+    return [(at.label, at.time, given[-1]) for at in events], passes
+
+
+def prediction_of(label):
+    return Prediction(None, label, 1, unknown=label == "?")
+
+
+def events_of_every_frame(labels, rate=10, hold=0):
+    debouncer, times = Debouncer(hold), np.arange(len(labels)) / rate
+    pairs = zip(times.tolist(), labels, strict=True)
+    events = ((debouncer.update(Frame(at, None), prediction_of(label)), at) for at, label in pairs)
+    return [(event.label, event.time, at) for event, at in events if event]
+
+
+def assert_same_within_half_a_second(events, expected):
+    assert [label for label, *_ in events] == [label for label, *_ in expected]
+    late = np.array([times for _, *times in events]) - [times for _, *times in expected]
+    assert abs(late).max() < 0.501
 
 
 def test_a_scene_that_changes_in_steps_is_passed_once_for_each_and_on_time(monkeypatch):
-    events, passes = watched("a" * 13 + "i" * 14 + "a" * 13, monkeypatch, moving=False)
-    assert (events, passes) == ([("a", 0), ("i", 1.3), ("a", 2.7)], 2)
+    labels = "a" * 13 + "i" * 14 + "a" * 13
+    events, passes = watched(labels, monkeypatch, moving=False)
+    assert (events, len(passes)) == (events_of_every_frame(labels), 2)
+    assert [label for label, *_ in events] == ["a", "i", "a"]
 
 
-@pytest.mark.parametrize("start", range(20, 25))
-def test_in_a_moving_scene_an_event_is_little_late_and_a_glimpse_is_none(start, monkeypatch):
-    labels = "a" * start + "b" * 15 + "a" * 15 + "c" * 3 + "a" * 15
-    events, passes = watched(labels, monkeypatch, moving=True)
-    assert [label for label, _ in events] == ["a", "b", "a"]
-    late = np.array([time for _, time in events]) - (0, start / 10, start / 10 + 1.5)
-    assert (late.min() > -0.01, late.max() < 0.41, passes < len(labels) / 3) == (True, True, True)
+@pytest.mark.parametrize("length", range(1, 14))
+@pytest.mark.parametrize("label", "b?")
+@pytest.mark.parametrize("rate", [8, 6.25, 3, 1])
+def test_however_short_an_answer_is_the_events_are_those_of_every_frame(
+    monkeypatch, rate, label, length
+):
+    for start in range(20, 26):
+        labels = "a" * start + label * length + "a" * 15
+        events, _ = watched(labels, monkeypatch, moving=True, rate=rate)
+        assert_same_within_half_a_second(events, events_of_every_frame(labels, rate))
+
+
+@pytest.mark.parametrize("hold", [0, 2])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_moving_scene_gives_the_same_events_for_a_third_of_the_passes(monkeypatch, seed, hold):
+    rng = np.random.default_rng(seed)
+    labels = "".join("abc?"[rng.integers(4)] * int(rng.integers(7, 40)) for _ in range(10))
+    events, passes = watched(labels, monkeypatch, moving=True, rate=8, hold=hold)
+    assert_same_within_half_a_second(events, events_of_every_frame(labels, 8, hold))
+    assert len(passes) < len(labels) / 3

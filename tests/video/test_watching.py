@@ -15,8 +15,8 @@ from everlearn import Learner, Predictor, SettingError
 from everlearn.core import watched_model
 from everlearn.results import Candidate, Prediction
 from everlearn.video import classifying
+from everlearn.video.debouncing import Debouncer
 from everlearn.video.frames import Frame
-from everlearn.video.watching import Debouncer
 
 
 @pytest.fixture

@@ -20,10 +20,10 @@ from everlearn.images.views import Region, parse_region
 from everlearn.names import ADDRESS, class_name, new_name, spelling_key, without_secrets
 from everlearn.runtime.files import write_atomically
 from everlearn.video.certificates import Trust
+from everlearn.video.debouncing import checked_hold
 from everlearn.video.mqtt import Device, Entity, split_broker_url, unique_key
 from everlearn.video.saving import MOST_KEPT, checked_keep
 from everlearn.video.sources import names_camera, open_source
-from everlearn.video.watching import checked_hold
 
 LARGEST_FILE = 2**15
 MOST_SENSORS = 32

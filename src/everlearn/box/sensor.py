@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from everlearn.box.config import SensorSettings
 from everlearn.core.model_file import FollowedFile
@@ -12,24 +11,16 @@ from everlearn.core.watched_model import WatchedModel
 from everlearn.errors import EverlearnError
 from everlearn.images.views import Region
 from everlearn.names import any_spelling
-from everlearn.results import Event, Prediction
-from everlearn.video.classifying import FrameClassifier, FrameModel, no_answer
+from everlearn.results import Prediction
+from everlearn.video.classifying import FrameClassifier, FrameModel
+from everlearn.video.debouncing import Debouncer
 from everlearn.video.decoding import DecodedFrame
 from everlearn.video.frames import Frame
 from everlearn.video.mqtt import Publisher
 from everlearn.video.saving import UnsureFrames
-from everlearn.video.watching import Debouncer
+from everlearn.video.watching import Sight, Watcher
 
 UNTAUGHT = "nothing has been taught yet"
-
-
-class Sight(NamedTuple):
-    """What a sensor made of one frame."""
-
-    frame: Frame
-    agrees: bool
-    """Whether the frame's own answer is the one that the sensor gives."""
-    event: Event | None
 
 
 class Sensor:
@@ -56,8 +47,8 @@ class Sensor:
         """The latest prediction that agrees with the last event."""
         self.is_changing = False
         """Whether the latest frame gave another, which has yet to last."""
-        self._classifier = FrameClassifier(self._frame_model, unsure, passes)
-        self._debouncer = Debouncer(settings.hold)
+        classifier = FrameClassifier(self._frame_model, passes)
+        self._watcher = Watcher(classifier, Debouncer(settings.hold), unsure)
         self._aimed = file.model, self.own_region, self.model
         """The model within the region, after those two. It stays the same object while they do."""
         self._watched: WatchedModel | None = None
@@ -93,32 +84,29 @@ class Sensor:
         self.frame = frame
         if (classes := self.file.model.classes) is not self._classes:
             self._follow_classes(classes)
-        if classes or frame.fault:
-            is_decisive = partial(self._debouncer.would_change, frame)
-            self._take(frame, self._classifier.classify(frame, is_decisive))
-        else:
-            self._take(frame, no_answer(UNTAUGHT))
+        if not classes and not frame.fault:
+            self.fail(frame, UNTAUGHT)
+        elif sight := self._watcher.see(frame):
+            self._take(sight)
 
     def fail(self, frame: Frame, reason: str) -> None:
         """In place of a `see` that raised."""
-        self._take(frame, no_answer(reason))
+        self._take(self._watcher.fail(frame, reason))
 
     def _follow_classes(self, classes: list[str]) -> None:
         self._classes = classes
         if self.answer and self.answer.label and self.answer.label not in classes:
-            self._debouncer = Debouncer(self.settings.hold)  # a name that is gone is not held
+            self._watcher.start_anew()  # a name that is gone is not held
         if self.publisher:
             self.publisher.set_classes(classes)
 
-    def _take(self, frame: Frame, prediction: Prediction) -> None:
-        event = self._debouncer.update(frame, prediction)
-        if agrees := self._debouncer.shows(prediction):
-            self.answer = prediction
-        self.is_changing = not agrees
-        if event and self.publisher:
-            self.publisher.publish(event)
+    def _take(self, sight: Sight) -> None:
+        self.answer = sight.answer
+        self.is_changing = not sight.agrees
+        if sight.event and self.publisher:
+            self.publisher.publish(sight.event)
         for observe in self.observers:
-            observe(Sight(frame, agrees, event))
+            observe(sight)
 
     def _aimed_model(self) -> PredictingModel:
         model, region = self.file.model, self.own_region

@@ -19,10 +19,10 @@ from everlearn.runtime.files import stamp_of
 
 if TYPE_CHECKING:
     from everlearn.box.box import Box
-    from everlearn.box.sensor import Sight
     from everlearn.core.load_options import LoadOptions
     from everlearn.core.model_file import FollowedFile
     from everlearn.core.predict import PredictingModel
+    from everlearn.video.watching import Sight
 
 _printing = threading.Lock()
 

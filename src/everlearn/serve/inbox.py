@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from everlearn.box.sensor import Sensor, Sight
+from everlearn.box.sensor import Sensor
 from everlearn.core.loaded_model import LoadedModel
 from everlearn.core.predict import ClassSelector
 from everlearn.core.watched_model import TOP
@@ -26,6 +26,7 @@ from everlearn.serve.jobs import Job
 from everlearn.stats.grouping import directions_of, groups_of
 from everlearn.video.decoding import DecodedFrame
 from everlearn.video.frames import encode_jpeg, region_pixels
+from everlearn.video.watching import Sight
 
 BOX_BYTES = 24 * MIB
 """The inboxes of a box's sensors share this."""

@@ -100,6 +100,7 @@ def _to_rgb(av_frame: Any, width: int, height: int) -> Pixels:
             height=height,
             format="rgb48le" if is_hdr else "rgb24",
             interpolation=AREA | ACCURATE_ROUNDING | BIT_EXACT,
+            threads=1,  # starting more takes far longer than the work
         )
     except (import_pyav().FFmpegError, OSError):
         raise VideoFault("FFmpeg cannot convert its kind of colours to RGB") from None

@@ -70,5 +70,7 @@ def _changes(before: Pixels, after: Pixels) -> tuple[Floats, Floats]:
     in_part = after.clip(np.minimum(before, expected), np.maximum(before, expected))
     is_cut_off = (before < BLACK) | (before > WHITE)
     rest = np.subtract(after, np.where(is_cut_off, in_part, expected), dtype=np.float32)
-    squares = rest.reshape(SIDE // SQUARE, SQUARE, SIDE // SQUARE, SQUARE, 3).mean(axis=(1, 3))
+    # One axis at a time, which is several times as fast as both at once.
+    strips = rest.reshape(-1, SQUARE, SIDE * 3).mean(axis=1)
+    squares = np.einsum("spc->sc", strips.reshape(-1, SQUARE, 3)) / SQUARE
     return rest.ravel(), squares.ravel()

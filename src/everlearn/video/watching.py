@@ -1,36 +1,27 @@
-"""Watching a source: classify each frame, and give an event when the answer has really changed."""
+"""Watching a source: an event for each change in the answer, from as few passes as will do.
 
-from collections import defaultdict
-from collections.abc import Callable, Generator
+While things move, the model runs about twice a second, which no answer that makes an event can slip
+between. The frames that were passed over are looked at only if they decide whether one lasted long
+enough. So the events are those that every frame would give, at most half a second later.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from copy import copy
-from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from everlearn.errors import SettingError
+from everlearn.images.formats import UnreadableImage
 from everlearn.results import Event, Prediction
-from everlearn.video.classifying import FrameClassifier, FrameModel
-from everlearn.video.decoding import FRAME_INTERVAL
+from everlearn.video.classifying import FrameClassifier, FrameModel, FrameView
+from everlearn.video.debouncing import DEBOUNCE_SECONDS, Debouncer, same_answer
+from everlearn.video.decoding import FRAME_INTERVAL, VideoFault
 from everlearn.video.frames import Frame
 from everlearn.video.saving import UnsureFrames
 from everlearn.video.sources import Watchable, open_source
 
-# A new answer must last for this many frames, and for this many seconds too.
-DEBOUNCE_FRAMES = 3
-DEBOUNCE_SECONDS = 0.4
-# Where frames are few, as when a phone records only what changes, this long is enough alone.
-SPARSE_DEBOUNCE_SECONDS = 1
-# A thing that is half in view looks unknown, so a change to or from "unknown" is this much slower.
-UNKNOWN_SLOWDOWN = 2.5
-# While the shown answer still scores STILL_LIKELY, the new one's lead in score times the seconds
-# that it lasts must reach LEAD_SECONDS. So a near tie does not flicker, and a steady lead wins.
-STILL_LIKELY = 0.3
-LEAD_SECONDS = 0.25
-LONGEST_HOLD = 600
+# Frames may be passed over for this long after one was looked at. Times are rounded.
+PASSING_SECONDS = DEBOUNCE_SECONDS + FRAME_INTERVAL - 1e-3
 
 
 def watch(
@@ -46,130 +37,132 @@ def watch(
     model has not changed.
     """
     frames = open_source(source, trust)  # outside the generator, so that a wrong call fails at once
-    classifier = FrameClassifier(current_model, unsure)
-    debouncer = Debouncer(hold)
+    watcher = Watcher(FrameClassifier(current_model), Debouncer(hold), unsure)
 
     def events() -> Generator[Event, None, None]:
         with closing(frames):
             for frame in frames:
-                prediction = classifier.classify(frame, partial(debouncer.would_change, frame))
-                if event := debouncer.update(frame, prediction):
-                    yield event
+                if (sight := watcher.see(frame)) and sight.event:
+                    yield sight.event
 
     return events()
 
 
-class _Answer(NamedTuple):
-    """The part of a prediction whose change is an event. All unknowns are one answer."""
+class Sight(NamedTuple):
+    """What was made of a frame that was looked at."""
 
-    unknown: bool
-    label: str | None
+    frame: Frame
+    answer: Prediction
+    """The latest prediction that agrees with the last event."""
+    agrees: bool
+    """Whether it is this frame's own."""
+    event: Event | None
 
-    @classmethod
-    def of(cls, prediction: Prediction) -> "_Answer":
-        return cls(prediction.unknown, None if prediction.unknown else prediction.label)
 
-
-class _Vote(NamedTuple):
-    """A frame whose answer is not the shown one."""
-
-    answer: _Answer
+class _Look(NamedTuple):
     time: float
-    seconds: float
-    """How much time the frame stands for."""
-    lead: float
-    """Its score less the shown answer's, if that was a close second, and otherwise 1."""
+    model: FrameModel
+    prediction: Prediction
 
 
-class Debouncer:
-    """Holds the shown answer until others have taken its place for a while."""
+class Watcher:
+    """Chooses the frames to look at, and tells the debouncer of them and of those in between."""
 
-    def __init__(self, hold: float = 0) -> None:
-        """The shown answer must also have been gone for `hold` seconds."""
-        self._hold = checked_hold(hold)
-        self._shown: Prediction | None = None
-        self._votes: list[_Vote] = []
-        """One for each frame since the shown answer was last seen."""
+    def __init__(
+        self, classifier: FrameClassifier, debouncer: Debouncer, unsure: UnsureFrames | None
+    ) -> None:
+        self._classifier = classifier
+        self._debouncer = debouncer
+        self._unsure = unsure
+        self._last: _Look | None = None
+        self._passed: list[FrameView] = []
+        """Those since the last look."""
+        self._lead_in: list[FrameView] = []
+        """Those among which the shown answer was last seen. They are taken to have it."""
 
-    def update(self, frame: Frame, prediction: Prediction) -> Event | None:
-        """Take in a frame's prediction. Returns an event if that becomes the shown answer."""
-        shown = self._shown
-        if shown is None:
-            return self._show(prediction, frame.time)
-        if self.shows(prediction):
-            self._votes.clear()
-            return None
-        if prediction.error or shown.error:  # a fault, and the end of one, are told at once
-            return self._show(prediction, frame.time)
+    def see(self, frame: Frame) -> Sight | None:
+        """Take in each frame. Gives None for one that is passed over."""
+        try:
+            view = self._classifier.view_of(frame)
+            if self._last and self._last.model is not view.model:
+                self._forget_frames()
+            prediction = self._classifier.reused(view)
+            if prediction is None and self._may_pass_over(frame):
+                self._passed.append(view.reduced())
+                return None
+            return self._look(view, prediction or self._classifier.predict(view))
+        except VideoFault as fault:
+            return self.fail(frame, str(fault))
+        except UnreadableImage as error:
+            return self.fail(frame, error.reason)
 
-        answer = _Answer.of(prediction)
-        seconds = max(frame.duration, FRAME_INTERVAL)
-        self._votes.append(_Vote(answer, frame.time, seconds, _lead(prediction, shown)))
-        slowdown = UNKNOWN_SLOWDOWN if prediction.unknown or shown.unknown else 1
-        if not self._votes_have_lasted(frame, slowdown):
-            return None
-        # The commonest answer may be over already, as "unknown" is once a thing has come into view.
-        if self._commonest_answer() != answer:
-            return None
-        return self._show(prediction, self._start_of(answer))
+    def fail(self, frame: Frame, reason: str) -> Sight:
+        """Take in a frame that can have no answer."""
+        self._forget_frames()
+        prediction = Prediction(path=None, label=None, score=None, error=reason)
+        return Sight(frame, prediction, True, self._debouncer.update(frame, prediction))
 
-    def would_change(self, frame: Frame, prediction: Prediction) -> bool:
-        """Whether `update` would give an event."""
-        trial = copy(self)
-        vars(trial)["_votes"] = self._votes.copy()
-        return trial.update(frame, prediction) is not None
+    def start_anew(self) -> None:
+        """The next answer is shown at once."""
+        self._forget_frames()
+        self._debouncer.clear()
 
-    def shows(self, prediction: Prediction) -> bool:
-        """Whether the prediction gives the answer that is shown."""
-        return self._shown is not None and _Answer.of(prediction) == _Answer.of(self._shown)
+    def _forget_frames(self) -> None:
+        self._last, self._passed, self._lead_in = None, [], []
 
-    def _show(self, prediction: Prediction, start: float) -> Event:
-        self._shown = prediction
-        self._votes.clear()
-        return Event(
-            time=round(start, 3),
-            label=prediction.label,
-            score=prediction.score,
-            unknown=prediction.unknown,
-            error=prediction.error,
-        )
-
-    def _votes_have_lasted(self, frame: Frame, slowdown: float) -> bool:
-        if frame.time + frame.duration - self._votes[0].time < self._hold:
+    def _may_pass_over(self, frame: Frame) -> bool:
+        """Frames that are only counted may be any time apart, so each of those is looked at."""
+        if not frame.timed or self._last is None or frame.duration >= PASSING_SECONDS:
             return False
-        if sum(vote.lead * vote.seconds for vote in self._votes) < LEAD_SECONDS:
-            return False
-        enough_frames = len(self._votes) >= DEBOUNCE_FRAMES * slowdown
-        if not frame.timed:
-            return enough_frames
-        seconds = frame.time - self._votes[0].time
-        if enough_frames and seconds >= DEBOUNCE_SECONDS * slowdown:
-            return True
-        return seconds + frame.duration >= SPARSE_DEBOUNCE_SECONDS * slowdown
+        is_due = self._debouncer.would_win(later=[*_frames_of(self._passed), frame])
+        return frame.time - self._last.time < PASSING_SECONDS and not is_due
 
-    def _commonest_answer(self) -> _Answer:
-        seconds: defaultdict[_Answer, float] = defaultdict(float)
-        for vote in self._votes:
-            seconds[vote.answer] += vote.seconds
-        return max(seconds, key=lambda answer: seconds[answer])
+    def _look(self, view: FrameView, prediction: Prediction) -> Sight:
+        frame, debouncer = view.frame, self._debouncer
+        passed, self._passed = self._passed, []
+        event = self._count(passed, self._last.prediction, prediction) if self._last else None
+        if event:
+            debouncer.count([frame], prediction)
+        else:
+            event = debouncer.update(frame, prediction)
+        if (agrees := debouncer.shows(prediction)) or event:
+            self._lead_in = []
+        self._last = _Look(frame.time, view.model, prediction)
+        # A still scene is offered again, as it may have settled too soon after the last save.
+        if self._unsure:
+            self._unsure.offer(lambda: view.image, prediction, frame.time)
+        return Sight(frame, debouncer.shown, agrees, event)
 
-    def _start_of(self, answer: _Answer) -> float:
-        """The time since which this answer leads the others by most. A glimpse is no start."""
-        latest_first = self._votes[::-1]
-        gains = [vote.seconds if vote.answer == answer else -vote.seconds for vote in latest_first]
-        return latest_first[int(np.cumsum(gains).argmax())].time
+    def _count(self, passed: list[FrameView], before: Prediction, now: Prediction) -> Event | None:
+        """Tell the debouncer of the frames between two looks. The first's answer may yet win."""
+        debouncer = self._debouncer
+        if same_answer(before, now):
+            debouncer.count(_frames_of(passed), before)
+            return None
+        event = None
+        if debouncer.would_win(earlier=_frames_of(self._lead_in), later=_frames_of(passed)):
+            lead_in, self._lead_in = self._lead_in, []
+            begun = _first(lead_in, lambda view: not debouncer.shows(self._prediction_of(view)))
+            ended = _first(passed, lambda view: not same_answer(self._prediction_of(view), before))
+            earlier, later = _frames_of(lead_in[begun:]), _frames_of(passed[:ended])
+            event = debouncer.lengthen(earlier=earlier, later=later)
+        else:
+            # Where the scene changed in one step, its frames are known without the model.
+            ended = _first(passed, lambda view: self._classifier.reused(view) is now)
+            debouncer.count(_frames_of(passed[:ended]), before)
+            if debouncer.shows(before):
+                self._lead_in = passed[:ended]
+        debouncer.count(_frames_of(passed[ended:]), now)
+        return event
+
+    def _prediction_of(self, view: FrameView) -> Prediction:
+        return self._classifier.reused(view) or self._classifier.predict(view)
 
 
-def checked_hold(hold: object) -> float:
-    if isinstance(hold, Real) and not isinstance(hold, bool) and 0 <= float(hold) <= LONGEST_HOLD:
-        return float(hold)
-    raise SettingError(f"hold must be a number of seconds from 0 to {LONGEST_HOLD}.")
+def _first(views: Sequence[FrameView], holds: Callable[[FrameView], bool]) -> int:
+    """Where that begins to hold, found by halving. It is the length if it never does."""
+    return bisect_left(views, True, key=holds)
 
 
-def _lead(prediction: Prediction, shown: Prediction) -> float:
-    if prediction.unknown or shown.unknown or not prediction.top:
-        return 1
-    best, second = prediction.top[0], prediction.top[:2][-1]
-    if second.label == shown.label and second.score >= STILL_LIKELY:
-        return best.score - second.score
-    return 1
+def _frames_of(views: Sequence[FrameView]) -> list[Frame]:
+    return [view.frame for view in views]
