@@ -2,11 +2,11 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -15,6 +15,7 @@ from everlearn.encoders.session import vit_session
 from everlearn.encoders.weights import Weights, finite
 from everlearn.images.sources import Pixels
 from everlearn.model.arrays import Floats
+from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.iterators import map_ahead
 from everlearn.runtime.runtime import FLOAT, Plan, Runtime
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 MOST_LANES = 8
 # Fewer images than this for each lane would not repay opening the lanes' session.
-FEWEST_FOR_LANES = 4
+FEWEST_FOR_LANES = 16
 # A session takes this many times its weights and tensors, with its buffers and the heap's holes.
 LANES_GROWTH = 3
 
@@ -38,7 +39,7 @@ class Encoder(Protocol):
     def plan(self, images: int, host_bytes: int) -> Plan:
         """How to encode so many images, with that much memory set aside. Raises if none fits."""
 
-    def encode(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Floats]:
+    def encode(self, plan: Plan, views: Iterable[Pixels]) -> Generator[Floats, None, None]:
         """The pooled tokens and any places [B, P + G, D] of a few images at a time."""
 
     def attend(self, view: Pixels) -> tuple[Floats, Floats | None]:
@@ -55,17 +56,12 @@ class _Sessions:
     """The sessions on one graph, which an encoder shares with its copies."""
 
     def __init__(self, weights: Weights, *, int8: bool, prompted_blocks: int) -> None:
-        self._open = partial(vit_session, weights, int8=int8, prompted_blocks=prompted_blocks)
-        self.all_cores = self._open()
+        self.open = partial(vit_session, weights, int8=int8, prompted_blocks=prompted_blocks)
+        self.all_cores = self.open()
         """Spreads one image over all cores."""
         self.passes = Counter[int]()
         """How many images they have encoded, by the length of the prefix."""
         self.lock = threading.Lock()
-
-    @cached_property
-    def one_core(self) -> Any:
-        """For lanes. Giving each core an image of its own is faster when there are many."""
-        return self._open(threads=1)
 
 
 @dataclass(frozen=True)
@@ -115,13 +111,19 @@ class OnnxEncoder:
         fits = LANES_GROWTH * (weight_bytes + lanes * pass_bytes) <= room
         return Plan(micro_batch=1, lanes=lanes if pays and fits else 1)
 
-    def encode(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Floats]:
+    def encode(self, plan: Plan, views: Iterable[Pixels]) -> Generator[Floats, None, None]:
         if plan.lanes == 1:
             yield from (self.attend(view)[0] for view in views)
             return
-        with ThreadPoolExecutor(plan.lanes, "everlearn-lane") as pool:
-            run = partial(self._run, self.sessions.one_core)
-            yield from (tokens for tokens, _ in map_ahead(pool, run, views, 2 * plan.lanes))
+        # Giving each core an image of its own is faster when there are many. That session is not
+        # kept, as it would add to the peak of all that follows.
+        run = partial(self._run, self.sessions.open(threads=1))
+        try:
+            with ThreadPoolExecutor(plan.lanes, "everlearn-lane") as pool:
+                yield from (tokens for tokens, _ in map_ahead(pool, run, views, 2 * plan.lanes))
+        finally:
+            del run
+            release_freed_memory()
 
     def attend(self, view: Pixels) -> tuple[Floats, Floats]:
         return self._run(self.sessions.all_cores, view)

@@ -205,7 +205,7 @@ class FusedViTGraph(ViTGraph):
 
     def _gelu(self, rows: Value, *, int8: bool) -> Value:
         # The approximation by tanh is off by far less than the rounding that follows.
-        return rows.op("FastGelu", domain=ORT_DOMAIN) if int8 else super()._gelu(rows, int8=int8)
+        return rows.op("FastGelu" if int8 else "Gelu", domain=ORT_DOMAIN)
 
     def _rounded(self, rows: Value, zero: int) -> Product:
         # The fused operator has one scale for all tokens. After GELU a few can be far larger than

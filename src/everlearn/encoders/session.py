@@ -21,14 +21,21 @@ GRAPH, WEIGHTS = "graph.onnx", "weights.bin"
 Opened = TypeVar("Opened")
 
 
-def open_session(path: Path, *, threads: int | None = None, keeps_memory: bool = True) -> Any:
-    """A session on an ONNX file, by default on all the cores that this process may use."""
+def open_session(
+    path: Path, *, threads: int | None = None, keeps_memory: bool = True, is_fused: bool = False
+) -> Any:
+    """A session on an ONNX file, by default on all the cores that this process may use.
+
+    A graph that `is_fused` already runs no faster for being optimised, which takes long.
+    """
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure is raised as well
     # With 0 it takes all the host's cores, in a container too.
     options.intra_op_num_threads = threads or core_limit() or 0
     options.enable_cpu_mem_arena = options.enable_mem_pattern = keeps_memory
+    if is_fused:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Between a camera's frames, its threads would otherwise keep the cores busy.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -40,7 +47,7 @@ def vit_session(
     """A session from one image's `images` and any `prefixes` to `tokens` and `patch_scores`."""
     build = partial(_write_vit, weights, prompted_blocks=prompted_blocks, int8=int8)
     key = graph_key(weights, int8, prompted_blocks)
-    return _opened(key, build, lambda folder: open_session(folder / GRAPH, threads=threads))
+    return _opened(key, build, lambda at: open_session(at / GRAPH, threads=threads, is_fused=True))
 
 
 def block_sessions(weights: Weights) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -73,7 +74,7 @@ def load_weights(backbone: str, size: int | None = None, *, trains: bool = False
         shape = _architecture(checkpoint, config, size, trains=trains)
         record = BackboneRecord(
             name=located.name,
-            sha256=checkpoint.sha256(),
+            sha256=_sha256_of(checkpoint),
             heads=config.heads,
             depth=config.depth,
             eps=config.eps,
@@ -195,7 +196,7 @@ def refusing(backbone: str) -> Iterator[None]:
 
 
 def _found_again(name: str, record: BackboneRecord) -> tuple[Located, Checkpoint]:
-    """Find the weights with the recorded hash. A file that has not changed is not hashed again."""
+    """Find the weights with the recorded hash, first where they were the last time."""
     with suppress(OSError, ValueError, msgspec.DecodeError):
         note = read_note(key_of(name, record.sha256))
         file, revision, stamp = msgspec.json.decode(note, type=tuple[str, str | None, str])
@@ -203,13 +204,21 @@ def _found_again(name: str, record: BackboneRecord) -> tuple[Located, Checkpoint
             return Located(name, Path(file), revision), Checkpoint(Path(file))
     for located in locate_again(name, record.revision if name == record.name else None):
         checkpoint = Checkpoint(located.weights)
-        if checkpoint.sha256() == record.sha256:
+        if _sha256_of(checkpoint) == record.sha256:
             _remember(located, record.sha256, checkpoint)
             return located, checkpoint
     raise EverlearnError(
         f"{name} is not the backbone that this model was taught on: its weights do not have the "
         f"hash {record.sha256[:12]}. Give --backbone the place where the original weights are."
     )
+
+
+def _sha256_of(checkpoint: Checkpoint) -> str:
+    """A file that has not changed is not hashed again."""
+    key = key_of("sha256", checkpoint.path, checkpoint.stamp)
+    if not re.fullmatch(rb"[0-9a-f]{64}", note := read_note(key)):
+        write_note(key, note := checkpoint.sha256().encode())
+    return note.decode()
 
 
 def _remember(located: Located, sha256: str, checkpoint: Checkpoint) -> None:

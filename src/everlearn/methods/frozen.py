@@ -166,8 +166,11 @@ class HeadFitting:
                     finder.offer(image, places)
                 yield features
 
-        with closing(work.reader.varied_views(draws, views)) as pixels:
-            rows = work.group.joined(own_rows(encoder.encode(plan, pixels)), count)
+        with (
+            closing(work.reader.varied_views(draws, views)) as pixels,
+            closing(encoder.encode(plan, pixels)) as tokens,
+        ):
+            rows = work.group.joined(own_rows(tokens), count)
             features = summariser.passing(work.counted(activity, features_of(rows)))
             held_out = CrossValidation(
                 self.head, self.evidence, features, labels=labels, split=split

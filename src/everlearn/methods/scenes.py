@@ -116,8 +116,11 @@ class SceneFinder:
                 yield row
 
         samples = {}
-        with closing(work.reader.plain_views([sources[image] for image in images])) as views:
-            in_other_light = places_of(encoder.encode(plan, relit_views(views)))
+        with (
+            closing(work.reader.plain_views([sources[image] for image in images])) as views,
+            closing(encoder.encode(plan, relit_views(views))) as tokens,
+        ):
+            in_other_light = places_of(tokens)
             for label, frames in scenes.items():
                 own = stacked(in_other_light, len(originals[label]))
                 places, members = summarised(frames, own, originals[label])

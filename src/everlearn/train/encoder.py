@@ -1,6 +1,6 @@
 """The encoder that runs on torch: a network on its backbone and engine."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -126,14 +126,14 @@ class TorchEncoder:
         )
         return plan
 
-    def encode(self, plan: Plan, views: Iterable[Pixels]) -> Iterator[Floats]:
+    def encode(self, plan: Plan, views: Iterable[Pixels]) -> Generator[Floats, None, None]:
         @torch.no_grad()
         def encode(views: Sequence[Pixels]) -> Floats:
             return finite(self._settled_tokens(self.pixels(views)).cpu().numpy())
 
         # In int8, the last digits that a batch changes would be rounded into different answers.
         size = 1 if self.engine.runtime.precision == "int8" else plan.micro_batch
-        return in_lanes(plan.lanes, encode, chunks(views, size))
+        yield from in_lanes(plan.lanes, encode, chunks(views, size))
 
     @torch.no_grad()
     def attend(self, view: Pixels) -> tuple[Floats, Floats | None]:
