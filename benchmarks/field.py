@@ -121,12 +121,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--size", type=int)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     sets = [Photos(folder) for folder in given.folders]
 
     def new():
-        return Learner(precision=given.precision)
+        return Learner(precision=given.precision, size=given.size)
 
     whole_sets(sets, new)
     for trial in (trios, one_more_photo, slips):

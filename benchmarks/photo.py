@@ -3,7 +3,7 @@
     python benchmarks/photo.py grocery --against OLD/src
 
 The folder has `train/` and `test/`. `openvino` and `nncf` must be installed. OpenVINO runs an
-export at size 224, which is the other version's if one is given. Decoding is included for all.
+export, which is the other version's if one is given. Decoding is included for all.
 """
 
 import argparse
@@ -19,7 +19,8 @@ import numpy as np
 from PIL import Image
 from turns import environment_of, python, race
 
-SIZE, CLASSES, MANY, CALIBRATION_PHOTOS = 224, 10, 64, 100
+SIZE, SMALLER_SIZE = 224, 196
+CLASSES, MANY, CALIBRATION_PHOTOS = 10, 64, 100
 ANSWERING = """
 import sys
 from everlearn import Learner
@@ -85,7 +86,8 @@ def contenders(given, classes, folder):
         (folder / "taught" / name).symlink_to((given.photos / "train" / name).resolve())
     learn = ["-m", "everlearn", "learn"]
     python(None, *learn, folder / "this", folder / "taught")
-    python(given.against, *learn, folder / "other", folder / "taught", "--size", SIZE)
+    python(None, *learn, folder / "smaller", folder / "taught", "--size", SMALLER_SIZE)
+    python(given.against, *learn, folder / "other", folder / "taught")
     python(given.against, "-m", "everlearn", "export", folder / "other", folder / "other.onnx")
 
     one, many = {}, {}
@@ -93,10 +95,9 @@ def contenders(given, classes, folder):
     for name, graph in openvino_graphs(folder / "other.onnx", taught[::2]).items():
         one[f"OpenVINO {name}"] = openvino_labels(graph, classes, "LATENCY")
         many[f"OpenVINO {name}"] = openvino_labels(graph, classes, "THROUGHPUT")
-    ours = {
-        "the other version" if given.against else f"size {SIZE}": (given.against, folder / "other"),
-        "the default": (None, folder / "this"),
-    }
+    ours = {"the other version": (given.against, folder / "other")} if given.against else {}
+    ours["the default"] = None, folder / "this"
+    ours[f"size {SMALLER_SIZE}"] = None, folder / "smaller"
     for name, (source, model) in ours.items():
         one[name] = many[name] = everlearn_labels(source, model)
     return one, many

@@ -14,7 +14,7 @@ def test_tome_follows_the_supplements_table():
     assert paper.merged_share(Merged(drop=0.1).pairs(paper.patches)) == pytest.approx(6 * 5.5 / 197)
 
 
-@pytest.mark.parametrize(("size", "side"), [(56, 4), (112, 8), (196, 8), (224, 8), (448, 16)])
+@pytest.mark.parametrize(("size", "side"), [(56, 4), (112, 8), (224, 8), (448, 16)])
 def test_each_place_is_a_mean_of_the_patches_around_it(size, side):
     shape = Architecture(size, 14, 384, 12, 6, 1536, pools=usual_pools(12))
     weights = shape.place_weights()

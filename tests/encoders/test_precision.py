@@ -96,7 +96,7 @@ def test_a_verdict_needs_no_cache(wide, monkeypatch):
 def test_the_default_backbone_keeps_a_line_drawing():
     pen = ImageDraw.Draw(image := Image.new("RGB", (224, 224), "white"))
     pen.line([(60, 190), (60, 100), (112, 40), (164, 100), (164, 190), (60, 190)], "black", 3)
-    weights = load_weights("facebook/dinov2-small", 224)
+    weights = load_weights("facebook/dinov2-small")
     narrow, exact = (
         OnnxEncoder.open(weights, Runtime.of(precision=name), 0).attend(np.asarray(image))[0]
         for name in ("int8", "float32")

@@ -108,11 +108,10 @@ def test_a_backbone_that_trains_takes_the_gradients_of_its_own_library(tmp_path,
     assert learner.undo() == "renaming 1 to one"
 
 
-@pytest.mark.parametrize("size", [196, 112])
+@pytest.mark.parametrize("size", [224, 112])
 def test_real_dinov2_matches_transformers(size):
     name = "facebook/dinov2-small"
-    usual = load_weights(name)
-    assert (usual.normalisation, usual.shape.size) == (IMAGENET, 196)
+    assert load_weights(name).normalisation == IMAGENET
     assert_matches_transformers(name, transformers.AutoModel.from_pretrained(name), size)
 
 

@@ -92,8 +92,8 @@ def test_stored_prompts_answer_and_learn_on_as_they_do_on_torch(
     unbroken.learn(tinted([0, 1], 24, spread=HARD + 30), epochs=2)
     unbroken.save(tmp_path / "model")
     resumed = Learner.load(tmp_path / "model")
-    assert isinstance(resumed._loaded.method.classifier.encoder, OnnxEncoder)
     for learner in (unbroken, resumed):
+        assert isinstance(learner._loaded.method.classifier.encoder, OnnxEncoder)
         assert learner.learn(tinted([2, 3], 24, spread=HARD + 30)).prompts == "kept"
     for name in ("fitted.head.means", "fitted.trial.head.means"):
         assert_allclose(tensors_of(resumed)[name], tensors_of(unbroken)[name], atol=1e-5, rtol=1e-4)

@@ -46,7 +46,7 @@ def info(
 
 
 def _say_export(path: Path, json: bool) -> None:
-    from everlearn.export.reading import read_metadata
+    from everlearn.export.onnx_file import read_metadata
 
     found = read_metadata(path)
     images = found.preprocessing

@@ -31,6 +31,7 @@ from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require, whol
 from everlearn.model.arrays import Arrays, Floats
 from everlearn.model.card import BackboneRecord, Card
 
+USUAL_SIZE = 224
 LARGEST_SIZE = 2048
 RANDOM_SHAPES = {
     "vit-tiny": (SIZES["tiny"], 16),
@@ -61,7 +62,7 @@ def finite(values: Floats) -> Floats:
 
 
 def load_weights(backbone: str, size: int | None = None, *, trains: bool = False) -> Weights:
-    """The weights at a hub name, folder or file. With no size, their own up to `usual_size`."""
+    """The weights at a hub name, folder or file. The size defaults to their own, up to 224."""
     with refusing(backbone):
         located = locate(backbone)
         config = read_config(located.weights.parent)
@@ -144,7 +145,7 @@ def random_weights(backbone: str, size: int | None = None) -> Weights:
     require(backbone in RANDOM_SHAPES, f"Random weights need one of: {', '.join(RANDOM_SHAPES)}.")
     standard, patch = RANDOM_SHAPES[backbone]
     shape = Architecture(
-        size=checked_size(usual_size(patch) if size is None else size, patch),
+        size=checked_size(USUAL_SIZE if size is None else size, patch),
         patch=patch,
         width=standard.width,
         depth=standard.depth,
@@ -164,11 +165,6 @@ def random_weights(backbone: str, size: int | None = None) -> Weights:
         backbone, "random", standard.heads, standard.depth, shape.eps, antialias=False
     )
     return Weights(record, shape, HALVES, read)
-
-
-def usual_size(patch: int) -> int:
-    """224 pixels. DINOv2's finer patches were about as accurate at 196, for 3/4 of the work."""
-    return 196 if patch == 14 else 224 // patch * patch
 
 
 def checked_size(size: int, patch: int) -> int:
@@ -251,7 +247,7 @@ def _architecture(
     side = math.isqrt(positions)
     if not side or positions - side**2 > special:
         raise Unsupported("its positions do not form a square")
-    size = min(side * patch, usual_size(patch)) if size is None else size
+    size = min(side, USUAL_SIZE // patch) * patch if size is None else size
     shape = Architecture(
         size=checked_size(size, patch),
         patch=patch,

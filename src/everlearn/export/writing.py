@@ -15,11 +15,12 @@ from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.precision import made_up_images
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
 from everlearn.export.graph import whole_graph
-from everlearn.export.reading import read_properties
+from everlearn.export.onnx_file import read_properties, write_model
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import ImageSource, Pixels
 from everlearn.model.export_metadata import PREFIX, ExportPreprocessing, Metadata
 from everlearn.results import Answers, OnProgress, Skipped, no_progress
+from everlearn.runtime.device import release_freed_memory
 from everlearn.runtime.files import holds_nothing, locked, write_atomically
 from everlearn.runtime.iterators import chunks
 from everlearn.runtime.runtime import Plan, computing
@@ -89,7 +90,8 @@ def export(
     comparisons: list[_Comparison] = []
 
     def write_and_check(draft: Path) -> None:
-        draft.write_bytes(_graph_with_metadata(loaded, opset, precision).SerializeToString())
+        write_model(_graph_with_metadata(loaded, opset, precision), draft)
+        release_freed_memory()
         comparisons.extend(_compare(loaded, ExportedModel(draft), sources, progress))
         if precision == "int8":
             _require_int8_agreement(comparisons, made_up=made_up)

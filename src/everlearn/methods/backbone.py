@@ -123,16 +123,18 @@ class Backbone:
     def frozen_encoder(self, recipe: Recipe, *, may_train: bool = False) -> Encoder:
         """An encoder for plain passes and those with shared prompts.
 
-        It is on ONNX Runtime, unless torch is needed or holds the weights already.
+        It is on ONNX Runtime, unless torch is needed. Under a cap, it also stays on a torch that
+        holds the weights already, as there may be no room for both.
         """
         if (
             may_train
-            or self._vit is not None
+            or (self._vit is not None and self.runtime.memory.cap is not None)
             or self.runtime.on_gpu
             or self.runtime.precision == "bfloat16"
             or isinstance(recipe.tokens, Merged)
         ):
             return self.torch_encoder(recipe).with_prefixes(None)
+        self._engine = self._vit = None  # they go with the last model that runs on them
         shared = recipe.prompts.blocks if isinstance(recipe.prompts, Shared) else 0
         blocks = min(shared, self.depth)
         if blocks not in self._onnx:

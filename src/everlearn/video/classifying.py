@@ -24,6 +24,8 @@ from everlearn.video.motion import SIDE, ChangeDetector, is_same
 # A change that passes for light or flutter is looked at after this long, in case it is more.
 REUSED_SECONDS = 5
 MOST_REUSED = 4
+# A decoder's frame of this size takes no more memory than a model's view of it.
+MOST_KEPT_PIXELS = 400_000
 # A real sensor's noise changes some pixel within this time.
 FROZEN_SECONDS = 60
 FROZEN = "the picture has frozen"
@@ -52,7 +54,10 @@ class FrameView:
         return _image_of(self.frame, self.model.reader.size, self.model.reader.region)
 
     def reduced(self) -> "FrameView":
-        """A copy to keep for a while. A decoder's own frame may take many megabytes."""
+        """Its form for keeping. A decoder's own frame may take many megabytes."""
+        image = self.frame.image
+        if isinstance(image, DecodedFrame) and image.pixel_count <= MOST_KEPT_PIXELS:
+            return self
         return replace(self, frame=replace(self.frame, image=self.image))
 
 

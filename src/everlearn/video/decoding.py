@@ -77,6 +77,10 @@ class DecodedFrame:
     converting: Lock = field(default_factory=Lock, compare=False)
     """PyAV keeps one converter for each frame, which two threads must not use at once."""
 
+    @property
+    def pixel_count(self) -> int:
+        return int(self.av_frame.width * self.av_frame.height)
+
 
 def import_pyav() -> Any:
     with needing("video", "Video"):

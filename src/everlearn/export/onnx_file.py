@@ -1,17 +1,39 @@
-"""Reading an export's metadata. onnx and ONNX Runtime would both load all its weights first."""
+"""An export's bytes, a piece at a time.
+
+To read its metadata, onnx and ONNX Runtime would both load all its weights. To write it, onnx would
+copy them twice.
+"""
 
 import io
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from everlearn.errors import EverlearnError
 from everlearn.model.export_metadata import Metadata
 
-# The numbers of fields in onnx.proto: a model's `metadata_props`, and each one's key and value.
-PROPERTY, KEY, VALUE = 14, 1, 2
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+# The numbers of fields in onnx.proto: a model's `graph` and that one's `initializer`, and a model's
+# `metadata_props` with each one's key and value.
+GRAPH, INITIALIZER, PROPERTY, KEY, VALUE = 7, 5, 14, 1, 2
 # The two of protobuf's wire types that those messages use.
 VARINT, LENGTH_DELIMITED = 0, 2
+
+
+def write_model(model: "ModelProto", path: Path) -> None:
+    """This empties the model's graph."""
+    weights = model.graph.initializer
+    weight_bytes = sum(len(_field(INITIALIZER, each.SerializeToString())) for each in weights)
+    pieces = list(weights)
+    model.graph.ClearField("initializer")
+    graph = model.graph.SerializeToString()
+    model.ClearField("graph")
+    with path.open("wb") as file:
+        file.write(model.SerializeToString())
+        file.write(_header(GRAPH, len(graph) + weight_bytes) + graph)
+        file.writelines(_field(INITIALIZER, each.SerializeToString()) for each in pieces)
 
 
 def read_metadata(path: Path) -> Metadata:
@@ -32,6 +54,16 @@ def read_properties(path: Path) -> dict[str, str]:
         entries = [entry for _, entry in _read_fields(file, {PROPERTY})]
     pairs = (dict(_read_fields(io.BytesIO(entry), {KEY, VALUE})) for entry in entries)
     return {pair.get(KEY, b"").decode(): pair.get(VALUE, b"").decode() for pair in pairs}
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _header(number, len(content)) + content
+
+
+def _header(number: int, size: int) -> bytes:
+    """What comes before a field's content. The size is written as `_read_varint` reads it."""
+    *first, last = (size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7))
+    return bytes([8 * number + LENGTH_DELIMITED, *(each | 0x80 for each in first), last])
 
 
 def _read_fields(message: BinaryIO, wanted: Collection[int]) -> Iterator[tuple[int, bytes]]:

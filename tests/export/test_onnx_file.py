@@ -1,4 +1,4 @@
-"""`everlearn info` on an export."""
+"""Writing an export a piece at a time, and `everlearn info` on one."""
 
 import json
 import subprocess
@@ -11,6 +11,7 @@ from helpers.memory import traced_peak_bytes
 from helpers.paths import DATA
 
 from everlearn import Predictor
+from everlearn.export.onnx_file import write_model
 
 EXPORT = DATA / "format-2" / "auto-float32.onnx"
 WITHOUT_ONNX = """
@@ -89,3 +90,12 @@ def test_a_file_that_is_no_whole_export_is_refused_in_one_line(run, tmp_path):
         path.write_bytes(content)
         status, said, noted = run("info", path)
         assert (status, said, noted.count("\n"), advice in noted) == (1, "", 1, True), noted
+
+
+@pytest.mark.parametrize("more", [0, 100, 2**14, 2**21])
+def test_a_file_that_is_written_in_pieces_is_the_one_that_onnx_writes(tmp_path, more):
+    model = onnx.load(EXPORT)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(more, np.uint8), "more"))
+    whole = model.SerializeToString()
+    write_model(model, path := tmp_path / "model.onnx")
+    assert (onnx.load(path).SerializeToString(), path.stat().st_size) == (whole, len(whole))
