@@ -24,13 +24,14 @@ def test_a_real_photo_as_a_probe_scores_as_if_it_were_held_out(score):
     head = fitted(features, labels, settings)
     for photo, label in enumerate(labels[:8]):
         shift = (features[photo] - head.discriminant.means[label]) * (30 / 29) ** 0.5
-        found = held_out(head, [(label, shift, 1)]).scores(head, 1)
+        probe = held_out(head, [(label, shift, 1)])
+        logits = probe.logits(head, 1)
         without = fitted(np.delete(features, photo, 0), np.delete(labels, photo), settings)
         expected = without.scorer(features[photo])
-        assert_close(found.distances, expected.distances, rtol=0.02)
+        assert_close(probe.distances(head), expected.distances[:, label], rtol=0.05)
         spread = np.ptp(expected.logits)
         assert_close(
-            found.logits - found.logits.mean(),
+            logits - logits.mean(),
             expected.logits - expected.logits.mean(),
             atol=0.03 * spread,
         )

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -212,9 +211,12 @@ def _found_again(name: str, record: BackboneRecord) -> tuple[Located, Checkpoint
 def _sha256_of(checkpoint: Checkpoint) -> str:
     """A file that has not changed is not hashed again."""
     key = key_of("sha256", checkpoint.path, checkpoint.stamp)
-    if not re.fullmatch(rb"[0-9a-f]{64}", note := read_note(key)):
-        write_note(key, note := checkpoint.sha256().encode())
-    return note.decode()
+    # With a check of its own, since a model that stored a damaged hash would open nowhere else.
+    sha256, _, check = read_note(key).decode(errors="replace").partition(" ")
+    if check != key_of(sha256):
+        sha256 = checkpoint.sha256()
+        write_note(key, f"{sha256} {key_of(sha256)}".encode())
+    return sha256
 
 
 def _remember(located: Located, sha256: str, checkpoint: Checkpoint) -> None:

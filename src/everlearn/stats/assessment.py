@@ -14,7 +14,7 @@ from everlearn.stats.moments import Integers
 from everlearn.stats.place_head import fitted_places
 from everlearn.stats.probes import MOST_A_CLASS, PROBES_AT_A_TIME, held_out, shifts_of
 
-# How many probes estimate the accuracies, though each class gets two.
+# How many probes estimate the accuracies, though each class gets one. Each is tried both ways.
 PROBES = 8192
 # A class is like another if this share of its photos is expected to be taken for that one.
 LOOKALIKE_SHARE = 1 / 6
@@ -44,7 +44,7 @@ def estimates(
 ) -> Iterator[Estimate]:
     """For those of these classes that have probes, if there is another to take them for."""
     count = len(evidence.classes)
-    each = min(max(PROBES // max(count, 1), 2), MOST_A_CLASS)
+    each = min(max(PROBES // max(count, 1), 1), MOST_A_CLASS)
     tried = [label for label in classes if count > 1 and evidence.classes[label].freedom]
     for some in chunks(tried, PROBES_AT_A_TIME // each):
         by_class = []
@@ -53,7 +53,7 @@ def estimates(
             # A shift is as likely one way as the other.
             by_class.append((label, np.concatenate([shifts[:each], -shifts[:each]]), weight))
         probes = held_out(head, by_class)
-        logits = probes.scores(head, head.tuning.probe_size).logits * head.tuning.score_factor
+        logits = probes.logits(head, head.tuning.probe_size) * head.tuning.score_factor
         if head.places:
             logits = head.places.blended_as_taught(logits, probes.labels)
         chances = np.exp(logits - logits.max(axis=1, keepdims=True))

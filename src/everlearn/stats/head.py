@@ -92,20 +92,25 @@ class Scorer(NamedTuple):
         whitened = matmul(features - self.centre, self.whitening)
         token = features[:, : len(self.class_tokens)]
         plain = matmul(token / length_of(token), self.class_tokens)
-        return self.scores(matmul(whitened, self.means), length_of(whitened), plain)
+        products, lengths = matmul(whitened, self.means), length_of(whitened)
+        to_means = products * -2 + self.squares + lengths**2
+        distances = self.distance(to_means, lengths**2, self.squares, plain, self.certainty)
+        cosines = self.cosines(products, lengths)
+        return Scores(self.logits(products, cosines, plain), cosines, distances)
 
-    def scores(self, products: Array, lengths: Array, plain: Array) -> Scores:
-        """From whitened features' products with the means and their lengths, and plain cosines."""
-        cosines = (products * self.gains + self.offsets) / (lengths**2 + self.lift**2) ** 0.5
+    def cosines(self, products: Array, lengths: Array) -> Array:
+        """From whitened features' products with the means, and their lengths."""
+        return (products * self.gains + self.offsets) / (lengths**2 + self.lift**2) ** 0.5
+
+    def logits(self, products: Array, cosines: Array, plain: Array) -> Array:
+        """`plain` has the cosines of the class tokens."""
         if self.score == "cosine":
             logits = cosines * COSINE_SCALE
         elif self.score == "linear":  # discriminants with equal priors
             logits = (products - self.squares / 2) * (LINEAR_SCALE / self.unit)
         else:
             logits = plain * COSINE_SCALE
-        to_means = products * -2 + self.squares + lengths**2
-        distances = self.distance(to_means, lengths**2, self.squares, plain, self.certainty)
-        return Scores(logits + self.absent, cosines, distances)
+        return logits + self.absent
 
     def distance(
         self, to_mean: Array, to_centre: Array, between: Array, plain: Array, certainty: Array = 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from everlearn.model.arrays import Floats
 from everlearn.stats.evidence import ClassEvidence, mixtures_of
-from everlearn.stats.head import Scores, StatisticsHead, length_of
+from everlearn.stats.head import StatisticsHead, length_of
 from everlearn.stats.moments import Integers
 
 MOST_A_CLASS = 32
@@ -47,8 +47,8 @@ class Probes(NamedTuple):
         plain = _cosines(means + self.shifts[:, :tokens], means)
         return np.asarray(scorer.distance(self.squares, to_centre, between, plain)[:, 0])
 
-    def scores(self, head: StatisticsHead, size: float) -> Scores:
-        """Against every class, with each shift multiplied by `size`."""
+    def logits(self, head: StatisticsHead, size: float) -> Floats:
+        """[P, C], against every class, with each shift multiplied by `size`."""
         scorer = head.scorer
         own = np.arange(len(self.labels)), self.labels
         # A photo has drawn its class's mean towards itself. Held out, it lies further from it.
@@ -79,9 +79,8 @@ class Probes(NamedTuple):
         token = means + out * shifts
         plain = token / length_of(token) @ scorer.class_tokens
         plain[own] = _cosines(token, means - back * shifts)[:, 0]
-        return scorer._replace(**head.terms_for(squares, scorer.lift)).scores(
-            products, lengths, plain
-        )
+        scorer = scorer._replace(**head.terms_for(squares, scorer.lift))
+        return np.asarray(scorer.logits(products, scorer.cosines(products, lengths), plain))
 
 
 def shifts_of(own: ClassEvidence) -> tuple[Floats, float]:

@@ -13,7 +13,7 @@ from everlearn.model.migration.limits import OldLimits, distance_unit
 from everlearn.runtime.iterators import chunks
 from everlearn.stats.calibration import FACTORS, best_factor, log_losses
 from everlearn.stats.evidence import Evidence
-from everlearn.stats.head import StatisticsHead, Tuning
+from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead, Tuning
 from everlearn.stats.probes import (
     MOST_A_CLASS,
     PROBES_AT_A_TIME,
@@ -92,7 +92,7 @@ def tuned(head: StatisticsHead, evidence: Evidence) -> StatisticsHead:
         reach = float(np.average(squares, weights=weights))
     losses = np.zeros(len(FACTORS), np.float32)
     for probes in scored:
-        losses += log_losses(probes.scores(head, size).logits, probes.labels).sum(axis=0)
+        losses += log_losses(probes.logits(head, size), probes.labels).sum(axis=0)
 
     least_cosine: float = NO_COSINE
     if inherited := evidence.inherited:
@@ -151,7 +151,10 @@ def _measure(head: StatisticsHead, evidence: Evidence) -> tuple[_Measured, list[
     means = found.log_distances[has_probes] / found.probes[has_probes]
     found.log_distances[has_probes] = np.log(means)
     found.squares[has_probes] /= found.probes[has_probes]
-    return found, scored
+    # Joined, since scoring however few reads every class's mean.
+    joined = [np.concatenate(arrays) for arrays in zip(*scored, strict=True)]
+    batches = chunks(range(sum(len(at.labels) for at in scored)), SCORED_AT_A_TIME)
+    return found, [Probes._make(array[rows] for array in joined) for rows in batches]
 
 
 def _log_typical(measured: _Measured, evidence: Evidence) -> tuple[Doubles, Doubles]:
