@@ -26,7 +26,8 @@ import sys
 from everlearn import Learner
 learner = Learner.load(sys.argv[1])
 for line in sys.stdin:
-    print(*(each.label for each in learner.predict(line.rstrip().split("\\t"))), flush=True)
+    predictions = learner.predict(line.rstrip().split("\\t"))
+    print(*(each.label for each in predictions), sep="\\t", flush=True)
 """
 
 
@@ -38,7 +39,7 @@ def everlearn_labels(source, model):
 
     def labels(files):
         print(*files, sep="\t", file=process.stdin, flush=True)
-        return process.stdout.readline().split()
+        return process.stdout.readline().rstrip().split("\t")
 
     return labels
 

@@ -37,5 +37,7 @@ def environment_of(source):
 def python(source, *words):
     """Run Python with that version of everlearn, and return what it prints."""
     words = [sys.executable, *map(str, words)]
-    environment = environment_of(source)
-    return subprocess.check_output(words, env=environment, stderr=subprocess.DEVNULL, text=True)
+    done = subprocess.run(words, env=environment_of(source), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout

@@ -56,6 +56,7 @@ def photos_from(photo, folder):
 def by_command(model, photos, export):
     for name, photo in photos.items():
         cost(f"  command: predict {name}", "predict", model, photo)
+    name, photo = list(photos.items())[-1]
     cost(f"  command: learn {name}", "learn", model, photo, "--label", "class 0")
     cost("  command: undo", "undo", model)
     cost("  command: info", "info", model)
@@ -67,6 +68,7 @@ def in_python(model, photos, export):
     for name, photo in photos.items():
         show(f"Python: predict {name}", partial(learner.predict, photo, top=3), times=9)
         show(f"export: predict {name}", partial(exported.predict, photo, top=3), times=9)
+    name, photo = list(photos.items())[-1]
     show(f"Python: learn {name}", partial(learner.learn, photo, "class 0"), times=1)
     show("Python: rename", partial(learner.rename, "class 1", "other"), times=1)
     show("Python: forget", partial(learner.forget, "class 2"), times=1)
@@ -91,13 +93,15 @@ def by_http(client, photos):
 
     def learn(photo):
         job = ask("POST", "/learn", files=form([photo]), data={"label": "class 0"})
-        while ask("GET", f"/jobs/{job['id']}")["state"] in ("waiting", "running"):
+        while (state := ask("GET", f"/jobs/{job['id']}")["state"]) in ("waiting", "running"):
             time.sleep(0.05)
+        assert state == "done"
 
     for name, photo in photos.items():
         show(f"HTTP: predict {name}", partial(ask, "POST", "/predict", files=form([photo])), 9)
     for path in ("/classes", "/history", "/accuracy", "/lookalikes", "/spelling?name=clas 7"):
         show(f"HTTP: {path}", partial(ask, "GET", path), times=1)
+    name, photo = list(photos.items())[-1]
     show(f"HTTP: learn {name}", partial(learn, photo), times=1)
     show("HTTP: /undo", partial(ask, "POST", "/undo"), times=1)
 

@@ -144,10 +144,26 @@ def test_a_file_in_a_graphs_place_is_replaced(model, expected, builds, root):
     "note", [b"", b'["/', b"[1]", b'["\xff",null,""]', b'["\\u0000",null,""]', b'[".",null,""]']
 )
 def test_a_damaged_note_of_a_backbone_is_written_again(model, expected, root, note):
-    [file] = (root / "backbones").iterdir()
+    [file] = (each for each in (root / "backbones").iterdir() if b"[" in each.read_bytes())
     sound = file.read_bytes()
     file.write_bytes(note)
     assert (answers(model), file.read_bytes()) == (expected, sound)
+
+
+def test_a_new_model_never_takes_a_damaged_or_stale_hash(weights, root, tmp_path):
+    def new_hash():
+        return Learner(tmp_path / "vit").info().backbone_sha256
+
+    file = write_backbone(tmp_path / "vit", weights) / "model.safetensors"
+    right, before = new_hash(), file.stat()
+    for note in (root / "backbones").iterdir():
+        note.write_bytes(note.read_bytes().replace(right.encode(), right[::-1].encode()))
+    assert new_hash() == right
+
+    other = write_backbone(tmp_path / "other", weights | {"norm.bias": weights["norm.bias"] + 1})
+    file.write_bytes((other / "model.safetensors").read_bytes())
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
+    assert new_hash() == Learner(other).info().backbone_sha256 != right
 
 
 def test_the_cache_does_not_vouch_for_weights_that_have_changed(weights, tmp_path):

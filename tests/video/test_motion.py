@@ -1,5 +1,7 @@
 """Telling a change from light and noise, and passing few frames without losing an event."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers.yard import yard
@@ -9,8 +11,9 @@ from everlearn.images.reader import Reader
 from everlearn.images.views import Views
 from everlearn.results import Prediction
 from everlearn.video import watching
-from everlearn.video.classifying import FrameModel
+from everlearn.video.classifying import FrameClassifier, FrameModel
 from everlearn.video.debouncing import Debouncer
+from everlearn.video.decoding import DecodedFrame, Display
 from everlearn.video.frames import Frame
 from everlearn.video.motion import SIDE, ChangeDetector
 
@@ -65,7 +68,7 @@ def test_steady_traffic_never_passes_for_flutter():
     assert not detector_after(traffic).is_alike(traffic[0], traffic[1])
 
 
-def watched(labels, monkeypatch, *, moving, rate=10, hold=0):
+def watched(labels, monkeypatch, *, moving, rate=10, hold=0, changed_at=0):
     """Events and passes, for frames of which a made-up model knows each label. ? is unknown."""
     frames = outdoors(len(labels))
     for at, label in enumerate(labels):
@@ -73,7 +76,7 @@ def watched(labels, monkeypatch, *, moving, rate=10, hold=0):
         frames[at][place : place + 8, :8] = 255
     passes, given = [], []
 
-    def predict(image):
+    def predict(image, region):
         passes.append(at := next(at for at, frame in enumerate(frames) if frame is image))
         return prediction_of(labels[at])
 
@@ -83,8 +86,8 @@ def watched(labels, monkeypatch, *, moving, rate=10, hold=0):
             yield Frame(at / rate, frame)
 
     monkeypatch.setattr(watching, "open_source", source)
-    model = FrameModel(Reader(Views(), SIDE, threads=1), predict)
-    events = watching.watch([], lambda: model, hold=hold)
+    models = [FrameModel(Reader(Views(), SIDE, threads=1), predict) for _ in range(2)]
+    events = watching.watch([], lambda: models[len(given) > changed_at], hold=hold)
     return [(at.label, at.time, given[-1]) for at in events], passes
 
 
@@ -132,3 +135,46 @@ def test_a_moving_scene_gives_the_same_events_for_a_third_of_the_passes(monkeypa
     events, passes = watched(labels, monkeypatch, moving=True, rate=8, hold=hold)
     assert_same_within_half_a_second(events, events_of_every_frame(labels, 8, hold))
     assert len(passes) < len(labels) / 3
+
+
+@pytest.mark.parametrize("length", range(1, 12))
+@pytest.mark.parametrize("start", range(20, 24))
+def test_an_answer_at_the_end_of_a_recording_is_not_lost(monkeypatch, start, length):
+    labels = "a" * start + "b" * length
+    events, _ = watched(labels, monkeypatch, moving=True, rate=8)
+    assert_same_within_half_a_second(events, events_of_every_frame(labels, 8))
+
+
+@pytest.mark.parametrize("changed_at", range(20, 30))
+def test_a_short_answer_outlasts_a_change_of_the_model(monkeypatch, changed_at):
+    labels = "a" * 21 + "b" * 5 + "a" * 15
+    events, _ = watched(labels, monkeypatch, moving=True, rate=8, changed_at=changed_at)
+    assert [label for label, *_ in events] == ["a", "b", "a"]
+
+
+def test_a_short_answers_event_comes_with_a_frame_that_showed_it():
+    labels, frames = "a" * 21 + "b" * 5 + "a" * 15, outdoors(41)
+    for at, frame in enumerate(frames):
+        frame[at : at + 8, :8] = 255
+    known = {id(frame): prediction_of(label) for frame, label in zip(frames, labels, strict=True)}
+    model = FrameModel(Reader(Views(), SIDE, threads=1), lambda image, _: known[id(image)])
+    watcher = watching.Watcher(FrameClassifier(lambda: model), Debouncer(), None)
+    sights = [watcher.see(Frame(at / 8, frame)) for at, frame in enumerate(frames)]
+    told = [(at.event.label, known[id(at.frame.image)].label) for at in sights if at and at.event]
+    assert told == [("a", "a"), ("b", "b"), ("a", "a")]
+
+
+def test_a_large_frame_is_kept_as_its_region_alone_and_gives_the_same_view():
+    av = pytest.importorskip("av")
+    large = np.asarray(Image.fromarray(yard()[0]).resize((1920, 1080)))
+    decoded = DecodedFrame(av.VideoFrame.from_ndarray(large).reformat(format="yuv420p"), Display(1))
+    reader = Reader(Views(test="whole"), SIDE, threads=1, region=(0.4, 0.4, 0.5, 0.5))
+    model = FrameModel(
+        reader,
+        lambda image, at: next(replace(reader, region=at or reader.region).plain_views([image])),
+    )
+    classifier = FrameClassifier(lambda: model)
+    view = classifier.view_of(Frame(0, decoded))
+    assert view.reduced().frame.image.nbytes < decoded.nbytes / 20
+    whole, kept = map(classifier.predict, (view, view.reduced()))
+    assert abs(whole.astype(int) - kept).mean() < 0.5

@@ -111,6 +111,9 @@ class Box:
                         return
                     for sensor in sensors:
                         self._show(sensor, frame)
+            if not self._stopping.is_set():
+                for sensor in sensors:
+                    sensor.finish()
         except BrokenPipeError:  # the output is closed, so there is nobody to watch for
             self._stopping.set()
             raise

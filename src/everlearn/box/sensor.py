@@ -46,7 +46,7 @@ class Sensor:
         self.answer: Prediction | None = None
         """The latest prediction that agrees with the last event."""
         self.is_changing = False
-        """Whether the latest frame gave another, which has yet to last."""
+        """Whether the last frame that was classified gave another, which has yet to last."""
         classifier = FrameClassifier(self._frame_model, passes)
         self._watcher = Watcher(classifier, Debouncer(settings.hold), unsure)
         self._aimed = file.model, self.own_region, self.model
@@ -90,8 +90,13 @@ class Sensor:
             self._take(sight)
 
     def fail(self, frame: Frame, reason: str) -> None:
-        """In place of a `see` that raised."""
+        """Take in a frame that can have no answer."""
         self._take(self._watcher.fail(frame, reason))
+
+    def finish(self) -> None:
+        """Its recording has ended."""
+        if sight := self._watcher.finish():
+            self._take(sight)
 
     def _follow_classes(self, classes: list[str]) -> None:
         self._classes = classes

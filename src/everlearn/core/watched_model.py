@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from everlearn.core.model_file import FollowedFile
 from everlearn.core.predict import PredictingModel, predict
 from everlearn.errors import EverlearnError
-from everlearn.images.views import RegionLike
+from everlearn.images.views import Region, RegionLike
+from everlearn.results import Prediction
 from everlearn.runtime.files import Stamp
 from everlearn.video.classifying import FrameModel
 
@@ -73,6 +75,8 @@ class WatchedModel:
         model = model.within(self._region)
         predict(model, [], among=self._among)
         self.problem = None
-        return FrameModel(
-            model.reader, lambda image: predict(model, [image], top=TOP, among=self._among)[0]
-        )
+
+        def predict_one(image: Any, region: Region | None) -> Prediction:
+            return predict(model.within(region), [image], top=TOP, among=self._among)[0]
+
+        return FrameModel(model.reader, predict_one)

@@ -16,7 +16,7 @@ from everlearn.model.card import Pool
 
 MID_GREY = 128
 
-Product = Callable[[Floats, Floats], Value]
+Multiplier = Callable[[Floats, Floats], Value]
 """Multiplies some rows by a layer's weight [O, I], and adds its bias."""
 
 
@@ -169,10 +169,10 @@ class ViTGraph:
         )
         if not int8:
             return [rows @ weight.T + bias for weight, bias in weights]
-        product = self._rounded(rows, zero)
-        return [product(weight, bias) for weight, bias in weights]
+        multiply = self._int8_multiplier(rows, zero)
+        return [multiply(weight, bias) for weight, bias in weights]
 
-    def _rounded(self, rows: Value, zero: int) -> Product:
+    def _int8_multiplier(self, rows: Value, zero: int) -> Multiplier:
         """With a scale for each token, so that no image depends on its batch."""
         if zero == ZERO:
             peaks = rows.op("Abs").max(-1, keepdims=True).op("Max", 1e-30)
@@ -207,11 +207,11 @@ class FusedViTGraph(ViTGraph):
         # The approximation by tanh is off by far less than the rounding that follows.
         return rows.op("FastGelu" if int8 else "Gelu", domain=ORT_DOMAIN)
 
-    def _rounded(self, rows: Value, zero: int) -> Product:
+    def _int8_multiplier(self, rows: Value, zero: int) -> Multiplier:
         # The fused operator has one scale for all tokens. After GELU a few can be far larger than
         # the rest, which takes ViT-Ti's class token to a cosine of 0.94.
         if zero == ZERO_AFTER_GELU:
-            return super()._rounded(rows, zero)
+            return super()._int8_multiplier(rows, zero)
         rounded, step, offset = self.graph.ops("DynamicQuantizeLinear", [rows], {}, outputs=3)
         return lambda weight, bias: self._product(rounded, step, offset, weight, bias)
 

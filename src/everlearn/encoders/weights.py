@@ -29,6 +29,7 @@ from everlearn.encoders.locate import DEFAULT_BACKBONE, Located, locate, locate_
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require, whole_number
 from everlearn.model.arrays import Arrays, Floats
 from everlearn.model.card import BackboneRecord, Card
+from everlearn.runtime.files import stamp_of
 
 USUAL_SIZE = 224
 LARGEST_SIZE = 2048
@@ -210,7 +211,7 @@ def _found_again(name: str, record: BackboneRecord) -> tuple[Located, Checkpoint
 
 def _sha256_of(checkpoint: Checkpoint) -> str:
     """A file that has not changed is not hashed again."""
-    key = key_of("sha256", checkpoint.path, checkpoint.stamp)
+    key = key_of("sha256", checkpoint.path, stamp_of(checkpoint.path))
     # With a check of its own, since a model that stored a damaged hash would open nowhere else.
     sha256, _, check = read_note(key).decode(errors="replace").partition(" ")
     if check != key_of(sha256):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from everlearn.encoders.encoder import Encoder, OnnxEncoder
@@ -25,9 +25,7 @@ from everlearn.runtime.runtime import AUTO, FULL, Runtime
 
 if TYPE_CHECKING:
     from everlearn.train.encoder import TorchEncoder
-    from everlearn.train.engine import Engine
     from everlearn.train.timm_network import TimmNetwork
-    from everlearn.train.vit import ViT
 
 GPU_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 AMD_GPU = Path("/dev/kfd")
@@ -69,8 +67,8 @@ class Backbone:
         """The network that gives the prompts their query, if another does."""
         self._onnx: dict[int, OnnxEncoder] = {}
         """By the number of blocks that take a prefix."""
-        self._engine: Engine | None = None
-        self._vit: ViT | None = None
+        self._on_torch = WeakValueDictionary[str, Any]()
+        """Its engine and its ViT, for as long as a model runs on them."""
 
     @classmethod
     def of(cls, weights: Weights, runtime: Runtime, card: Card) -> "Backbone":
@@ -128,13 +126,12 @@ class Backbone:
         """
         if (
             may_train
-            or (self._vit is not None and self.runtime.memory.cap is not None)
+            or ("vit" in self._on_torch and self.runtime.memory.cap is not None)
             or self.runtime.on_gpu
             or self.runtime.precision == "bfloat16"
             or isinstance(recipe.tokens, Merged)
         ):
             return self.torch_encoder(recipe).with_prefixes(None)
-        self._engine = self._vit = None  # they go with the last model that runs on them
         shared = recipe.prompts.blocks if isinstance(recipe.prompts, Shared) else 0
         blocks = min(shared, self.depth)
         if blocks not in self._onnx:
@@ -151,18 +148,18 @@ class Backbone:
         from everlearn.train.timm_network import TimmNetwork
         from everlearn.train.vit import ViT
 
-        first_use = self._engine is None
-        if self._engine is None:
+        engine = self._on_torch.get("engine")
+        first_use = engine is None
+        if engine is None:
             self.runtime = runtime_for_torch(self.runtime, trains=recipe.training.backbone)
-            self._engine = Engine(self.runtime, cache(partial(block_sessions, self.weights)))
-        engine, normalisation = self._engine, self.weights.normalisation
+            sessions = cache(partial(block_sessions, self.weights))
+            engine = self._on_torch["engine"] = Engine(self.runtime, sessions)
+        normalisation = self.weights.normalisation
         if recipe.training.backbone:  # each of its models has a ViT of its own
             own = ViT.of(self.weights) if stored is None else ViT.unfilled(self.weights.shape)
             vit = engine.fastest(own, trains=True)
-        else:
-            if self._vit is None:
-                self._vit = engine.fastest(ViT.of(self.weights), trains=False)
-            vit = self._vit
+        elif (vit := self._on_torch.get("vit")) is None:
+            vit = self._on_torch["vit"] = engine.fastest(ViT.of(self.weights), trains=False)
         if self.other is None and recipe.query not in (None, BACKBONE, OWN):
             self.other = TimmNetwork(
                 str(recipe.query), "prompts.query", self.width, normalisation, engine.device

@@ -169,7 +169,7 @@ class Inbox:
             self._make_room()
 
     def _read_one(self, model: LoadedModel) -> None:
-        """One for each frame, so that a model with other features holds up no camera."""
+        """One at a time, so that a model with other features holds up no camera."""
         encoder = _encoder_of(model)
         with self._lock:
             unread = next((each for each in self._seen if not each.is_read_by(encoder)), None)

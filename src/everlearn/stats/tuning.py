@@ -151,7 +151,7 @@ def _measure(head: StatisticsHead, evidence: Evidence) -> tuple[_Measured, list[
     means = found.log_distances[has_probes] / found.probes[has_probes]
     found.log_distances[has_probes] = np.log(means)
     found.squares[has_probes] /= found.probes[has_probes]
-    # Joined, since scoring however few reads every class's mean.
+    # In full batches, since each batch has to read every class's mean.
     joined = [np.concatenate(arrays) for arrays in zip(*scored, strict=True)]
     batches = chunks(range(sum(len(at.labels) for at in scored)), SCORED_AT_A_TIME)
     return found, [Probes._make(array[rows] for array in joined) for rows in batches]

@@ -18,14 +18,12 @@ from everlearn.images.sources import Pixels
 from everlearn.images.views import WHOLE_FRAME, Region
 from everlearn.results import Prediction
 from everlearn.video.decoding import FRAME_INTERVAL, DecodedFrame, VideoFault
-from everlearn.video.frames import Frame, frame_pixels, thumbnail
+from everlearn.video.frames import HEADROOM, Frame, frame_pixels, region_pixels, thumbnail
 from everlearn.video.motion import SIDE, ChangeDetector, is_same
 
 # A change that passes for light or flutter is looked at after this long, in case it is more.
 REUSED_SECONDS = 5
 MOST_REUSED = 4
-# A decoder's frame of this size takes no more memory than a model's view of it.
-MOST_KEPT_PIXELS = 400_000
 # A real sensor's noise changes some pixel within this time.
 FROZEN_SECONDS = 60
 FROZEN = "the picture has frozen"
@@ -36,8 +34,8 @@ class FrameModel:
     """What a watch needs of a model."""
 
     reader: Reader
-    predict: Callable[[Any], Prediction]
-    """Predicts one image, with its best classes as `top`."""
+    predict: Callable[[Any, Region | None], Prediction]
+    """Predicts one image, with its best classes as `top`. A region replaces the reader's."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,8 @@ class FrameView:
     frame: Frame
     model: FrameModel
     thumbnail: Pixels
+    region: Region | None = None
+    """In place of the model's, if the image has been cut to that."""
 
     @cached_property
     def image(self) -> Any:
@@ -54,11 +54,13 @@ class FrameView:
         return _image_of(self.frame, self.model.reader.size, self.model.reader.region)
 
     def reduced(self) -> "FrameView":
-        """Its form for keeping. A decoder's own frame may take many megabytes."""
-        image = self.frame.image
-        if isinstance(image, DecodedFrame) and image.pixel_count <= MOST_KEPT_PIXELS:
+        """A form to keep. A decoder's own frame may take many megabytes."""
+        image, reader = self.frame.image, self.model.reader
+        # A wide region's pixels would take about as much.
+        if not isinstance(image, DecodedFrame) or image.nbytes < 6 * (HEADROOM * reader.size) ** 2:
             return self
-        return replace(self, frame=replace(self.frame, image=self.image))
+        pixels = region_pixels(image, reader.size, reader.region)
+        return replace(self, frame=replace(self.frame, image=pixels), region=WHOLE_FRAME)
 
 
 class _Pass(NamedTuple):
@@ -112,10 +114,11 @@ class FrameClassifier:
     def predict(self, view: FrameView) -> Prediction:
         """Run the model."""
         if self._runner:
-            prediction = self._runner.submit(view.model.predict, view.image).result()
+            prediction = self._runner.submit(view.model.predict, view.image, view.region).result()
         else:
-            prediction = view.model.predict(view.image)
-        self._passes.append(_Pass(self._time, view.thumbnail, prediction))
+            prediction = view.model.predict(view.image, view.region)
+        if view.model is self._model:  # it may have been kept from before a change
+            self._passes.append(_Pass(self._time, view.thumbnail, prediction))
         return prediction
 
 

@@ -100,12 +100,12 @@ class Debouncer:
                 self._votes.append(_Vote(replace(frame, image=None), prediction, lead))
 
     def would_win(self, *, earlier: Sequence[Frame] = (), later: Sequence[Frame]) -> bool:
-        """Whether `lengthen` would give an event."""
-        return bool(self._votes) and self._have_won(self._lengthened(earlier, later))
+        """Whether `extend` would give an event."""
+        return bool(self._votes) and self._have_won(self._extended(earlier, later))
 
-    def lengthen(self, *, earlier: Sequence[Frame], later: Sequence[Frame]) -> Event | None:
-        """Count those frames like the first and the last that did not have the shown answer."""
-        self._votes = self._lengthened(earlier, later)
+    def extend(self, *, earlier: Sequence[Frame], later: Sequence[Frame]) -> Event | None:
+        """Add votes: for the earlier frames like the first, and for the later like the last."""
+        self._votes = self._extended(earlier, later)
         return self._event_if_won()
 
     def clear(self) -> None:
@@ -116,7 +116,7 @@ class Debouncer:
         """Whether the prediction gives the answer that is shown."""
         return self._shown is not None and same_answer(prediction, self._shown)
 
-    def _lengthened(self, earlier: Sequence[Frame], later: Sequence[Frame]) -> list[_Vote]:
+    def _extended(self, earlier: Sequence[Frame], later: Sequence[Frame]) -> list[_Vote]:
         votes = self._votes
         return votes[0].repeated(earlier) + votes + votes[-1].repeated(later)
 

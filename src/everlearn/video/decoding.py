@@ -78,8 +78,8 @@ class DecodedFrame:
     """PyAV keeps one converter for each frame, which two threads must not use at once."""
 
     @property
-    def pixel_count(self) -> int:
-        return int(self.av_frame.width * self.av_frame.height)
+    def nbytes(self) -> int:
+        return sum(plane.buffer_size for plane in self.av_frame.planes)
 
 
 def import_pyav() -> Any:

@@ -1,8 +1,8 @@
 """Watching a source: an event for each change in the answer, from as few passes as will do.
 
-While things move, the model runs about twice a second, which no answer that makes an event can slip
-between. The frames that were passed over are looked at only if they decide whether one lasted long
-enough. So the events are those that every frame would give, at most half a second later.
+While things move, the model runs about twice a second, so that any answer which lasts long enough
+for an event is seen. The frames in between are skipped, and are looked at later only if they decide
+whether an answer did last that long. An answer is taken to hold between two frames that have it.
 """
 
 from bisect import bisect_left
@@ -20,8 +20,8 @@ from everlearn.video.frames import Frame
 from everlearn.video.saving import UnsureFrames
 from everlearn.video.sources import Watchable, open_source
 
-# Frames may be passed over for this long after one was looked at. Times are rounded.
-PASSING_SECONDS = DEBOUNCE_SECONDS + FRAME_INTERVAL - 1e-3
+# Frames may be skipped for this long after one was classified. Times are rounded.
+SKIP_SECONDS = DEBOUNCE_SECONDS + FRAME_INTERVAL - 1e-3
 
 
 def watch(
@@ -44,12 +44,14 @@ def watch(
             for frame in frames:
                 if (sight := watcher.see(frame)) and sight.event:
                     yield sight.event
+        if (sight := watcher.finish()) and sight.event:
+            yield sight.event
 
     return events()
 
 
 class Sight(NamedTuple):
-    """What was made of a frame that was looked at."""
+    """What was made of a frame that was classified."""
 
     frame: Frame
     answer: Prediction
@@ -59,14 +61,13 @@ class Sight(NamedTuple):
     event: Event | None
 
 
-class _Look(NamedTuple):
-    time: float
-    model: FrameModel
+class _Classified(NamedTuple):
+    view: FrameView
     prediction: Prediction
 
 
 class Watcher:
-    """Chooses the frames to look at, and tells the debouncer of them and of those in between."""
+    """Chooses the frames to classify, and tells the debouncer of them and of those in between."""
 
     def __init__(
         self, classifier: FrameClassifier, debouncer: Debouncer, unsure: UnsureFrames | None
@@ -74,27 +75,37 @@ class Watcher:
         self._classifier = classifier
         self._debouncer = debouncer
         self._unsure = unsure
-        self._last: _Look | None = None
-        self._passed: list[FrameView] = []
-        """Those since the last look."""
+        self._last: _Classified | None = None
+        self._skipped: list[FrameView] = []
+        """The frames since that one. All but the newest are reduced."""
         self._lead_in: list[FrameView] = []
-        """Those among which the shown answer was last seen. They are taken to have it."""
+        """Those that were skipped just before another answer was found. It may have begun there."""
 
     def see(self, frame: Frame) -> Sight | None:
-        """Take in each frame. Gives None for one that is passed over."""
+        """Take in each frame. Gives None for one that is skipped."""
         try:
             view = self._classifier.view_of(frame)
-            if self._last and self._last.model is not view.model:
-                self._forget_frames()
+            if self._skipped:
+                self._skipped[-1] = self._skipped[-1].reduced()
             prediction = self._classifier.reused(view)
-            if prediction is None and self._may_pass_over(frame):
-                self._passed.append(view.reduced())
+            if prediction is None and self._may_skip(view):
+                self._skipped.append(view)
                 return None
-            return self._look(view, prediction or self._classifier.predict(view))
+            return self._take(view, prediction or self._classifier.predict(view))
         except VideoFault as fault:
             return self.fail(frame, str(fault))
         except UnreadableImage as error:
             return self.fail(frame, error.reason)
+
+    def finish(self) -> Sight | None:
+        """At the end of a recording, an answer may have lasted long enough with skipped frames."""
+        if self._skipped:
+            view = self._skipped.pop()
+            if (sight := self._take(view, self._classifier.predict(view))).event:
+                return sight
+        if self._last and self._may_have_won([]):
+            return self._sight_of_last(self._debouncer.extend(earlier=self._begun(), later=[]))
+        return None
 
     def fail(self, frame: Frame, reason: str) -> Sight:
         """Take in a frame that can have no answer."""
@@ -108,52 +119,68 @@ class Watcher:
         self._debouncer.clear()
 
     def _forget_frames(self) -> None:
-        self._last, self._passed, self._lead_in = None, [], []
+        self._last, self._skipped, self._lead_in = None, [], []
 
-    def _may_pass_over(self, frame: Frame) -> bool:
-        """Frames that are only counted may be any time apart, so each of those is looked at."""
-        if not frame.timed or self._last is None or frame.duration >= PASSING_SECONDS:
+    def _may_skip(self, view: FrameView) -> bool:
+        """Frames that are only counted may be any time apart, so none of those is skipped."""
+        frame, last = view.frame, self._last
+        if not frame.timed or last is None or last.view.model is not view.model:
             return False
-        is_due = self._debouncer.would_win(later=[*_frames_of(self._passed), frame])
-        return frame.time - self._last.time < PASSING_SECONDS and not is_due
+        if max(frame.time - last.view.frame.time, frame.duration) >= SKIP_SECONDS:
+            return False
+        return not self._debouncer.would_win(later=[*_frames_of(self._skipped), frame])
 
-    def _look(self, view: FrameView, prediction: Prediction) -> Sight:
+    def _take(self, view: FrameView, prediction: Prediction) -> Sight:
         frame, debouncer = view.frame, self._debouncer
-        passed, self._passed = self._passed, []
-        event = self._count(passed, self._last.prediction, prediction) if self._last else None
-        if event:
+        if missed := self._count_skipped(prediction):
+            sight = self._sight_of_last(missed)
             debouncer.count([frame], prediction)
         else:
             event = debouncer.update(frame, prediction)
-        if (agrees := debouncer.shows(prediction)) or event:
+            sight = Sight(frame, debouncer.shown, debouncer.shows(prediction), event)
+        if sight.agrees:
             self._lead_in = []
-        self._last = _Look(frame.time, view.model, prediction)
+        self._last = _Classified(view, prediction)
         # A still scene is offered again, as it may have settled too soon after the last save.
         if self._unsure:
             self._unsure.offer(lambda: view.image, prediction, frame.time)
-        return Sight(frame, debouncer.shown, agrees, event)
+        return sight
 
-    def _count(self, passed: list[FrameView], before: Prediction, now: Prediction) -> Event | None:
-        """Tell the debouncer of the frames between two looks. The first's answer may yet win."""
-        debouncer = self._debouncer
-        if same_answer(before, now):
-            debouncer.count(_frames_of(passed), before)
+    def _count_skipped(self, now: Prediction) -> Event | None:
+        """Tell the debouncer of those frames. Gives an event if the answer before `now` won."""
+        if self._last is None:
             return None
+        debouncer, before = self._debouncer, self._last.prediction
+        skipped, self._skipped = self._skipped, []
         event = None
-        if debouncer.would_win(earlier=_frames_of(self._lead_in), later=_frames_of(passed)):
-            lead_in, self._lead_in = self._lead_in, []
-            begun = _first(lead_in, lambda view: not debouncer.shows(self._prediction_of(view)))
-            ended = _first(passed, lambda view: not same_answer(self._prediction_of(view), before))
-            earlier, later = _frames_of(lead_in[begun:]), _frames_of(passed[:ended])
-            event = debouncer.lengthen(earlier=earlier, later=later)
+        if same_answer(before, now):
+            ended = 0
+        elif self._may_have_won(skipped):
+            ended = _first(skipped, lambda view: not same_answer(self._prediction_of(view), before))
+            event = debouncer.extend(earlier=self._begun(), later=_frames_of(skipped[:ended]))
         else:
             # Where the scene changed in one step, its frames are known without the model.
-            ended = _first(passed, lambda view: self._classifier.reused(view) is now)
-            debouncer.count(_frames_of(passed[:ended]), before)
+            ended = _first(skipped, lambda view: self._classifier.reused(view) is now)
+            debouncer.count(_frames_of(skipped[:ended]), before)
             if debouncer.shows(before):
-                self._lead_in = passed[:ended]
-        debouncer.count(_frames_of(passed[ended:]), now)
+                self._lead_in = skipped[:ended]
+        debouncer.count(_frames_of(skipped[ended:]), now)
         return event
+
+    def _may_have_won(self, skipped: list[FrameView]) -> bool:
+        earlier, later = _frames_of(self._lead_in), _frames_of(skipped)
+        return self._debouncer.would_win(earlier=earlier, later=later)
+
+    def _begun(self) -> list[Frame]:
+        """The frames of the lead-in that no longer had the shown answer."""
+        lead_in, self._lead_in = self._lead_in, []
+        first = _first(lead_in, lambda view: not self._debouncer.shows(self._prediction_of(view)))
+        return _frames_of(lead_in[first:])
+
+    def _sight_of_last(self, event: Event | None) -> Sight:
+        """An answer that is over already comes with the last frame that showed it."""
+        assert self._last is not None
+        return Sight(self._last.view.frame, self._debouncer.shown, event is not None, event)
 
     def _prediction_of(self, view: FrameView) -> Prediction:
         return self._classifier.reused(view) or self._classifier.predict(view)
