@@ -178,3 +178,11 @@ def test_a_large_frame_is_kept_as_its_region_alone_and_gives_the_same_view():
     assert view.reduced().frame.image.nbytes < decoded.nbytes / 20
     whole, kept = map(classifier.predict, (view, view.reduced()))
     assert abs(whole.astype(int) - kept).mean() < 0.5
+
+
+@pytest.mark.parametrize("run", ["bbbb?b", "b?bbbb", "?bbbbb", "??b??"])
+@pytest.mark.parametrize("start", range(20, 24))
+def test_an_unknown_frame_within_a_short_answer_does_not_hide_it(monkeypatch, start, run):
+    labels = "a" * start + run + "a" * 15
+    events, _ = watched(labels, monkeypatch, moving=True, rate=8)
+    assert_same_within_half_a_second(events, events_of_every_frame(labels, 8))

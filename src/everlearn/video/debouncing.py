@@ -26,6 +26,8 @@ STILL_LIKELY = 0.3
 LEAD_SECONDS = 0.25
 LONGEST_HOLD = 600
 
+Answered = tuple[Frame, Prediction]
+
 
 class _Answer(NamedTuple):
     """The part of a prediction whose change is an event. All unknowns are one answer."""
@@ -100,13 +102,25 @@ class Debouncer:
                 self._votes.append(_Vote(replace(frame, image=None), prediction, lead))
 
     def would_win(self, *, earlier: Sequence[Frame] = (), later: Sequence[Frame]) -> bool:
-        """Whether `extend` would give an event."""
+        """Whether the answers since the shown one would give an event, with those frames too."""
         return bool(self._votes) and self._have_won(self._extended(earlier, later))
 
-    def extend(self, *, earlier: Sequence[Frame], later: Sequence[Frame]) -> Event | None:
-        """Add votes: for the earlier frames like the first, and for the later like the last."""
-        self._votes = self._extended(earlier, later)
-        return self._event_if_won()
+    def could_win(self, *, earlier: Sequence[Frame], later: Sequence[Frame]) -> bool:
+        """Likewise, if those frames had the answer that wins soonest."""
+        if not self._votes:
+            return False
+        slowdown = UNKNOWN_SLOWDOWN if self.shown.unknown else 1
+        return self._have_lasted(self._extended(earlier, later), slowdown)
+
+    def recount(self, *, earlier: Sequence[Answered], later: Sequence[Answered]) -> Event | None:
+        """Take in frames from before the first vote and after the last, which may give an event."""
+        counted = [(vote.frame, vote.prediction) for vote in self._votes]
+        self._votes = []
+        event = None
+        for frame, prediction in [*earlier, *counted, *later]:
+            self.count([frame], prediction)
+            event = event or self._event_if_won()
+        return event
 
     def clear(self) -> None:
         self._shown = None

@@ -8,13 +8,14 @@ whether an answer did last that long. An answer is taken to hold between two fra
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from everlearn.images.formats import UnreadableImage
 from everlearn.results import Event, Prediction
 from everlearn.video.classifying import FrameClassifier, FrameModel, FrameView
-from everlearn.video.debouncing import DEBOUNCE_SECONDS, Debouncer, same_answer
+from everlearn.video.debouncing import DEBOUNCE_SECONDS, Answered, Debouncer, same_answer
 from everlearn.video.decoding import FRAME_INTERVAL, VideoFault
 from everlearn.video.frames import Frame
 from everlearn.video.saving import UnsureFrames
@@ -103,8 +104,9 @@ class Watcher:
             view = self._skipped.pop()
             if (sight := self._take(view, self._classifier.predict(view))).event:
                 return sight
-        if self._last and self._may_have_won([]):
-            return self._sight_of_last(self._debouncer.extend(earlier=self._begun(), later=[]))
+        if self._last and self._debouncer.could_win(earlier=_frames_of(self._lead_in), later=[]):
+            event = self._debouncer.recount(earlier=self._answers_of_lead_in(), later=[])
+            return self._sight_of_last(event)
         return None
 
     def fail(self, frame: Frame, reason: str) -> Sight:
@@ -152,43 +154,53 @@ class Watcher:
             return None
         debouncer, before = self._debouncer, self._last.prediction
         skipped, self._skipped = self._skipped, []
+        # Once the shown answer is back, it is the last chance for any that came in between.
+        may_win = debouncer.could_win if debouncer.shows(now) else debouncer.would_win
         event = None
         if same_answer(before, now):
             ended = 0
-        elif self._may_have_won(skipped):
-            ended = _first(skipped, lambda view: not same_answer(self._prediction_of(view), before))
-            event = debouncer.extend(earlier=self._begun(), later=_frames_of(skipped[:ended]))
+        elif may_win(earlier=_frames_of(self._lead_in), later=_frames_of(skipped)):
+            later = self._until_shown(skipped)
+            event = debouncer.recount(earlier=self._answers_of_lead_in(), later=later)
+            ended = len(later)
         else:
-            # Where the scene changed in one step, its frames are known without the model.
-            ended = _first(skipped, lambda view: self._classifier.reused(view) is now)
+            # Between two rivals, these frames may decide which wins. Otherwise they are worth no
+            # pass, though they are known without one where the scene changed in one step.
+            are_rivals = not (debouncer.shows(before) or debouncer.shows(now))
+            ended = _start_of(now, skipped, self._answer if are_rivals else self._classifier.reused)
             debouncer.count(_frames_of(skipped[:ended]), before)
             if debouncer.shows(before):
                 self._lead_in = skipped[:ended]
         debouncer.count(_frames_of(skipped[ended:]), now)
         return event
 
-    def _may_have_won(self, skipped: list[FrameView]) -> bool:
-        earlier, later = _frames_of(self._lead_in), _frames_of(skipped)
-        return self._debouncer.would_win(earlier=earlier, later=later)
-
-    def _begun(self) -> list[Frame]:
-        """The frames of the lead-in that no longer had the shown answer."""
+    def _answers_of_lead_in(self) -> list[Answered]:
         lead_in, self._lead_in = self._lead_in, []
-        first = _first(lead_in, lambda view: not self._debouncer.shows(self._prediction_of(view)))
-        return _frames_of(lead_in[first:])
+        return self._until_shown(lead_in[::-1])[::-1]
+
+    def _until_shown(self, views: Sequence[FrameView]) -> list[Answered]:
+        """Classify these frames in turn, up to the first that has the shown answer."""
+        answered = ((view.frame, self._answer(view)) for view in views)
+        return list(takewhile(lambda each: not self._debouncer.shows(each[1]), answered))
+
+    def _answer(self, view: FrameView) -> Prediction:
+        return self._classifier.reused(view) or self._classifier.predict(view)
 
     def _sight_of_last(self, event: Event | None) -> Sight:
         """An answer that is over already comes with the last frame that showed it."""
         assert self._last is not None
         return Sight(self._last.view.frame, self._debouncer.shown, event is not None, event)
 
-    def _prediction_of(self, view: FrameView) -> Prediction:
-        return self._classifier.reused(view) or self._classifier.predict(view)
 
+def _start_of(
+    answer: Prediction, views: Sequence[FrameView], find: Callable[[FrameView], Prediction | None]
+) -> int:
+    """The first of these from which on `find` gives that answer, by halving."""
 
-def _first(views: Sequence[FrameView], holds: Callable[[FrameView], bool]) -> int:
-    """Where that begins to hold, found by halving. It is the length if it never does."""
-    return bisect_left(views, True, key=holds)
+    def has_begun(view: FrameView) -> bool:
+        return (found := find(view)) is not None and same_answer(found, answer)
+
+    return bisect_left(views, True, key=has_begun)
 
 
 def _frames_of(views: Sequence[FrameView]) -> list[Frame]:
