@@ -81,7 +81,7 @@ def test_taking_up_another_file_leaves_the_earlier_model_its_precision(wide, tmp
 
 @pytest.mark.parametrize("method", ["auto", torch_case("cps")])
 def test_an_answer_is_the_same_alone_in_bulk_and_in_another_order(wide, method):
-    learner, images = taught_on(wide, method), scenes(range(4), 5)[0]
+    learner, images = taught_on(wide, method), scenes(range(4), 8)[0]
     images[0] = images[0] // 16
     classifier = learner._loaded.method.classifier
     assert (precision_of(learner), classifier.plan(len(images), 0).lanes) == ("int8", 2)

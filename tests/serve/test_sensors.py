@@ -16,7 +16,7 @@ from PIL import Image
 from everlearn import Learner
 from everlearn.box.config import BoxSettings, ConfigFile, SensorSettings
 from everlearn.serve import inbox
-from everlearn.video import watching
+from everlearn.video import debouncing
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -31,7 +31,7 @@ def camera():
 def client(model, backbone, camera, monkeypatch):
     """Of a box whose one sensor knows green and red, and sees red."""
     monkeypatch.setattr(inbox, "MOST_CANDIDATES", 1)
-    monkeypatch.setattr(watching, "UNKNOWN_SLOWDOWN", 1)
+    monkeypatch.setattr(debouncing, "UNKNOWN_SLOWDOWN", 1)
     with serving_box(BoxSettings([SensorSettings("door", model, camera.url)]), backbone) as client:
         until(lambda: client.sensor()["to_review"])
         yield client

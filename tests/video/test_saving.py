@@ -35,7 +35,7 @@ def test_a_jpeg_without_its_end_marker_is_saved(model, tmp_path):
 
 def test_a_thing_that_comes_to_rest_is_saved_once(model, tmp_path):
     entering = np.hstack([RED[:, :24], BLUE[:, :24]])
-    clip = film(tmp_path / "a.mp4", [RED] * 30 + [entering] + [BLUE] * 70)
+    clip = film(tmp_path / "a.mp4", [RED] * 30 + [entering] * 20 + [BLUE] * 70)
     list(Learner.load(model).watch(clip, save_unsure=tmp_path / "unsure"))
     _, resting = sorted((tmp_path / "unsure").iterdir())
     assert abs(np.asarray(Image.open(resting)) - BLUE.astype(int)).mean() < 10

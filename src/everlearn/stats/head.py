@@ -231,7 +231,7 @@ class HeadDesign:
         row_weight = (1 - shrinkage) / unit / images
         covariance *= row_weight
         add_to_diagonal(covariance, 1)
-        whitening = _whiten_in_place(covariance) if variance else covariance  # the identity
+        whitening = _whiten_in_place(covariance)
         found = Discriminant(moments.counts, moments.means, whitening, unit, variance, row_weight)
         unmeasured = np.zeros_like(moments.counts)
         return StatisticsHead(self, found, Tuning(unmeasured, unmeasured))
