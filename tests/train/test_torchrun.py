@@ -47,7 +47,8 @@ def test_gradients_and_statistics_are_those_of_one_process(out, backbone):
         assert_close(first[method][0], gradients, atol=1e-5, rtol=1e-3, msg=method)
         for name, tensor in answering(tensors).items():
             scale = float(tensor.abs().max()) if tensor.numel() else 0
-            assert_close(first[method][1][name], tensor, atol=1e-3 * scale, rtol=0, msg=name)
+            # Parts keep their rows in 8 bits, where a last digit may round the other way.
+            assert_close(first[method][1][name], tensor, atol=2e-3 * scale, rtol=0, msg=name)
         assert same(first[method][1], second[method][1])
     assert all("different models, images" in each["refusal"] for each in (first, second))
 

@@ -135,7 +135,7 @@ def _measure(head: StatisticsHead, evidence: Evidence) -> tuple[_Measured, list[
     found = _Measured._make(np.zeros(classes) for _ in _Measured._fields)
     found.freedom[:] = [own.freedom for own in evidence.classes]
     stride = math.ceil(np.minimum(found.freedom, each).sum() / SCORED_PROBES)
-    scored = []
+    scored: list[Probes] = []
     for some in chunks(np.flatnonzero(found.freedom).tolist(), PROBES_AT_A_TIME // each):
         by_class = []
         for label in some:
@@ -146,15 +146,16 @@ def _measure(head: StatisticsHead, evidence: Evidence) -> tuple[_Measured, list[
         np.add.at(found.probes, probes.labels, 1)
         np.add.at(found.log_distances, probes.labels, probes.distances(head))
         np.add.at(found.squares, probes.labels, probes.squares[:, 0])
-        scored.append(Probes._make(array[::stride].copy() for array in probes))
+        sample = Probes._make(array[::stride].copy() for array in probes)
+        # Small batches are joined, since each batch has to read every class's mean.
+        if scored and len(scored[-1].labels) + len(sample.labels) <= SCORED_AT_A_TIME:
+            sample = Probes._make(map(np.concatenate, zip(scored.pop(), sample, strict=True)))
+        scored.append(sample)
     has_probes = found.probes > 0
     means = found.log_distances[has_probes] / found.probes[has_probes]
     found.log_distances[has_probes] = np.log(means)
     found.squares[has_probes] /= found.probes[has_probes]
-    # In full batches, since each batch has to read every class's mean.
-    joined = [np.concatenate(arrays) for arrays in zip(*scored, strict=True)]
-    batches = chunks(range(sum(len(at.labels) for at in scored)), SCORED_AT_A_TIME)
-    return found, [Probes._make(array[rows] for array in joined) for rows in batches]
+    return found, scored
 
 
 def _log_typical(measured: _Measured, evidence: Evidence) -> tuple[Doubles, Doubles]:
