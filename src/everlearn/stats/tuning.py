@@ -1,8 +1,9 @@
 """The limits of "unknown" and the scale of scores, measured on the whole model's probes."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from everlearn.model.migration.limits import OldLimits, distance_unit
 from everlearn.runtime.iterators import chunks
 from everlearn.stats.calibration import FACTORS, best_factor, log_losses
 from everlearn.stats.evidence import Evidence
-from everlearn.stats.head import SCORED_AT_A_TIME, StatisticsHead, Tuning
+from everlearn.stats.head import StatisticsHead, Tuning
 from everlearn.stats.probes import (
     MOST_A_CLASS,
     PROBES_AT_A_TIME,
@@ -25,6 +26,8 @@ from everlearn.stats.probes import (
 
 # How many probes measure distances, though each class gets two, and how many measure scores.
 PROBES, SCORED_PROBES = 2048, 512
+# Scoring a batch reads every class's mean, so small ones are joined up to this size.
+JOINED_PROBES = 16
 # A class counts in full from this many degrees of freedom on, however many more it has.
 FULL_CLASS = 20
 # A class whose log distances are this far from the middle one's, as an empty scene's are, moves no
@@ -147,9 +150,9 @@ def _measure(head: StatisticsHead, evidence: Evidence) -> tuple[_Measured, list[
         np.add.at(found.log_distances, probes.labels, probes.distances(head))
         np.add.at(found.squares, probes.labels, probes.squares[:, 0])
         sample = Probes._make(array[::stride].copy() for array in probes)
-        # Small batches are joined, since each batch has to read every class's mean.
-        if scored and len(scored[-1].labels) + len(sample.labels) <= SCORED_AT_A_TIME:
-            sample = Probes._make(map(np.concatenate, zip(scored.pop(), sample, strict=True)))
+        if scored and len(scored[-1].labels) + len(sample.labels) <= JOINED_PROBES:
+            pairs: Iterator[tuple[Any, Any]] = zip(scored.pop(), sample, strict=True)
+            sample = Probes._make(np.concatenate(pair) for pair in pairs)
         scored.append(sample)
     has_probes = found.probes > 0
     means = found.log_distances[has_probes] / found.probes[has_probes]
