@@ -11,7 +11,7 @@ from helpers.memory import traced_peak_bytes
 from helpers.paths import DATA
 
 from everlearn import Predictor
-from everlearn.export.onnx_file import write_model
+from everlearn.export.onnx_file import write_onnx
 
 EXPORT = DATA / "format-2" / "auto-float32.onnx"
 WITHOUT_ONNX = """
@@ -97,5 +97,5 @@ def test_a_file_that_is_written_in_pieces_is_the_one_that_onnx_writes(tmp_path, 
     model = onnx.load(EXPORT)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(more, np.uint8), "more"))
     whole = model.SerializeToString()
-    write_model(model, path := tmp_path / "model.onnx")
+    write_onnx(model, path := tmp_path / "model.onnx")
     assert (onnx.load(path).SerializeToString(), path.stat().st_size) == (whole, len(whole))

@@ -22,7 +22,7 @@ GRAPH, INITIALIZER, PROPERTY, KEY, VALUE = 7, 5, 14, 1, 2
 VARINT, LENGTH_DELIMITED = 0, 2
 
 
-def write_model(model: "ModelProto", path: Path) -> None:
+def write_onnx(model: "ModelProto", path: Path) -> None:
     """This empties the model's graph."""
     weights = model.graph.initializer
     weight_bytes = sum(len(_field(INITIALIZER, each.SerializeToString())) for each in weights)

@@ -15,7 +15,7 @@ from everlearn.core.loaded_model import LoadedModel
 from everlearn.encoders.precision import made_up_images
 from everlearn.errors import NOT_FINITE, EverlearnError, cause_of, require
 from everlearn.export.graph import whole_graph
-from everlearn.export.onnx_file import read_properties, write_model
+from everlearn.export.onnx_file import read_properties, write_onnx
 from everlearn.images.checking import report_skipped
 from everlearn.images.sources import ImageSource, Pixels
 from everlearn.model.export_metadata import PREFIX, ExportPreprocessing, Metadata
@@ -90,7 +90,7 @@ def export(
     comparisons: list[_Comparison] = []
 
     def write_and_check(draft: Path) -> None:
-        write_model(_graph_with_metadata(loaded, opset, precision), draft)
+        write_onnx(_graph_with_metadata(loaded, opset, precision), draft)
         release_freed_memory()
         comparisons.extend(_compare(loaded, ExportedModel(draft), sources, progress))
         if precision == "int8":
