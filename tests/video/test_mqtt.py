@@ -152,6 +152,31 @@ def test_each_device_is_a_sensor_of_its_own(model, broker, home, run, monkeypatc
     assert sum(topic.endswith("/state") for topic in list(home.heard)) == 3
 
 
+def test_a_second_process_cannot_take_over_a_sensor(model, broker, home, tmp_path):
+    """One model on two cameras would have one default name."""
+    clip = film(tmp_path / "a.mp4", shots("red"))
+
+    def watch(name):
+        words = [COMMAND, "watch", model, clip, "--mqtt", broker.url, "--name", name]
+        return subprocess.run(words, capture_output=True, text=True)
+
+    with mqtt.reserved(broker.url, Entity("door", "door", Device.of(None))):
+        second = watch("door")
+        assert watch("gate").returncode == 0
+    assert second.returncode == 1
+    assert "already publishes as door" in second.stderr
+    home.hears("everlearn/gate/state", "red")
+    assert STATE not in home.heard
+    assert watch("door").returncode == 0
+
+
+def test_a_device_with_no_writable_cache_publishes(model, broker, home, run, monkeypatch, tmp_path):
+    clip = film(tmp_path / "a.mp4", shots("red"))
+    monkeypatch.setenv("EVERLEARN_CACHE", str(clip / "cache"))
+    assert run("watch", model, clip, "--mqtt", broker.url, "--name", "door")[0] == 0
+    home.hears(STATE, "red")
+
+
 def test_odd_names_are_safe_in_topics_and_stay_apart(broker, home):
     names = ["a b", "a/b", "a_b", "#", "+", "门", "窗", "", "x" * 99, "x" * 100, "\udcff"]
     assert len(set(map(identifier_of, names))) == len(names)

@@ -19,7 +19,7 @@ from everlearn.errors import EverlearnError, cause_of
 from everlearn.video import cameras
 from everlearn.video.decoding import FRAME_INTERVAL
 from everlearn.video.frames import Frame
-from everlearn.video.mqtt import Publisher
+from everlearn.video.mqtt import Publisher, reserved
 from everlearn.video.saving import UnsureFrames
 from everlearn.video.sources import STANDARD_INPUT, is_camera, open_source
 
@@ -61,6 +61,7 @@ class Box:
             if url := self.settings.mqtt:
                 for sensor in self.sensors:
                     entity = self.settings.entity_of(sensor.settings)
+                    stack.enter_context(reserved(url, entity))
                     publisher = Publisher(url, entity, sensor.model.classes)
                     sensor.publisher = stack.enter_context(closing(publisher))
             by_source = defaultdict[str, list[Sensor]](list)

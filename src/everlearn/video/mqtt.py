@@ -8,17 +8,19 @@ import re
 import socket
 import threading
 import zlib
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from everlearn.encoders.cache import cache_folder, key_of
 from everlearn.errors import EverlearnError, SettingError, cause_of, needing
 from everlearn.names import any_spelling, without_secrets
 from everlearn.results import Event
+from everlearn.runtime.files import Busy, locked
 
 PORTS = {"mqtt": 1883, "mqtts": 8883}
 WAIT_SECONDS = 10
@@ -218,6 +220,26 @@ def split_broker_url(url: str) -> SplitResult:
         "Give the broker as mqtt://USER:PASSWORD@HOST:PORT, or with mqtts. Write /, ? "
         "and # in a password as %2F, %3F and %23."
     )
+
+
+@contextmanager
+def reserved(url: str, entity: Entity) -> Iterator[None]:
+    """Keep this machine's other processes from publishing as that sensor.
+
+    They would share its topics, and the broker would disconnect each for the other.
+    """
+    key = key_of(without_secrets(_with_scheme(url)), entity.key)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(cache_folder() / "sensors" / key, patience=0))
+        except Busy:
+            raise EverlearnError(
+                f"Another process here already publishes as {entity.key}. Stop it, or give each "
+                "its own name."
+            ) from None
+        except (EverlearnError, OSError):
+            pass  # a device with no writable cache may publish too
+        yield
 
 
 def unique_key(name: str, file: Path) -> str:
