@@ -17,6 +17,7 @@ from helpers.loopback import free_port, until
 from helpers.pictures import shots
 from helpers.serving import write_config
 
+from everlearn import EverlearnError
 from everlearn.results import Event
 from everlearn.video import mqtt
 from everlearn.video.mqtt import Device, Entity, Publisher, identifier_of
@@ -108,6 +109,38 @@ def test_a_restarted_broker_gets_the_latest(sensor, broker, caplog):
         home.hears(CONFIG)
         home.hears(STATE, "99")
         home.hears(AVAILABLE, "online")
+
+
+def test_a_box_that_starts_before_its_broker_answers_and_publishes_later(
+    model, broker, tmp_path, monkeypatch
+):
+    broker.close()
+    monkeypatch.setenv("EVERLEARN_MQTT", broker.url)
+    with closing(Camera()) as camera:
+        sensor = {"model": str(model), "source": camera.url}
+        words = [COMMAND, "watch", "--config", write_config(tmp_path / "box.toml", door=sensor)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(words, text=True, **pipes) as watch:
+            try:
+                assert "door" in watch.stdout.readline()
+                broker.start()
+                with closing(Home(broker)) as home:
+                    until(lambda: "online" in list(home.heard.values()))
+            finally:
+                watch.kill()
+            noted = watch.stderr.read()
+    assert "refused. Trying again" in noted
+    assert PASSWORD not in noted
+
+
+def test_a_wrong_password_is_told_even_if_the_broker_comes_later(broker, caplog):
+    door, url = Entity("door", "door", Device.of(None)), broker.url.replace("%2F", "")
+    with pytest.raises(EverlearnError, match="Not authorized"):
+        Publisher(url, door, CLASSES, patient=True)
+    broker.close()
+    with closing(Publisher(url, door, CLASSES, patient=True)):
+        broker.start()
+        until(lambda: "Not authorized. Trying again" in caplog.text)
 
 
 def test_the_will_of_a_dead_connection_cannot_come_later(sensor, broker, home):

@@ -62,7 +62,9 @@ class Box:
                 for sensor in self.sensors:
                     entity = self.settings.entity_of(sensor.settings)
                     stack.enter_context(reserved(url, entity))
-                    publisher = Publisher(url, entity, sensor.model.classes)
+                    publisher = Publisher(
+                        url, entity, sensor.model.classes, patient=self._outlasts_faults
+                    )
                     sensor.publisher = stack.enter_context(closing(publisher))
             by_source = defaultdict[str, list[Sensor]](list)
             for sensor in self.sensors:

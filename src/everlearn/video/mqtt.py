@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import socket
+import ssl
 import threading
 import zlib
 from collections.abc import Collection, Iterator
@@ -70,7 +71,10 @@ class Publisher:
     Assistant may have lost them.
     """
 
-    def __init__(self, url: str, entity: Entity, classes: Collection[str]) -> None:
+    def __init__(
+        self, url: str, entity: Entity, classes: Collection[str], *, patient: bool = False
+    ) -> None:
+        """A `patient` one keeps trying a broker that is away at the start, as after a power cut."""
         with needing("video", "MQTT"):
             from paho.mqtt.client import Client
             from paho.mqtt.enums import CallbackAPIVersion
@@ -117,7 +121,7 @@ class Publisher:
         self._client.on_disconnect = self._on_disconnect
         self._client.will_set(self._availability_topic, "offline", retain=True)
         self._client.reconnect_delay_set(min_delay=1, max_delay=30)
-        self._connect(url)
+        self._connect(url, patient=patient)
         log.info("Publishing to %s at %s.", topic, self._shown_url)
 
     def publish(self, event: Event) -> None:
@@ -158,22 +162,36 @@ class Publisher:
             return "None"
         return "ON" if label == on else "OFF"
 
-    def _connect(self, url: str) -> None:
+    def _connect(self, url: str, *, patient: bool) -> None:
         parts = split_broker_url(url)
         if parts.username:
             self._client.username_pw_set(unquote(parts.username), unquote(parts.password or ""))
         if parts.scheme == "mqtts":
             self._client.tls_set()
+        address = str(parts.hostname), parts.port or PORTS[parts.scheme]
         try:
-            self._client.connect(str(parts.hostname), parts.port or PORTS[parts.scheme])
-        except (OSError, ValueError) as error:
+            self._client.connect(*address)
+        except (ssl.SSLError, ValueError) as error:
             self._refusal = cause_of(error)
+        except OSError as error:
+            self._refusal = cause_of(error)
+            if patient:
+                self._warn_of_refusal()
+                self._answered.set()
+                self._client.connect_async(*address)
+                self._client.loop_start()
+                return
         else:
             self._client.loop_start()
             self._answered.wait(WAIT_SECONDS)
         if refusal := self._refusal:
             self.close()
             raise EverlearnError(f"Cannot use the MQTT broker at {self._shown_url}: {refusal}.")
+
+    def _warn_of_refusal(self) -> None:
+        log.warning(
+            "Cannot use the MQTT broker at %s: %s. Trying again.", self._shown_url, self._refusal
+        )
 
     def _send(self, messages: dict[str, str]) -> None:
         """At QoS 0, since paho queues other messages without bound while it is offline."""
@@ -188,7 +206,10 @@ class Publisher:
             self._send(self._latest.copy())
 
     def _on_connect(self, client: Any, _: Any, flags: Any, reason: Any, properties: Any) -> None:
-        self._refusal = str(reason) if reason.is_failure else None
+        before, self._refusal = self._refusal, str(reason) if reason.is_failure else None
+        # The first answer is for `_connect` to tell.
+        if self._answered.is_set() and self._refusal not in (None, before):
+            self._warn_of_refusal()
         self._answered.set()
         if not reason.is_failure:
             client.subscribe(f"{HOME_ASSISTANT}/status")
