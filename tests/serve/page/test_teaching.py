@@ -78,7 +78,7 @@ def test_from_nothing_to_teaching_recognising_correcting_and_tidying(
         choose(page, png_files(2, 12))
         teach(page, HOSTILE, 12)
         says(page, f"Learned “{HOSTILE}”")
-        says(page, re.compile(r"It should get that right about \d+% of the time"))
+        says(page, re.compile(r"It gets about \d+% of photos like these right"))
 
         go(page, "recognise")
         choose(page, png_files(1, 1), "Choose photo")

@@ -172,7 +172,7 @@ async function tellLearned(job, { name: asked, sensor, cancelled, pictures = [] 
   const sentences = [
     `Learned ${what} from ${counted(report.images, "photo")}.`,
     report.repeats && `It left out ${counted(report.repeats, "exact repeat")}.`,
-    estimate && `It should get that right about ${percent(estimate.accuracy)} of the time.`,
+    estimate && `It gets about ${percent(estimate.accuracy)} of photos like these right, and may do worse on another day.`,
     known.classes.length === 1 && "Next, teach it something else to tell that from.",
   ];
   const actions = [
