@@ -71,7 +71,9 @@ def test_from_no_model_to_a_sensor_in_home_assistant(backbone, camera, path, tmp
                         taken = {}
                         while len(taken) < 6:
                             id = client.post("/pictures").json()["id"]
-                            taken[client.get(f"/pictures/{id}").content] = id
+                            # Repeats would push the first ones out of the inbox.
+                            if taken.setdefault(client.get(f"/pictures/{id}").content, id) != id:
+                                client.post("/dismiss", json={"pictures": [id]})
                         client.ended(teach(client, list(taken.values()), label))
                     home.hears("everlearn/door/state", "ON")
                     camera.colour = "red"
