@@ -328,6 +328,9 @@ def test_the_papers_experiments_keep_the_papers_settings():
         assert images.training_filter == images.test_filter == "bilinear"
     images = load_experiment("cps-comparison", ["cps"], {}).cells[0].runs[0].recipe.images
     assert (images.training_filter, images.test_filter) == ("bilinear", "bicubic")
+    for name in ("cps-comparison", "cps-cost"):
+        cells = load_experiment(name, ["c-prompt"], {}).cells
+        assert {cell.runs[0].recipe.prompts.length for cell in cells} == {50}
 
 
 def test_another_image_of_the_same_size_repeats_a_run(bench, quick, data_set, tmp_path):

@@ -22,7 +22,6 @@ from everlearn.recipes.parts import Shared
 # The miniature backbone's features are shorter than a real one's, and the tasks are tiny.
 FITTING = {name: {"training.rate": 0.002} for name in ("ft", "er", "lwf", "joint")} | {
     "ranpac": {"head.width": 200},
-    "c-prompt": {"prompts.length": 4},
 }
 MIXES = {
     "cps with statistics": ("cps", {"head": "statistics"}),

@@ -42,7 +42,7 @@ def test_the_orthogonality_penalty(vit, rng):
 def test_c_prompt_starts_a_task_from_the_last_ones_tokens(vit):
     first = encoder_of("c-prompt", vit)[1].grown(TASKS[0])
     prompts = first.grown(TASKS[1]).network.prompts
-    assert prompts.tokens.shape == (2, 2, 50, 32)
+    assert prompts.tokens.shape == (2, 2, 4, 32)
     assert prompts.tokens.abs().max().item() == pytest.approx(32**-0.5, rel=0.01)
     assert torch.equal(*prompts.tokens)
     assert_close(prompts.routes.keys @ prompts.routes.keys.T, torch.eye(4))

@@ -112,7 +112,8 @@ class Dual(PoolKind):
 @dataclass(frozen=True)
 class Consistent(PoolKind):
     name: ClassVar[str] = "consistent"
-    length: Annotated[int, Meta(ge=1, le=256)] = 50
+    # The paper's 50 untrained tokens drown DINOv2's patches, and a small task does not recover.
+    length: Annotated[int, Meta(ge=1, le=256)] = 4
     second_block: Annotated[int, Meta(ge=2)] = 6
 
 
