@@ -5,17 +5,19 @@ import json
 import numpy as np
 import pytest
 from helpers.marks import torch_cases
+from helpers.paths import DATA
 from helpers.pictures import tinted
 from helpers.stored import (
     FORMAT_1,
-    FORMAT_2,
     FROZEN,
-    FROZEN_2,
+    LATER_FROZEN,
+    LATER_LIVES,
     LIVES,
     LIVES_2,
+    LIVES_3,
     MODELS,
-    MODELS_2,
     load_format_2,
+    load_later,
     weights_of,
 )
 
@@ -64,9 +66,9 @@ def test_a_model_answers_undoes_and_learns_on_as_it_did(name, backbone, tmp_path
     assert_answers_after_a_task(learner, life["taught"])
 
 
-@pytest.mark.parametrize("name", torch_cases(MODELS_2, but=FROZEN_2))
-def test_a_model_of_format_2_answers_undoes_and_learns_on_as_it_did(name, tmp_path):
-    life, learner = LIVES_2[name], load_format_2(name)
+@pytest.mark.parametrize("name", torch_cases(LATER_LIVES, but=LATER_FROZEN))
+def test_a_model_of_a_later_format_answers_undoes_and_learns_on_as_it_did(name, tmp_path):
+    life, learner = LATER_LIVES[name], load_later(name)
     assert (learner.version, learner.info().images) == (life["version"], life["images"])
     assert_answers(learner, life["opened"])
     learner.save(tmp_path / "model")
@@ -82,11 +84,18 @@ def test_a_model_that_was_taught_in_int8_answers_in_int8_as_it_did():
     assert_answers(load_format_2("auto-int8", precision="int8"), expected, tolerance=INT8_TOLERANCE)
 
 
-def test_devices_in_mid_round_merge_as_they_did():
-    north = load_format_2("north")
-    north.merge(FORMAT_2 / "south.safetensors")
-    assert north.info().images == LIVES_2["merged"]["images"]
-    assert_answers(north, LIVES_2["merged"]["opened"])
+@pytest.mark.parametrize("folder", ["format-2", "format-3"])
+def test_devices_in_mid_round_merge_as_they_did(folder):
+    north, merged = load_later(f"{folder}/north"), LATER_LIVES[f"{folder}/merged"]
+    north.merge(DATA / folder / "south.safetensors")
+    assert north.info().images == merged["images"]
+    assert_answers(north, merged["opened"])
+
+
+def test_what_a_stored_model_took_back_can_be_restored():
+    life, learner = LIVES_3["auto-mended"], load_later("format-3/auto-mended")
+    learner.restore(life["unlearned"])
+    assert_answers(learner, life["restored"])
 
 
 @pytest.mark.parametrize(
