@@ -143,6 +143,28 @@ def test_a_wrong_password_is_told_even_if_the_broker_comes_later(broker, caplog)
         until(lambda: "Not authorized. Trying again" in caplog.text)
 
 
+def test_a_fault_of_encryption_is_told_even_if_the_broker_comes_later(broker, caplog):
+    door, url = Entity("door", "door", Device.of(None)), broker.url.replace("mqtt", "mqtts")
+    broker.close()
+    with closing(Publisher(url, door, CLASSES, patient=True)):
+        broker.start()
+        until(lambda: caplog.text.count("Cannot use") > 1)
+    assert caplog.text.count("refused") == 1
+
+
+def test_a_box_waits_for_a_broker_whose_port_opens_before_it_answers(broker, caplog, monkeypatch):
+    monkeypatch.setattr(mqtt, "WAIT_SECONDS", 0.2)
+    broker.close()
+    with socket.create_server(("127.0.0.1", broker.port)):
+        sensor = Publisher(broker.url, Entity("door", "door", Device.of(None)), [], patient=True)
+    with closing(sensor):
+        assert "did not answer. Trying again" in caplog.text
+        sensor.publish(RED)
+        broker.start()
+        with closing(Home(broker)) as home:
+            home.hears(STATE, "red")
+
+
 def test_the_will_of_a_dead_connection_cannot_come_later(sensor, broker, home):
     sensor._client.loop_stop()  # as after a power cut, which the broker has yet to notice
     with closing(publisher(broker, "door")) as again:
@@ -193,7 +215,8 @@ def test_a_second_process_cannot_take_over_a_sensor(model, broker, home, tmp_pat
         words = [COMMAND, "watch", model, clip, "--mqtt", broker.url, "--name", name]
         return subprocess.run(words, capture_output=True, text=True)
 
-    with mqtt.reserved(broker.url, Entity("door", "door", Device.of(None))):
+    other_spelling = f"127.0.0.1:{broker.port}/"
+    with mqtt.reserved(other_spelling, Entity("door", "door", Device.of(None))):
         second = watch("door")
         assert watch("gate").returncode == 0
     assert second.returncode == 1

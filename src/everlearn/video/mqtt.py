@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import ssl
+import sys
 import threading
 import zlib
 from collections.abc import Collection, Iterator
@@ -117,12 +118,14 @@ class Publisher:
         # will would come a minute later, and mark a working sensor as offline.
         self._client = Client(CallbackAPIVersion.VERSION2, client_id=unique_id)
         self._client.on_connect = self._on_connect
+        self._client.on_connect_fail = self._on_connect_fail
         self._client.on_message = self._on_message
         self._client.on_disconnect = self._on_disconnect
         self._client.will_set(self._availability_topic, "offline", retain=True)
         self._client.reconnect_delay_set(min_delay=1, max_delay=30)
         self._connect(url, patient=patient)
-        log.info("Publishing to %s at %s.", topic, self._shown_url)
+        verb = "Will publish" if self._refusal else "Publishing"
+        log.info("%s to %s at %s.", verb, topic, self._shown_url)
 
     def publish(self, event: Event) -> None:
         messages = {self._event_topic: json.dumps(asdict(event))}
@@ -168,30 +171,37 @@ class Publisher:
             self._client.username_pw_set(unquote(parts.username), unquote(parts.password or ""))
         if parts.scheme == "mqtts":
             self._client.tls_set()
-        address = str(parts.hostname), parts.port or PORTS[parts.scheme]
+        address, away = _address_of(url), False
         try:
             self._client.connect(*address)
         except (ssl.SSLError, ValueError) as error:
             self._refusal = cause_of(error)
         except OSError as error:
-            self._refusal = cause_of(error)
+            self._refusal, away = cause_of(error), True
             if patient:
-                self._warn_of_refusal()
-                self._answered.set()
                 self._client.connect_async(*address)
                 self._client.loop_start()
-                return
         else:
             self._client.loop_start()
-            self._answered.wait(WAIT_SECONDS)
-        if refusal := self._refusal:
+            away = not self._answered.wait(WAIT_SECONDS)
+        if patient and away:
+            self._answered.set()
+            self._warn_of_refusal()
+        elif refusal := self._refusal:
             self.close()
             raise EverlearnError(f"Cannot use the MQTT broker at {self._shown_url}: {refusal}.")
 
     def _warn_of_refusal(self) -> None:
-        log.warning(
-            "Cannot use the MQTT broker at %s: %s. Trying again.", self._shown_url, self._refusal
-        )
+        if refusal := self._refusal:
+            log.warning(
+                "Cannot use the MQTT broker at %s: %s. Trying again.", self._shown_url, refusal
+            )
+
+    def _note_refusal(self, refusal: str | None) -> None:
+        before, self._refusal = self._refusal, refusal
+        # The first answer is for `_connect` to tell.
+        if self._answered.is_set() and refusal != before:
+            self._warn_of_refusal()
 
     def _send(self, messages: dict[str, str]) -> None:
         """At QoS 0, since paho queues other messages without bound while it is offline."""
@@ -206,14 +216,16 @@ class Publisher:
             self._send(self._latest.copy())
 
     def _on_connect(self, client: Any, _: Any, flags: Any, reason: Any, properties: Any) -> None:
-        before, self._refusal = self._refusal, str(reason) if reason.is_failure else None
-        # The first answer is for `_connect` to tell.
-        if self._answered.is_set() and self._refusal not in (None, before):
-            self._warn_of_refusal()
+        self._note_refusal(str(reason) if reason.is_failure else None)
         self._answered.set()
         if not reason.is_failure:
             client.subscribe(f"{HOME_ASSISTANT}/status")
             self._send_all_again()
+
+    def _on_connect_fail(self, *_: Any) -> None:
+        # paho passes no error, but calls this while it handles one, such as a bad certificate.
+        if error := sys.exc_info()[1]:
+            self._note_refusal(cause_of(error))
 
     def _on_message(self, client: Any, _: Any, message: Any) -> None:
         if message.payload == b"online":
@@ -243,13 +255,18 @@ def split_broker_url(url: str) -> SplitResult:
     )
 
 
+def _address_of(url: str) -> tuple[str, int]:
+    parts = split_broker_url(url)
+    return str(parts.hostname), parts.port or PORTS[parts.scheme]
+
+
 @contextmanager
 def reserved(url: str, entity: Entity) -> Iterator[None]:
-    """Keep this machine's other processes from publishing as that sensor.
+    """Keep the other processes that share this cache from publishing as that sensor.
 
     They would share its topics, and the broker would disconnect each for the other.
     """
-    key = key_of(without_secrets(_with_scheme(url)), entity.key)
+    key = key_of(_address_of(url), entity.key)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(cache_folder() / "sensors" / key, patience=0))
