@@ -27,14 +27,13 @@ from everlearn import Learner, Predictor
 TOLERANCE, INT8_TOLERANCE = 1e-3, 0.05
 
 
-def assert_answers(model, expected, columns=3, tolerance=TOLERANCE):
+def assert_answers(model, expected, tolerance=TOLERANCE):
     if expected is None:
         assert model.classes == []
         return
     answers = model.predict(np.load(FORMAT_1 / "images.npy"))
-    assert [[each.label, each.score, each.unknown][:columns] for each in answers] == [
-        [label, pytest.approx(score, abs=tolerance), unknown][:columns]
-        for label, score, unknown in expected
+    assert [[each.label, each.score, each.unknown] for each in answers] == [
+        [label, pytest.approx(score, abs=tolerance), unknown] for label, score, unknown in expected
     ]
 
 
@@ -104,7 +103,7 @@ def test_what_a_stored_model_took_back_can_be_restored():
 def test_an_export_answers_as_it_did(path):
     expected = json.loads(path.with_name("lives.json").read_text())[path.name]["opened"]
     tolerance = INT8_TOLERANCE if "int8" in path.name else TOLERANCE
-    assert_answers(Predictor(path), expected, columns=2, tolerance=tolerance)
+    assert_answers(Predictor(path), expected, tolerance=tolerance)
 
 
 def test_a_file_of_format_1_reads_deep_images_as_it_did(backbone, tmp_path, run):
