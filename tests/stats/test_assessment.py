@@ -37,13 +37,26 @@ def test_only_classes_that_are_confused_are_rated_low(taught):
 @pytest.mark.parametrize("count", [1, 5, 20, 40])
 def test_a_task_of_another_class_is_named(taught, count):
     model = teach(taught, photos("b", count, seed=1), "a")
-    assert info_of(model).suspects[0] == Suspect(last_id(model), "a", like="b")
+    assert info_of(model).suspects == [Suspect(last_id(model), "a", like="b")]
 
 
-@pytest.mark.parametrize("count", [1, 12])
+def test_a_slip_that_came_first_is_named_and_the_right_task_is_not(taught):
+    slipped = teach(taught, photos("b", seed=1), "d")
+    model = teach(slipped, photos("d"), "d")
+    assert info_of(model).suspects == [Suspect(last_id(slipped), "d", like="b")]
+
+
+@pytest.mark.parametrize("count", [1, 12, 20])
 def test_a_task_of_an_unknown_thing_is_named(taught, count):
     model = teach(taught, photos("e", count), "a")
     assert info_of(model).suspects == [Suspect(last_id(model), "a", like=None)]
+
+
+def test_both_are_named_if_the_older_of_two_things_has_fewer_photos(taught):
+    older = teach(taught, photos("d", 8), "d")
+    model = teach(older, photos("e"), "d")
+    named = {(each.id, each.like) for each in info_of(model).suspects}
+    assert named == {(last_id(older), None), (last_id(model), None)}
 
 
 def test_more_photos_of_the_same_things_are_not(taught):

@@ -23,7 +23,7 @@ def info_of(model: Model) -> ModelInfo:
         head = head_in(model, name)
         evidence = Evidence(model, name, head.count)
         found = list(estimates(head, evidence, range(len(classes))))
-        for label, part, like, _ in odd_parts(head, evidence):
+        for label, part, _, like, _ in odd_parts(head, evidence):
             like_name = None if like is None else classes[like]
             suspects.append(Suspect(id_of(part.cells[0][0]), classes[label], like_name))
     accuracies = {classes[each.label]: round(each.accuracy, 4) for each in found}

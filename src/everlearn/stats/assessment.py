@@ -1,5 +1,6 @@
 """What a model can tell of itself: how well it knows each class, and which parts look wrong."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Estimate(NamedTuple):
 class OddPart(NamedTuple):
     label: int
     part: Part
+    photos: float
     like: int | None
     oddness: float
     """Its distance from the rest of its class, as a share of the distance that is allowed."""
@@ -83,27 +85,43 @@ def odd_parts(head: StatisticsHead, evidence: Evidence) -> list[OddPart]:
         for part, summary in zip(own.parts, own.summaries, strict=True)
         if len(own.parts) > 1 and len(part.cells) == 1
     ]
+    limits = np.full(len(evidence.classes), np.inf) if head.limits is None else head.limits
+    counts = head.discriminant.counts
+    order = {task: at for at, task in enumerate(evidence.model.assignment.tasks)}
+    newest = dict(sorted(evidence.model.counted, key=lambda each: order[each[1].cells[0][0]]))
     found = []
     for some in chunks(candidates, SCORED_AT_A_TIME):
         labels, parts, means, photos = zip(*some, strict=True)
         own, nearest, others = _distances(
             head, np.array(labels), np.stack(means), np.array(photos, np.float32)
         )
-        for at, label in enumerate(labels):
-            limit = np.inf if head.limits is None else float(head.limits[label])
-            is_like = others[at] < NEARER * min(own[at], limit / NEARER)
-            # Of two halves that disagree, the larger is more likely to be the class.
-            is_minor = 2 * photos[at] <= head.discriminant.counts[label] * 1.001
+        for at, (label, part) in enumerate(zip(labels, parts, strict=True)):
+            # A limit is for one photo. A mean lies nearer, though photos of a sitting stray alike.
+            reach = limits[nearest[at]] / max(photos[at], 1) ** 0.5
+            like = int(nearest[at]) if others[at] < min(NEARER * own[at], reach) else None
             if head.places and label in head.places.labels:
-                by_frame = int(nearest[at]) if is_like else None
-                like = _like_by_places(head, evidence, label, parts[at], by_frame)
-                found += [] if like is None else [OddPart(label, parts[at], like, 1 / NEARER)]
-            elif is_like or (is_minor and own[at] > limit):
-                oddness = own[at] / min(limit, others[at] / NEARER)
-                found.append(
-                    OddPart(label, parts[at], int(nearest[at]) if is_like else None, oddness)
-                )
-    return sorted(found, key=lambda each: -each.oddness)
+                like = _like_by_places(head, evidence, label, part, like)
+                is_odd, oddness = like is not None, 1 / NEARER
+            else:
+                # Of two sides that disagree, the larger and the older is more likely the class.
+                is_doubted = 2 * photos[at] < counts[label] * 0.999 or part is newest[label]
+                is_odd = like is not None or (is_doubted and own[at] > limits[label])
+                oddness = own[at] / min(limits[label], others[at] / NEARER)
+            if is_odd:
+                found.append(OddPart(label, part, photos[at], like, oddness))
+    return _unexplained(found, counts)
+
+
+def _unexplained(parts: Iterable[OddPart], counts: Floats) -> list[OddPart]:
+    """Without those that are odd only because the rest of their class is mostly another class."""
+    kept = []
+    mislabelled = defaultdict[int, float](float)
+    for each in sorted(parts, key=lambda each: (each.like is None, -each.oddness)):
+        if 2 * mislabelled[each.label] <= counts[each.label] - each.photos:
+            kept.append(each)
+            if each.like is not None:
+                mislabelled[each.label] += each.photos
+    return kept
 
 
 def _like_by_places(
