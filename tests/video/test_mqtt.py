@@ -130,6 +130,7 @@ def test_a_box_that_starts_before_its_broker_answers_and_publishes_later(
                 watch.kill()
             noted = watch.stderr.read()
     assert "refused. Trying again" in noted
+    assert "Connected to the MQTT broker" in noted
     assert PASSWORD not in noted
 
 

@@ -186,22 +186,24 @@ class Publisher:
             away = not self._answered.wait(WAIT_SECONDS)
         if patient and away:
             self._answered.set()
-            self._warn_of_refusal()
+            self._tell_of_connection()
         elif refusal := self._refusal:
             self.close()
             raise EverlearnError(f"Cannot use the MQTT broker at {self._shown_url}: {refusal}.")
 
-    def _warn_of_refusal(self) -> None:
+    def _tell_of_connection(self) -> None:
         if refusal := self._refusal:
             log.warning(
                 "Cannot use the MQTT broker at %s: %s. Trying again.", self._shown_url, refusal
             )
+        else:
+            log.info("Connected to the MQTT broker at %s.", self._shown_url)
 
     def _note_refusal(self, refusal: str | None) -> None:
         before, self._refusal = self._refusal, refusal
         # The first answer is for `_connect` to tell.
         if self._answered.is_set() and refusal != before:
-            self._warn_of_refusal()
+            self._tell_of_connection()
 
     def _send(self, messages: dict[str, str]) -> None:
         """At QoS 0, since paho queues other messages without bound while it is offline."""
@@ -233,6 +235,7 @@ class Publisher:
 
     def _on_disconnect(self, *_: Any) -> None:
         if self._refusal is None:
+            self._refusal = "the connection was lost"
             log.warning("Lost the MQTT broker at %s. Trying again.", self._shown_url)
 
 
