@@ -280,7 +280,7 @@ def write_clip(path: Path, frames: list[np.ndarray]) -> None:
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 10)
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         container.mux(stream.encode())

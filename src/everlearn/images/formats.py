@@ -16,6 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from PIL import Image, ImageFile
 from PIL.ExifTags import Base as Tag
+from PIL.JpegImagePlugin import jpeg_factory
 from PIL.TiffImagePlugin import TiffImageFile
 
 from everlearn.errors import EverlearnError, cause_of, install_command
@@ -70,6 +71,7 @@ OTHER_KINDS = {
 }
 
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
+JPEG_FRAME_MARKERS = set(range(0xFFC0, 0xFFD0)) - {0xFFC4, 0xFFC8, 0xFFCC}
 MOST_PIXELS = 250_000_000
 MOST_BYTES = 1_000_000_000
 NEGATIVE_KEY = "everlearn.negative"
@@ -138,6 +140,7 @@ class _RefuseTruncated:
 
 _REFUSE_TRUNCATED = _RefuseTruncated()
 _COPY_LOCK = threading.Lock()
+_LIMIT_LOCK = threading.Lock()
 
 
 @contextmanager
@@ -147,8 +150,7 @@ def opened(source: DirectSource) -> Iterator[Image.Image]:
         with _REFUSE_TRUNCATED, _pil_image(source) as image:
             if image.width == 0 or image.height == 0:
                 raise ImageFault(f"it has no pixels, being {image.width} by {image.height}")
-            if image.width * image.height > MOST_PIXELS:
-                raise ImageFault(f"it has more than {MOST_PIXELS // 10**6} megapixels")
+            _require_pixels(image.width * image.height)
             yield image
     except UnreadableImage:
         raise
@@ -233,6 +235,11 @@ def _require_size(size: int) -> None:
         raise ImageFault(f"it is larger than {MOST_BYTES // 10**9} GB")
 
 
+def _require_pixels(pixels: int) -> None:
+    if pixels > MOST_PIXELS:
+        raise ImageFault(f"it has more than {MOST_PIXELS // 10**6} megapixels")
+
+
 def _open_by_content(file: BinaryIO, name: str) -> Image.Image:
     """Open a file with its format's own class.
 
@@ -252,9 +259,42 @@ def _open_by_content(file: BinaryIO, name: str) -> Image.Image:
                 Image.init()
             image_class, accepts = Image.OPEN[format_name]
             if accepts and accepts(start) is True:
+                if format_name == "JPEG":
+                    return _open_jpeg(file)
                 return _Tiff(file) if format_name == "TIFF" else image_class(file, "")
     kind = other_kind(name)
     raise _UnknownFormat(f"it is {kind}" if kind else "not an image in a known format")
+
+
+def _open_jpeg(file: BinaryIO) -> Image.Image:
+    """From Pillow 13.1 on, a JPEG's own class checks the limit of `Image.open` too.
+
+    That guards the whole program, so it is raised only while a larger photo's header is read.
+    """
+    pixels = _jpeg_pixels(file)
+    _require_pixels(pixels)
+    file.seek(0)
+    with _LIMIT_LOCK:
+        limit = Image.MAX_IMAGE_PIXELS
+        if limit is not None and pixels > limit:
+            Image.MAX_IMAGE_PIXELS = pixels
+            try:
+                return jpeg_factory(file, "")
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
+    return jpeg_factory(file, "")
+
+
+def _jpeg_pixels(file: BinaryIO) -> int:
+    """As its frame header gives them, or 0 if its segments lead to none."""
+    segment = struct.Struct(">HHxHH")
+    file.seek(2)
+    while len(start := file.read(segment.size)) == segment.size and start[0] == 0xFF:
+        marker, length, height, width = segment.unpack(start)
+        if marker in JPEG_FRAME_MARKERS:
+            return int(height * width)
+        file.seek(2 + length - segment.size, io.SEEK_CUR)
+    return 0
 
 
 def _heic_class() -> Callable[[BinaryIO], Image.Image]:
