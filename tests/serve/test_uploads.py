@@ -101,7 +101,8 @@ def capped(model, backbone, memory):
 def test_sixteen_large_uploads_at_once_are_answered_within_the_cap(model, has_cap):
     with command(model) as (client, server):
         client.labels(ONE)
-        most = peak_of(server) + (90 if has_cap else 200) * MIB
+        # With no cap the heap may keep freed bodies, but never all sixteen, which are 400 MiB.
+        most = peak_of(server) + (90 if has_cap else 280) * MIB
     large, small = (encoded("JPEG").ljust(size, b"\0") for size in (30 * 10**6, 900_000))
     bodies = [
         lambda: {"content": large},

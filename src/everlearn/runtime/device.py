@@ -12,6 +12,9 @@ import psutil
 
 from everlearn.runtime.limits import container_room
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGE_BUFFER_BYTES = 4 * 2**20
+
 
 class Device:
     """The CPU, whose figures are the process's resident memory. `train.gpu.Gpu` overrides them."""
@@ -60,7 +63,20 @@ CPU = Device()
 
 def release_freed_memory() -> None:
     """Have glibc hand back what it keeps for reuse, which would otherwise count as used."""
+    _call_glibc("malloc_trim", 0)
+
+
+def map_large_buffers() -> None:
+    """Have glibc give each large buffer pages of its own, so that it grows without being copied.
+
+    Left alone, it moves buffers of up to 32 MiB into the heap once the first has been freed.
+    """
+    _call_glibc("mallopt", M_MMAP_THRESHOLD, LARGE_BUFFER_BYTES)
+    _call_glibc("mallopt", M_TRIM_THRESHOLD, 2 * LARGE_BUFFER_BYTES)  # as glibc itself pairs them
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        if hasattr(libc, "malloc_trim"):  # musl has none
-            libc.malloc_trim(0)
+        if hasattr(libc, function):  # musl has neither
+            getattr(libc, function)(*arguments)

@@ -10,6 +10,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 
 from everlearn.errors import require
 from everlearn.images.views import parse_region
+from everlearn.runtime.device import map_large_buffers
 from everlearn.serve.forms import FormReader, Upload, is_form
 from everlearn.serve.guard import LIMITS
 from everlearn.serve.metrics import Metrics
@@ -32,6 +33,8 @@ PREDICT_BODY = {
 
 
 def predict_routes(metrics: Metrics, *, capped: bool) -> APIRouter:
+    if capped:
+        map_large_buffers()  # or the copies of a growing upload could pass the cap
     budget = UploadBudget(capped=capped)
     routes = APIRouter()
 
