@@ -11,9 +11,10 @@ import numpy as np
 import psutil
 
 from everlearn.runtime.limits import container_room
+from everlearn.runtime.units import MIB
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-LARGE_BUFFER_BYTES = 4 * 2**20
+LARGE_BUFFER_BYTES = 4 * MIB
 
 
 class Device:

@@ -171,7 +171,7 @@ class Publisher:
             self._client.username_pw_set(unquote(parts.username), unquote(parts.password or ""))
         if parts.scheme == "mqtts":
             self._client.tls_set()
-        address, away = _address_of(url), False
+        address, away = _address_of(parts), False
         try:
             self._client.connect(*address)
         except (ssl.SSLError, ValueError) as error:
@@ -258,8 +258,7 @@ def split_broker_url(url: str) -> SplitResult:
     )
 
 
-def _address_of(url: str) -> tuple[str, int]:
-    parts = split_broker_url(url)
+def _address_of(parts: SplitResult) -> tuple[str, int]:
     return str(parts.hostname), parts.port or PORTS[parts.scheme]
 
 
@@ -269,7 +268,7 @@ def reserved(url: str, entity: Entity) -> Iterator[None]:
 
     They would share its topics, and the broker would disconnect each for the other.
     """
-    key = key_of(_address_of(url), entity.key)
+    key = key_of(_address_of(split_broker_url(url)), entity.key)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(cache_folder() / "sensors" / key, patience=0))
